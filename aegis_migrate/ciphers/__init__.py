@@ -1,0 +1,1 @@
+"""The envelope and the legacy forms. Nothing here knows a database."""

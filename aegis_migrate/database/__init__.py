@@ -1,0 +1,1 @@
+"""Connections, lock-safe DDL, catalog facts and the state store."""

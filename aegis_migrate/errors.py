@@ -1,0 +1,35 @@
+"""The errors that users see: each names its cause and remedy, and carries an exit code."""
+
+
+class AegisMigrateError(Exception):
+    """Something failed. The text never holds a key, a passphrase or plaintext."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class UsageError(AegisMigrateError):
+    """The command line or the playbook is wrong."""
+
+    exit_code = 2
+
+
+class GateError(AegisMigrateError):
+    """A safety gate said no."""
+
+    exit_code = 3
+
+
+class DecryptionError(AegisMigrateError):
+    """A sealed value does not open."""
+
+
+class Superseded(AegisMigrateError):
+    """Another command changed the migration under this one."""

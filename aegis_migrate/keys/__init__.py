@@ -1,0 +1,1 @@
+"""The keyring, and the providers of its root key."""

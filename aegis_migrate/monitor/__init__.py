@@ -1,0 +1,1 @@
+"""One progress snapshot, shown as a dashboard, JSON or metrics."""

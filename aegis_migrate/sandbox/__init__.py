@@ -1,0 +1,1 @@
+"""An embedded PostgreSQL, and the demo and benchmarks that run on it."""
