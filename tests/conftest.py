@@ -1,0 +1,56 @@
+"""Fixtures for all tests. AEGIS_TEST_PG picks PostgreSQL's major version."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+from support.servers import Database, running_server  # noqa: E402
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The server that a worker's tests share. To stop or reconfigure one, use `make_server`."""
+    with running_server() as server:
+        yield server
+
+
+@pytest.fixture
+def make_server():
+    """Start a server for this test. It takes the arguments of `running_server`."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(running_server(*args, **options))
+
+
+@pytest.fixture
+def make_db(request, make_server):
+    """Create a database for this test. Asking for `make_server` makes its servers outlive it."""
+    with ExitStack() as stack:
+
+        def make(encoding="UTF8", server=None):
+            database = Database(server or request.getfixturevalue("server"), encoding)
+            stack.callback(database.drop)
+            return database
+
+        yield make
+
+
+@pytest.fixture
+def db(server, make_db):
+    """A new database with pgcrypto. pg_aegis is available in it, but not created."""
+    return make_db(server=server)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Test data from other projects, which is kept beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip(f"no outside test data in {folder}")
+    return folder

@@ -1,0 +1,88 @@
+"""Test servers and their databases. Every server that the fixtures use is started here."""
+
+import os
+import secrets
+from contextlib import contextmanager, suppress
+
+import psycopg
+from psycopg import sql
+
+from aegis_migrate.sandbox.install import DEFAULT_VERSION, SUPERUSER
+from aegis_migrate.sandbox.server import Server
+
+VERSION = int(os.environ.get("AEGIS_TEST_PG") or DEFAULT_VERSION)
+
+SETTINGS = {
+    "wal_level": "logical",
+    "shared_preload_libraries": "pg_stat_statements",
+    "fsync": "off",
+    "full_page_writes": "off",
+    "jit": "off",
+}
+
+TEMPLATE = "with_pgcrypto"
+
+
+@contextmanager
+def running_server(version=None, settings=None, extension=True, environment=None):
+    """A server with a root key of its own, and a template database that has pgcrypto."""
+    settings = SETTINGS | (settings or {})
+    with Server(version or VERSION, settings, extension=extension, environment=environment) as it:
+        it.install_root_keys([secrets.token_bytes(32)])
+        _execute(it.dsn(), f"CREATE DATABASE {TEMPLATE}")
+        _execute(it.dsn(TEMPLATE), "CREATE EXTENSION pgcrypto")
+        yield it
+
+
+def _execute(dsn, statement):
+    with psycopg.connect(dsn, autocommit=True) as conn:
+        conn.execute(statement)
+
+
+class Database:
+    """A new database with pgcrypto. `conn` is a superuser's, and all connections autocommit."""
+
+    def __init__(self, server, encoding="UTF8"):
+        self.server = server
+        self.name = f"test_{secrets.token_hex(4)}"
+        self._connections = []
+        template = TEMPLATE if encoding == "UTF8" else "template0"
+        _execute(
+            server.dsn(), f"CREATE DATABASE {self.name} TEMPLATE {template} ENCODING '{encoding}'"
+        )
+        self.dsn = self.dsn_as(SUPERUSER)
+        self.conn = self.connect()
+        if template != TEMPLATE:
+            self.conn.execute("CREATE EXTENSION pgcrypto")
+
+    def dsn_as(self, user):
+        return self.server.dsn(self.name, user)
+
+    def connect(self, user=None, **options):
+        """Another connection, which is closed when the test ends."""
+        options = {"autocommit": True, "prepare_threshold": None} | options
+        conn = psycopg.connect(self.dsn_as(user or SUPERUSER), **options)
+        self._connections.append(conn)
+        return conn
+
+    def one(self, query, params=None):
+        """The first value of the first row, or None if there is no row."""
+        row = self.conn.execute(query, params).fetchone()
+        return row[0] if row else None
+
+    def create_role(self, prefix="role"):
+        """A role that can log in and has no privileges. Roles are shared, so its name is unique."""
+        name = f"{prefix}_{secrets.token_hex(4)}"
+        self.conn.execute(
+            sql.SQL("CREATE ROLE {} LOGIN PASSWORD {}").format(
+                sql.Identifier(name), self.server.password
+            )
+        )
+        return name
+
+    def drop(self):
+        for conn in self._connections:
+            conn.close()
+        # The test may have stopped the server, or left a replication slot in the database.
+        with suppress(psycopg.OperationalError):
+            _execute(self.server.dsn(), f"DROP DATABASE IF EXISTS {self.name} WITH (FORCE)")
