@@ -18,6 +18,7 @@ SETTINGS = {
     "fsync": "off",
     "full_page_writes": "off",
     "jit": "off",
+    "wal_retrieve_retry_interval": "100ms",
 }
 
 TEMPLATE = "with_pgcrypto"

@@ -1,0 +1,73 @@
+"""How a version of the ledger's application reads and writes the secret column.
+
+Another application is another subclass of `Style`, handed to `Ledger(styles=...)`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Expr(NamedTuple):
+    """A piece of SQL and its parameters. The table's alias is `p`."""
+
+    sql: str
+    params: tuple = ()
+
+
+def bound(value):
+    return Expr("%s", (value,))
+
+
+def joined(exprs):
+    exprs = list(exprs)
+    return Expr(", ".join(e.sql for e in exprs), tuple(p for e in exprs for p in e.params))
+
+
+class Reading(NamedTuple):
+    """A select list, and the function that turns its values into plaintext on the client."""
+
+    select: Expr
+    open: Callable = lambda plaintext: plaintext
+
+
+class Style(ABC):
+    #: How the application reads.
+    reading: Reading
+    #: How `Ledger.check` opens this style's column alone, with no fallback.
+    column_reading: Reading
+
+    @abstractmethod
+    def write(self, plaintext):
+        """Each column to write, with its `Expr`. None is an erasure."""
+
+    def carried(self, knows_new_column):
+        """The columns that an ORM loads and saves as stored. With none, it encrypts afresh."""
+        return ()
+
+
+class OldStyle(Style):
+    """pgcrypto, on the legacy column."""
+
+    def __init__(self, passphrase):
+        self.passphrase = passphrase
+        self.reading = Reading(Expr("pgp_sym_decrypt(p.pii, %s)", (passphrase,)))
+        self.column_reading = self.reading
+
+    def write(self, plaintext):
+        return {"pii": Expr("pgp_sym_encrypt(%s, %s)", (plaintext, self.passphrase))}
+
+    def carried(self, knows_new_column):
+        return ("pii", "pii_aegis") if knows_new_column else ("pii",)
+
+
+class NewStyle(Style):
+    """pg_aegis: writes the new column, and reads through the reader."""
+
+    def __init__(self, key):
+        self.key = key
+        self.reading = Reading(Expr("p.pii_plain"))
+        self.column_reading = Reading(Expr("aegis_decrypt(p.pii_aegis, %s::text)", (key,)))
+
+    def write(self, plaintext):
+        return {"pii_aegis": Expr("aegis_encrypt(%s::text, %s::text)", (plaintext, self.key))}
