@@ -31,6 +31,9 @@ typedef struct
 /* Thread-safe. A batch of one is as fast as one stream can be, and needs no calibration. */
 extern void am_pgp_open(am_pgp_item *items, size_t count, am_bytes passphrase);
 
+/* For benchmarks: derives the keys as am_pgp_open would, and opens nothing. */
+extern void am_pgp_derive_only(am_pgp_item *items, size_t count, am_bytes passphrase);
+
 /* Reads the one literal packet that fills `packet`, in place: its data moves to the front. */
 extern am_pgp_kind am_pgp_literal(uint8_t *packet, size_t len, size_t *data_len);
 

@@ -1,0 +1,12 @@
+/* AES-NI in its first encoding, which every CPU that has it can run. */
+#include "aes.h"
+#include "cpu.h"
+
+#ifdef AM_X86
+
+#define TARGET __attribute__((target("aes,sse4.1")))
+#include "aes_ni_template.h"
+
+const am_aes_path am_aes_ni = {"aes-ni", AM_CPU_AES, aegis_encrypt, aegis_decrypt, cfb_decrypt};
+
+#endif

@@ -1,0 +1,24 @@
+/* OpenPGP's string-to-key with SHA-1 (RFC 4880, section 3.7), many keys at a time. */
+#ifndef AM_S2K_H
+#define AM_S2K_H
+
+#include "sha1.h"
+
+#define AM_S2K_SALT 8
+
+typedef struct
+{
+	uint8_t		salt[AM_S2K_SALT];
+	size_t		salt_len;		/* 0 or AM_S2K_SALT */
+	uint32_t	count;			/* bytes to hash; 0 unless iterated, which needs a salt */
+	size_t		key_len;		/* at most 32; 0 derives nothing */
+	uint8_t		key[2 * AM_SHA1_DIGEST];
+} am_s2k;
+
+/* Fills in each key. The passphrase is not empty. */
+extern void am_s2k_derive(am_s2k *keys, size_t count, am_bytes passphrase);
+
+/* Seconds that a short derivation takes on this path, with every lane busy. */
+extern double am_s2k_measure(const am_sha1_path *path);
+
+#endif
