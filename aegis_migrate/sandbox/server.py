@@ -154,7 +154,6 @@ class Server:
     def _create(self) -> None:
         account.write_private(self.log_path, "")
         self.install_root_keys(self.root_keys)
-        self._write_settings()
         if self._primary:
             self._copy_primary(self._primary)
         else:
