@@ -126,6 +126,23 @@ def test_a_disconnect_is_a_failure_unless_tolerated(db, ledger):
             ledger.wait_for_traffic(5000)
 
 
+def test_a_write_that_committed_unacknowledged_is_found(make_server, make_db):
+    db = make_db(server=make_server())
+    ledger = Ledger(db.dsn, tolerate_disconnects=True).create(40, cheap=True)
+    waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    with ledger:
+        # Commits now take effect, and then wait for a standby that never comes.
+        db.conn.execute("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
+        db.conn.execute("SELECT pg_reload_conf()")
+        wait_until(lambda: db.one(waiting) == 3)
+        terminate_others(db)
+        db.conn.execute("ALTER SYSTEM RESET synchronous_standby_names")
+        db.conn.execute("SELECT pg_reload_conf()")
+        ledger.wait_for_traffic()
+    ledger.check()
+    assert ledger.disconnects == 3
+
+
 def test_writers_ride_out_terminations_a_crash_and_a_failover(make_server, make_db):
     primary = make_server()
     db = make_db(server=primary)
