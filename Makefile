@@ -30,7 +30,7 @@ lint: setup
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
-	"$(BIN)/lint-imports"
+	"$(BIN)/lint-imports" --no-logo
 
 fuzz: setup
 	$(MAKE) -C native/checks fuzz PYTHON="$(BIN)/python"

@@ -151,10 +151,7 @@ def _make_empty_cluster(installation: Installation) -> None:
 
 def _refresh_extension(installation: Installation) -> None:
     built_from = installation.prefix / ".pg_aegis-sources"
-    try:
-        digest = source_digest()
-    except AegisMigrateError:
-        return
+    digest = source_digest()
     if not built_from.exists() or built_from.read_text() != digest:
         install_extension(installation.bin("pg_config"))
         built_from.write_text(digest)

@@ -52,13 +52,22 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.fixture(autouse=True)
+def quick_compiler(tmp_path, monkeypatch):
+    """What matters here is which files arrive, and optimising would take most of the time."""
+    compiler = tmp_path / "quick-cc"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CC", "cc")} "$@" -O0 -g0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
+
+
 @pytest.fixture(params=[as_wheel, as_sdist, as_git_url])
 def site(request, tmp_path):
     """A folder with the package installed in it. Its dependencies are those of the tests."""
     source, site = copy_of_checkout(tmp_path / "source"), tmp_path / "site"
     pip = (sys.executable, "-m", "pip", "install", "--no-index", "--no-cache-dir", "--no-deps")
     run(*pip, "--no-build-isolation", "--target", site, request.param(source), cwd=tmp_path)
-    shutil.rmtree(source)
+    source.rename(tmp_path / "original")  # Nothing may still point there.
     return site
 
 
@@ -67,11 +76,11 @@ def names(folder, pattern):
 
 
 def test_an_installed_package_is_whole_and_installs_the_extension(site, pg_config, tmp_path):
-    package = site / "aegis_migrate"
+    package, original = site / "aegis_migrate", tmp_path / "original"
     for pattern in ("**/*.py", "**/*.sql"):
-        assert names(package, pattern) >= names(CHECKOUT / "aegis_migrate", pattern)
+        assert names(package, pattern) >= names(original / "aegis_migrate", pattern)
     for pattern in ("native/core/*.[ch]", "native/pg_aegis/*.[ch]", "native/pg_aegis/*.sql"):
-        assert names(package, pattern) == names(CHECKOUT, pattern) != set()
+        assert names(package, pattern) == names(original, pattern) != set()
     assert (site / "bin" / "aegis-migrate").is_file()
 
     program = """if True:
