@@ -8,6 +8,7 @@ typedef uint32_t vector __attribute__((vector_size(32), may_alias));
 
 #define TARGET __attribute__((target("avx2")))
 #define VECTOR vector
+#define REGISTER "x"
 
 #define VECTORS 1
 #define KERNEL narrow

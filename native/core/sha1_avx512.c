@@ -8,12 +8,13 @@ typedef uint32_t vector __attribute__((vector_size(64), may_alias));
 
 #define TARGET __attribute__((target("avx512f")))
 #define VECTOR vector
+#define REGISTER "v"
 
 #define VECTORS 1
 #define KERNEL narrow
 #include "sha1_lanes_template.h"
 
-#define VECTORS 2
+#define VECTORS 3
 #define KERNEL wide
 #include "sha1_lanes_template.h"
 

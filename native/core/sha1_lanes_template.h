@@ -4,6 +4,7 @@
  *
  *	TARGET		the attribute that allows its instructions
  *	VECTOR		a vector of uint32_t, or uint32_t itself
+ *	REGISTER	the asm constraint for one
  *	VECTORS		how many to interleave, since each round waits for the last
  *	KERNEL		the name of the am_sha1_kernel to define
  */
@@ -72,6 +73,8 @@ AM_PASTE(KERNEL, _run) (uint32_t *state, const uint32_t *schedules, size_t count
 				VECTOR		e = ROLE(4) + words[t * VECTORS + v];
 
 				e += t < 20 ? d ^ (b & (c ^ d)) : t >= 40 && t < 60 ? (b & (c | d)) | (c & d) : b ^ (c ^ d);
+				/* `a` is ready last: keep the optimiser from adding it any sooner. */
+				__asm__("" : "+" REGISTER(e));
 				ROLE(4) = e + ROTATE(a, 5);
 				ROLE(1) = ROTATE(b, 30);
 #undef ROLE

@@ -4,6 +4,7 @@
 
 #define TARGET
 #define VECTOR uint32_t
+#define REGISTER "r"
 
 #define VECTORS 1
 #define KERNEL single

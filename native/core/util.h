@@ -14,7 +14,9 @@
 #define AM_PASTE(a, b) AM_PASTE_(a, b)
 
 /* Arrays stay in registers only if every loop over them is unrolled, at -O2 too. */
-#ifdef __clang__
+#if defined(AM_NO_UNROLL)
+#define AM_UNROLL
+#elif defined(__clang__)
 #define AM_UNROLL _Pragma("unroll")
 #else
 #define AM_UNROLL _Pragma("GCC unroll 80")

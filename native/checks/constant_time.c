@@ -1,0 +1,64 @@
+/*
+ * Run under valgrind, which reports any branch or address that depends on
+ * "undefined" bytes. Here those are the key and the plaintext.
+ */
+#include <valgrind/memcheck.h>
+
+#include "aes.h"
+#include "check.h"
+#include "paths.h"
+
+#define MAX_LEN 300
+
+static uint8_t key[32];
+static uint8_t plain[MAX_LEN];
+
+/* If no secret reached the output, valgrind had nothing to follow. */
+static void
+check_tainted(const uint8_t *byte)
+{
+	uint8_t		undefined_bits = 0;
+
+	CHECK(VALGRIND_GET_VBITS(byte, &undefined_bits, 1) == 1 && undefined_bits != 0);
+}
+
+static void
+check_aegis(size_t key_len, size_t tag_len, size_t len)
+{
+	static const uint8_t known[MAX_LEN];
+	const am_aegis_params params = {key_len, tag_len, key, known, {{known, 5}, {known, len}}};
+	uint8_t		sealed[MAX_LEN + 32];
+	uint8_t		out[MAX_LEN];
+
+	am_aegis_encrypt(&params, sealed, plain, len);
+	check_tainted(sealed + len);
+	CHECK(am_aegis_decrypt(&params, out, sealed, len));
+	sealed[len] ^= 1;
+	CHECK(!am_aegis_decrypt(&params, out, sealed, len));
+}
+
+int
+main(void)
+{
+	CHECK(RUNNING_ON_VALGRIND);
+	am_init();
+	CHECK(am_path_force(AM_AES, "bitsliced"));
+	VALGRIND_MAKE_MEM_UNDEFINED(key, sizeof(key));
+	VALGRIND_MAKE_MEM_UNDEFINED(plain, sizeof(plain));
+
+	for (size_t len = 0; len < MAX_LEN; len += 8)
+		for (size_t tag_len = 16; tag_len <= 32; tag_len += 16)
+		{
+			check_aegis(16, tag_len, len);
+			check_aegis(32, tag_len, len);
+		}
+	for (size_t key_len = 16; key_len <= 32; key_len += 8)
+	{
+		uint8_t		data[MAX_LEN] = {0};
+
+		am_aes_current()->cfb_decrypt((am_bytes) {key, key_len}, data, sizeof(data));
+		check_tainted(data);
+	}
+	puts("bitsliced AEGIS and AES-CFB ran on secret keys");
+	return 0;
+}
