@@ -1,0 +1,218 @@
+/*
+ * The keys that one call site has unwrapped for the current statement.
+ *
+ * Unwrapping costs less than the look at aegis.keys that each statement needs
+ * anyway, so only root keys outlive a statement. What a function here returns
+ * is usable, and good until the statement or the user changes.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "pg_aegis.h"
+
+/*
+ * Most statements bring new call sites. Cursors keep theirs, but each FETCH
+ * has its own start time. PL/pgSQL's plain expressions keep theirs too, but
+ * take a new snapshot, which differs once anyone has committed.
+ */
+typedef struct
+{
+	TimestampTz statement_start;
+	Oid			user;
+	TransactionId xmax;
+	uint32		running;
+	CommandId	command;
+} Moment;
+
+typedef struct
+{
+	am_bytes	name;
+	List	   *rows;
+	LegacyRecord *record;
+} Entry;
+
+struct Keyring
+{
+	MemoryContext context;
+	Moment		moment;
+	List	   *entries;
+};
+
+Keyring *
+keyring_create(MemoryContext parent)
+{
+	Keyring    *keyring = MemoryContextAllocZero(parent, sizeof(Keyring));
+
+	keyring->context = AllocSetContextCreate(parent, "pg_aegis keyring", ALLOCSET_DEFAULT_SIZES);
+	return keyring;
+}
+
+static void
+forget_if_stale(Keyring *keyring)
+{
+	Moment		now = {GetCurrentStatementStartTimestamp(), GetUserId(), InvalidTransactionId, 0, 0};
+	Moment	   *then = &keyring->moment;
+
+	if (ActiveSnapshotSet())
+	{
+		Snapshot	snapshot = GetActiveSnapshot();
+
+		now.xmax = snapshot->xmax;
+		now.running = snapshot->xcnt + snapshot->subxcnt;
+		now.command = snapshot->curcid;
+	}
+	if (now.statement_start == then->statement_start && now.user == then->user &&
+		now.xmax == then->xmax && now.running == then->running && now.command == then->command)
+		return;
+
+	MemoryContextReset(keyring->context);
+	keyring->entries = NIL;
+	*then = now;
+}
+
+Keyring *
+keyring_of_call(FunctionCallInfo fcinfo)
+{
+	if (fcinfo->flinfo->fn_extra == NULL)
+		fcinfo->flinfo->fn_extra = keyring_create(fcinfo->flinfo->fn_mcxt);
+	forget_if_stale(fcinfo->flinfo->fn_extra);
+	return fcinfo->flinfo->fn_extra;
+}
+
+/* The new entry goes in front, where it hides an older one of that name. */
+static Entry *
+read_entry(Keyring *keyring, am_bytes name)
+{
+	MemoryContext outer = MemoryContextSwitchTo(keyring->context);
+	Entry	   *entry = palloc0(sizeof(Entry));
+
+	entry->name = bytes_of(bytea_from(name));
+	entry->rows = key_table_read(name);
+	keyring->entries = lcons(entry, keyring->entries);
+	MemoryContextSwitchTo(outer);
+	return entry;
+}
+
+static Entry *
+find_entry(Keyring *keyring, am_bytes name)
+{
+	ListCell   *cell;
+
+	foreach(cell, keyring->entries)
+	{
+		Entry	   *entry = lfirst(cell);
+
+		if (bytes_equal(entry->name, name))
+			return entry;
+	}
+	return read_entry(keyring, name);
+}
+
+static bool
+is_preferred(const KeyRow *row, const KeyRow *other)
+{
+	if ((row->state == KEY_RETIRED) != (other->state == KEY_RETIRED))
+		return other->state == KEY_RETIRED;
+	return row->version > other->version;
+}
+
+static const KeyRow *
+newest_data_key(const Entry *entry)
+{
+	const KeyRow *newest = NULL;
+	ListCell   *cell;
+
+	foreach(cell, entry->rows)
+	{
+		const KeyRow *row = lfirst(cell);
+
+		if (row->format != FORMAT_LEGACY_RECORD && (newest == NULL || is_preferred(row, newest)))
+			newest = row;
+	}
+
+	/* The name may be a passphrase, left over from a call to pgcrypto: keep it out of the log. */
+	if (newest == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("no data key has the given name"),
+				 errhint("Pass a key's name, not a passphrase. \"aegis-migrate keys list\" shows the names."),
+				 errhidestmt(true), errhidecontext(true)));
+	return newest;
+}
+
+static const KeyRow *
+data_key_by_id(const Entry *entry, uint32 id)
+{
+	ListCell   *cell;
+
+	foreach(cell, entry->rows)
+	{
+		const KeyRow *row = lfirst(cell);
+
+		if (row->id == id && row->format != FORMAT_LEGACY_RECORD)
+			return row;
+	}
+	return NULL;
+}
+
+const KeyRow *
+keyring_newest(Keyring *keyring, am_bytes name)
+{
+	const KeyRow *row = newest_data_key(find_entry(keyring, name));
+
+	key_row_require_usable(row);
+	return row;
+}
+
+const KeyRow *
+keyring_version(Keyring *keyring, am_bytes name, uint32 id)
+{
+	const KeyRow *row = data_key_by_id(find_entry(keyring, name), id);
+
+	if (row == NULL)
+	{
+		/* An UPDATE can meet a value that was sealed after it began. */
+		const Entry *entry = read_entry(keyring, name);
+
+		row = data_key_by_id(entry, id);
+		if (row == NULL)
+		{
+			const KeyRow *newest = newest_data_key(entry);
+
+			ereport(ERROR,
+					(errcode(ERRCODE_DOES_NOT_OPEN),
+					 errmsg("the value was not sealed under key \"%s\"", newest->name),
+					 errhint("Look for its key id, %u, in aegis.keys. Id 0 is a caller's own key.", id)));
+		}
+	}
+	key_row_require_usable(row);
+	return row;
+}
+
+const LegacyRecord *
+keyring_record(Keyring *keyring, am_bytes name)
+{
+	Entry	   *entry = find_entry(keyring, name);
+	const KeyRow *row = entry->rows != NIL ? linitial(entry->rows) : NULL;
+	MemoryContext outer;
+
+	if (entry->record != NULL)
+		return entry->record;
+
+	if (row == NULL || row->format != FORMAT_LEGACY_RECORD)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("no legacy record has the given name"),
+				 errhint("\"aegis-migrate add-columns\" stores a column's record, and \"keys forget-legacy\" deletes it."),
+				 errhidestmt(true), errhidecontext(true)));
+	key_row_require_usable(row);
+
+	outer = MemoryContextSwitchTo(keyring->context);
+	entry->record = legacy_record_parse(row);
+	MemoryContextSwitchTo(outer);
+	return entry->record;
+}

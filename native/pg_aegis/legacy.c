@@ -1,0 +1,179 @@
+/* Opens and writes the values of a legacy column, as its record describes. */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "pg_aegis.h"
+#include "pgp.h"
+
+static bool
+is_raw(const LegacyRecord *record)
+{
+	return record->form->family == FAMILY_RAW || record->form->family == FAMILY_RAW_IV;
+}
+
+static bool
+is_blank(am_bytes stored)
+{
+	for (size_t i = 0; i < stored.len; i++)
+		if (stored.data[i] != ' ' && (stored.data[i] < '\t' || stored.data[i] > '\r'))
+			return false;
+	return true;
+}
+
+static bool
+starts_with(am_bytes bytes, const char *prefix)
+{
+	return bytes.len >= strlen(prefix) && memcmp(bytes.data, prefix, strlen(prefix)) == 0;
+}
+
+static bool
+has_byte_at(am_bytes bytes, size_t offset, uint8 value)
+{
+	return bytes.len > offset && bytes.data[offset] == value;
+}
+
+/* The packet's version follows its tag and length: 4 with a passphrase, 3 with a public key. */
+static bool
+starts_with_session_key(am_bytes message)
+{
+	if (message.len < 3)
+		return false;
+
+	switch (message.data[0])
+	{
+		case 0xC3:
+		case 0x8C:
+			return has_byte_at(message, 2, 4);
+		case 0x84:
+			return has_byte_at(message, 2, 3);
+		case 0x85:
+			return has_byte_at(message, 3, 3);
+		case 0xC1:
+			return has_byte_at(message, message.data[1] < 192 ? 2 : message.data[1] < 255 ? 3 : 6, 3);
+		default:
+			return false;
+	}
+}
+
+/* Ciphertext under a lost secret, or in the wrong storage, must not be taken for plaintext. */
+static bool
+looks_like_ciphertext(const LegacyRecord *record, am_bytes stored, bytea *message)
+{
+	am_bytes	decoded = message != NULL ? bytes_of(message) : NO_BYTES;
+
+	if (is_raw(record))
+		return decoded.len > 0 && decoded.len % 8 == 0;
+	return starts_with_session_key(decoded) || starts_with(stored, "-----BEGIN PGP") ||
+		starts_with(stored, "\\xc30") || starts_with(stored, "\\xc1c");
+}
+
+/* Takes what pgcrypto gives for this form. NULL if a text form's is not text. */
+static bytea *
+as_sealed(const LegacyRecord *record, bytea *plain)
+{
+	if (!record->form->is_text)
+		return plain;
+	return is_server_text(bytes_of(plain)) ? text_to_utf8(plain) : NULL;
+}
+
+static bytea *
+open_natively(const LegacyRecord *record, bytea *message, bytea *secret)
+{
+	bytea	   *plain = bytea_alloc(bytes_of(message).len);
+	am_pgp_item item = {.message = bytes_of(message), .out = (uint8 *) VARDATA(plain)};
+
+	am_pgp_open(&item, 1, bytes_of(secret));
+	if (item.kind != AM_PGP_BINARY && item.kind != AM_PGP_TEXT && item.kind != AM_PGP_UTF8)
+	{
+		pfree(plain);
+		return NULL;
+	}
+
+	SET_VARSIZE(plain, VARHDRSZ + item.out_len);
+	if (record->form->is_text && item.kind == AM_PGP_BINARY)
+		return NULL;
+	if (record->form->is_text && item.kind == AM_PGP_UTF8)
+		plain = text_from_utf8(plain);
+	return as_sealed(record, plain);
+}
+
+/* The cause is the first secret's: the others are older. */
+static bytea *
+open_message(const LegacyRecord *record, bytea *message, const char **cause)
+{
+	ListCell   *cell;
+
+	if (record->try_native)
+	{
+		foreach(cell, record->secrets)
+		{
+			bytea	   *plain = open_natively(record, message, lfirst(cell));
+
+			if (plain != NULL)
+				return plain;
+			CHECK_FOR_INTERRUPTS();
+		}
+	}
+
+	foreach(cell, record->secrets)
+	{
+		const char *failure = "the plaintext is not valid text";
+		bytea	   *plain = pgcrypto_decrypt(record, message, lfirst(cell), &failure);
+
+		if (plain != NULL && (plain = as_sealed(record, plain)) != NULL)
+			return plain;
+		if (foreach_current_index(cell) == 0)
+			*cause = failure;
+		CHECK_FOR_INTERRUPTS();
+	}
+	return NULL;
+}
+
+bytea *
+legacy_open(const LegacyRecord *record, bytea *stored)
+{
+	const char *cause = "it is not in the record's storage format";
+	bytea	   *message;
+	bytea	   *plain = NULL;
+
+	if (record->unencrypted != UNENCRYPTED_REJECT && is_blank(bytes_of(stored)))
+		return stored;
+
+	message = storage_decode(record->storage, stored);
+	if (message != NULL)
+		plain = open_message(record, message, &cause);
+	if (plain == NULL && record->unencrypted == UNENCRYPTED_ANY &&
+		!looks_like_ciphertext(record, bytes_of(stored), message))
+		plain = as_sealed(record, stored);
+
+	if (plain == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("a legacy value of \"%s\" did not open: %s", record->name, cause),
+				 errhint("\"aegis-migrate rejects\" lists such rows.")));
+	return plain;
+}
+
+/* Without padding, a raw cipher may not give back what it was given. */
+static bool
+reads_back(const LegacyRecord *record, bytea *message, bytea *plain, const char **cause)
+{
+	bytea	   *again = pgcrypto_decrypt(record, message, linitial(record->secrets), cause);
+
+	return again != NULL && bytes_equal(bytes_of(again), bytes_of(plain));
+}
+
+bytea *
+legacy_write(const LegacyRecord *record, bytea *plain)
+{
+	const char *cause = "it would not read back the same";
+	bytea	   *message = pgcrypto_encrypt(record, record->form->is_text ? text_from_utf8(plain) : plain, &cause);
+
+	if (message == NULL || (is_raw(record) && !reads_back(record, message, plain, &cause)))
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("pgcrypto could not write a legacy value of \"%s\": %s", record->name, cause),
+				 errhint("Check legacy.form and legacy.options in the playbook.")));
+	return storage_encode(record->storage, message);
+}

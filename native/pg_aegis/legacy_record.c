@@ -1,0 +1,164 @@
+/* A legacy record: how one column was encrypted, and which table it belongs to. */
+#include "postgres.h"
+
+#include "catalog/namespace.h"
+#include "catalog/partition.h"
+#include "port/pg_bswap.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "pg_aegis.h"
+
+static const LegacyForm forms[] = {
+	{"pgp_sym", FAMILY_PGP_SYM, true, "pgp_sym_encrypt_text", "pgp_sym_decrypt_text"},
+	{"pgp_sym_bytea", FAMILY_PGP_SYM, false, "pgp_sym_encrypt_bytea", "pgp_sym_decrypt_bytea"},
+	{"pgp_pub", FAMILY_PGP_PUB, true, "pgp_pub_encrypt_text", "pgp_pub_decrypt_text"},
+	{"pgp_pub_bytea", FAMILY_PGP_PUB, false, "pgp_pub_encrypt_bytea", "pgp_pub_decrypt_bytea"},
+	{"raw", FAMILY_RAW, false, "pg_encrypt", "pg_decrypt"},
+	{"raw_iv", FAMILY_RAW_IV, false, "pg_encrypt_iv", "pg_decrypt_iv"},
+};
+
+/* In the order of their enums. */
+static const char *const storage_names[] = {"bytea", "text", "hex", "base64", "armor", NULL};
+static const char *const unencrypted_names[] = {"reject", "blank", "any", NULL};
+
+typedef struct
+{
+	const char *record_name;
+	am_bytes	rest;
+} Reader;
+
+static void
+report_unreadable(const Reader *reader)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg("legacy record \"%s\" is in a layout that pg_aegis %s does not know",
+					reader->record_name, PG_AEGIS_VERSION),
+			 errhint("Run \"aegis-migrate extension install\" with the release that wrote it.")));
+}
+
+static am_bytes
+take(Reader *reader, size_t len)
+{
+	am_bytes	taken = {reader->rest.data, len};
+
+	if (len > reader->rest.len)
+		report_unreadable(reader);
+	reader->rest.data += len;
+	reader->rest.len -= len;
+	return taken;
+}
+
+static am_bytes
+next_field(Reader *reader)
+{
+	uint32		len;
+
+	memcpy(&len, take(reader, sizeof(len)).data, sizeof(len));
+	return take(reader, pg_ntoh32(len));
+}
+
+static char *
+next_name(Reader *reader)
+{
+	return text_to_cstring(text_from_utf8(bytea_from(next_field(reader))));
+}
+
+static bytea *
+next_secret(Reader *reader)
+{
+	am_bytes	field = next_field(reader);
+	bytea	   *secret = secret_alloc(VARHDRSZ + field.len);
+
+	SET_VARSIZE(secret, VARHDRSZ + field.len);
+	memcpy(VARDATA(secret), field.data, field.len);
+	return secret;
+}
+
+static int
+next_choice(Reader *reader, const char *const *names)
+{
+	am_bytes	field = next_field(reader);
+
+	for (int i = 0; names[i] != NULL; i++)
+		if (bytes_equal(field, bytes_of_string(names[i])))
+			return i;
+	report_unreadable(reader);
+	pg_unreachable();
+}
+
+static const LegacyForm *
+next_form(Reader *reader)
+{
+	am_bytes	field = next_field(reader);
+
+	for (size_t i = 0; i < lengthof(forms); i++)
+		if (bytes_equal(field, bytes_of_string(forms[i].name)))
+			return &forms[i];
+	report_unreadable(reader);
+	pg_unreachable();
+}
+
+/* pgcrypto's options are name=number pairs, in any case and spacing. */
+static bool
+option_is_on(text *options, const char *name)
+{
+	char	   *lowered = text_to_cstring(options);
+
+	for (char *c = lowered; *c != '\0'; c++)
+		*c = pg_ascii_tolower(*c);
+	for (char *found = strstr(lowered, name); found != NULL; found = strstr(found, name))
+	{
+		found += strlen(name);
+		if (atoi(found + strspn(found, " \t\n=")) != 0)
+			return true;
+	}
+	return false;
+}
+
+LegacyRecord *
+legacy_record_parse(const KeyRow *row)
+{
+	LegacyRecord *record = palloc0(sizeof(LegacyRecord));
+	Reader		reader = {row->name, row->payload};
+
+	record->name = row->name;
+	record->key_name = bytes_of_string(next_name(&reader));
+	record->schema = next_name(&reader);
+	record->table = next_name(&reader);
+	record->table_oid = atooid(next_name(&reader));
+	record->form = next_form(&reader);
+	record->storage = next_choice(&reader, storage_names);
+	record->options = bytea_from(next_field(&reader));
+	record->iv = next_secret(&reader);
+	record->unencrypted = next_choice(&reader, unencrypted_names);
+	record->public_key = bytea_from(next_field(&reader));
+	record->password = next_secret(&reader);
+	do
+		record->secrets = lappend(record->secrets, next_secret(&reader));
+	while (reader.rest.len > 0);
+
+	/* A compressed value would have its key derived twice: here, and then by pgcrypto. */
+	record->try_native = record->form->family == FAMILY_PGP_SYM &&
+		!option_is_on(record->options, "convert-crlf") && !option_is_on(record->options, "compress-algo");
+	return record;
+}
+
+/* The name survives a dump and restore; the oid survives a rename. */
+bool
+legacy_record_covers(const LegacyRecord *record, Relation relation)
+{
+	Oid			schema = get_namespace_oid(record->schema, true);
+	Oid			table = OidIsValid(schema) ? get_relname_relid(record->table, schema) : InvalidOid;
+
+	if (relation->rd_rel->relkind != RELKIND_RELATION || RelationUsesLocalBuffers(relation))
+		return false;
+	if (!OidIsValid(table))
+		table = record->table_oid;
+
+	return RelationGetRelid(relation) == table ||
+		(relation->rd_rel->relispartition &&
+		 list_member_oid(get_partition_ancestors(RelationGetRelid(relation)), table));
+}

@@ -1,0 +1,208 @@
+/* What the extension's files share, from the bottom up. */
+#ifndef PG_AEGIS_H
+#define PG_AEGIS_H
+
+#include "commands/trigger.h"
+#include "fmgr.h"
+#include "nodes/pg_list.h"
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+#endif
+
+#include "envelope.h"
+#include "wipe.h"
+
+#if PG_VERSION_NUM < 150000
+#error "pg_aegis needs PostgreSQL 15 or later"
+#endif
+
+#define PG_AEGIS_VERSION "1.0"
+
+#define ROOT_KEY_LEN 32
+#define FINGERPRINT_LEN 16
+#define FORMAT_LEGACY_RECORD 128
+
+/* Everything that does not open raises pgcrypto's SQLSTATE, which applications already catch. */
+#define ERRCODE_DOES_NOT_OPEN ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION
+
+#define NO_BYTES ((am_bytes) {(const uint8_t *) "", 0})
+
+/* PostgreSQL 15 would otherwise export these names to every other library. */
+#pragma GCC visibility push(hidden)
+
+/* bytes.c */
+extern bytea *bytea_alloc(size_t len);
+extern bytea *bytea_from(am_bytes bytes);
+extern void *secret_alloc(size_t len);
+
+static inline am_bytes
+bytes_of(const struct varlena *value)
+{
+	return (am_bytes) {(const uint8_t *) VARDATA_ANY(value), VARSIZE_ANY_EXHDR(value)};
+}
+
+static inline am_bytes
+bytes_of_string(const char *string)
+{
+	return (am_bytes) {(const uint8_t *) string, strlen(string)};
+}
+
+static inline bool
+bytes_equal(am_bytes a, am_bytes b)
+{
+	return a.len == b.len && memcmp(a.data, b.data, a.len) == 0;
+}
+
+/* encoding.c: each may return its argument; errors never show the value */
+extern bool is_server_text(am_bytes bytes);
+extern bytea *text_to_utf8(text *value);
+extern text *text_from_utf8(bytea *value);
+
+/* guard.c */
+extern ErrorData *try_function(PGFunction function, int nargs, const Datum *args, bytea **result);
+extern ErrorData *try_in_subtransaction(void (*step) (void *), void *arg);
+
+/* key_file.c and key_command.c: each fills the buffer, or returns the problem */
+extern char *key_file_read(const char *path, char *buffer, size_t size, size_t *len);
+extern char *key_command_run(const char *command, int timeout_ms, char *buffer, size_t size, size_t *len);
+
+/* root_keys.c */
+extern void root_keys_define_settings(void);
+extern const uint8 *root_key_find(const char *fingerprint);
+extern void root_key_report_missing(const char *fingerprint, const char *key_name);
+extern void root_keys_refresh(void);
+extern const char *root_keys_source(void);
+extern const char *root_keys_problem(void);
+extern List *root_keys_fingerprints(void);
+
+/* key_table.c */
+typedef enum
+{
+	KEY_USABLE,
+	KEY_RETIRED,
+	KEY_NO_ROOT,
+	KEY_DAMAGED,
+} KeyState;
+
+typedef struct
+{
+	const char *name;
+	uint32		id;
+	int32		version;
+	int16		format;
+	List	   *roles;
+	char	   *fingerprint;
+	KeyState	state;
+	bool		granted;		/* to the current user */
+	am_bytes	payload;		/* if usable */
+} KeyRow;
+
+extern List *key_table_read(am_bytes name);
+extern void key_row_require_usable(const KeyRow *row);
+extern void key_row_require_grant(const KeyRow *row);
+
+/* keyring.c */
+typedef struct Keyring Keyring;
+typedef struct LegacyRecord LegacyRecord;
+
+extern Keyring *keyring_create(MemoryContext parent);
+extern Keyring *keyring_of_call(FunctionCallInfo fcinfo);
+extern const KeyRow *keyring_newest(Keyring *keyring, am_bytes name);
+extern const KeyRow *keyring_version(Keyring *keyring, am_bytes name, uint32 id);
+extern const LegacyRecord *keyring_record(Keyring *keyring, am_bytes name);
+
+/* sealing.c: a NULL nonce asks for a random one */
+extern bytea *seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce,
+						 am_bytes plain, am_bytes aad);
+extern bytea *seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad);
+extern void parse_value(am_envelope *envelope, am_bytes sealed);
+extern bytea *open_value(const am_envelope *envelope, am_bytes key, am_bytes aad);
+extern bytea *open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad);
+extern void report_not_authentic(void);
+
+/* legacy_record.c */
+typedef enum
+{
+	STORAGE_BYTEA,
+	STORAGE_TEXT,
+	STORAGE_HEX,
+	STORAGE_BASE64,
+	STORAGE_ARMOR,
+} LegacyStorage;
+
+typedef enum
+{
+	UNENCRYPTED_REJECT,
+	UNENCRYPTED_BLANK,
+	UNENCRYPTED_ANY,
+} LegacyUnencrypted;
+
+typedef enum
+{
+	FAMILY_PGP_SYM,
+	FAMILY_PGP_PUB,
+	FAMILY_RAW,
+	FAMILY_RAW_IV,
+} LegacyFamily;
+
+typedef struct
+{
+	const char *name;
+	LegacyFamily family;
+	bool		is_text;
+	const char *encrypt_symbol; /* in pgcrypto's library */
+	const char *decrypt_symbol;
+} LegacyForm;
+
+struct LegacyRecord
+{
+	const char *name;
+	am_bytes	key_name;
+	char	   *schema;
+	char	   *table;
+	Oid			table_oid;
+	const LegacyForm *form;
+	LegacyStorage storage;
+	LegacyUnencrypted unencrypted;
+	bool		try_native;
+	text	   *options;
+	bytea	   *iv;
+	bytea	   *public_key;
+	text	   *password;
+	List	   *secrets;		/* of bytea */
+};
+
+extern LegacyRecord *legacy_record_parse(const KeyRow *row);
+extern bool legacy_record_covers(const LegacyRecord *record, Relation relation);
+
+/* pgcrypto.c: NULL on failure, with a cause that shows nothing of the value */
+extern PGFunction pgcrypto_function(const char *symbol);
+extern bytea *pgcrypto_decrypt(const LegacyRecord *record, bytea *message, bytea *secret, const char **cause);
+extern bytea *pgcrypto_encrypt(const LegacyRecord *record, bytea *plain, const char **cause);
+
+/* storage.c: decoding gives NULL for what the storage could not hold */
+extern bytea *storage_decode(LegacyStorage storage, bytea *stored);
+extern bytea *storage_encode(LegacyStorage storage, bytea *message);
+
+/* legacy.c: plaintext is as it is sealed, so text is UTF-8 */
+extern bytea *legacy_open(const LegacyRecord *record, bytea *stored);
+extern bytea *legacy_write(const LegacyRecord *record, bytea *plain);
+
+/* assignment.c */
+typedef enum
+{
+	NULL_CARRIED_OVER,			/* the statement left the column as it was */
+	NULL_SAVED_BACK,			/* it names both columns */
+	NULL_ERASES,
+	NULL_UNCLEAR,
+} NullIntent;
+
+extern NullIntent null_intent(FunctionCallInfo fcinfo, AttrNumber source, AttrNumber copy, bool was_null);
+
+/* activity.c */
+extern Oid	activity_due(const char *sequence_name);
+extern void activity_note(Oid sequence);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,101 @@
+/* Seals and opens envelopes, with PostgreSQL's memory and errors. */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "pg_aegis.h"
+
+/* One call to the generator costs more than sealing a value, so it is asked for many nonces at once. */
+static const uint8 *
+random_nonce(size_t len)
+{
+	static uint8 pool[4096];
+	static size_t left = 0;
+	static int	owner_pid = 0;
+
+	/* A forked process must not repeat its parent's nonces. */
+	if (left < len || owner_pid != MyProcPid)
+	{
+		left = 0;
+		if (!pg_strong_random(pool, sizeof(pool)))
+			ereport(ERROR,
+					(errcode(ERRCODE_SYSTEM_ERROR),
+					 errmsg("could not generate a random nonce"),
+					 errhint("Check the server's OpenSSL configuration and /dev/urandom.")));
+		left = sizeof(pool);
+		owner_pid = MyProcPid;
+	}
+	left -= len;
+	return pool + left;
+}
+
+bytea *
+seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce, am_bytes plain, am_bytes aad)
+{
+	bytea	   *sealed = bytea_alloc(plain.len + format->overhead);
+
+	if (nonce == NULL)
+		nonce = random_nonce(format->key_len);
+	am_envelope_seal((uint8 *) VARDATA(sealed), format, key_id, key, nonce, plain, aad);
+	return sealed;
+}
+
+/* The caller decides whether a grant is needed. */
+bytea *
+seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad)
+{
+	return seal_value(am_format_by_id(key->format), key->id, key->payload.data, NULL, plain, aad);
+}
+
+void
+parse_value(am_envelope *envelope, am_bytes sealed)
+{
+	am_envelope_status status = am_envelope_parse(envelope, sealed);
+
+	if (status == AM_ENVELOPE_KEPT)
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("the value has no plaintext: it is a legacy value that no secret opened"),
+				 errhint("\"aegis-migrate rejects keep\" preserved it. Overwrite or erase it.")));
+	if (status != AM_ENVELOPE_OK)
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("the value is not AEGIS ciphertext: %s",
+						status == AM_ENVELOPE_TOO_SHORT ? "it is too short" : "its format is unknown"),
+				 errhint("Pass what aegis_encrypt returned, not plaintext or a pgcrypto value.")));
+}
+
+void
+report_not_authentic(void)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_DOES_NOT_OPEN),
+			 errmsg("the value failed authentication"),
+			 errhint("It was changed, or sealed with another key, nonce or associated data.")));
+}
+
+bytea *
+open_value(const am_envelope *envelope, am_bytes key, am_bytes aad)
+{
+	bytea	   *plain = bytea_alloc(envelope->plain_len);
+
+	if (key.len != envelope->format->key_len ||
+		!am_envelope_open((uint8 *) VARDATA(plain), envelope, key.data, aad))
+		report_not_authentic();
+	return plain;
+}
+
+/* Always needs the grant. */
+bytea *
+open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad)
+{
+	am_envelope envelope;
+	const KeyRow *key;
+
+	parse_value(&envelope, sealed);
+	key = keyring_version(keyring, key_name, envelope.key_id);
+	key_row_require_grant(key);
+	if (envelope.format->id != key->format)
+		report_not_authentic();
+	return open_value(&envelope, key->payload, aad);
+}

@@ -1,0 +1,79 @@
+/* Between a legacy column's bytes and the message in them, by the functions that applications use. */
+#include "postgres.h"
+
+#include "utils/builtins.h"
+
+#include "pg_aegis.h"
+
+#define HEX_PREFIX "\\x"
+#define HEX_PREFIX_LEN 2
+
+static bytea *
+decode_with(PGFunction function, const void *stored, const char *format)
+{
+	Datum		args[] = {PointerGetDatum(stored), format != NULL ? CStringGetTextDatum(format) : 0};
+	bytea	   *message;
+
+	try_function(function, format != NULL ? 2 : 1, args, &message);
+	return message;
+}
+
+static bytea *
+without_hex_prefix(bytea *stored)
+{
+	am_bytes	bytes = bytes_of(stored);
+
+	if (bytes.len < HEX_PREFIX_LEN || bytes.data[0] != '\\' || pg_ascii_tolower(bytes.data[1]) != 'x')
+		return stored;
+	return bytea_from((am_bytes) {bytes.data + HEX_PREFIX_LEN, bytes.len - HEX_PREFIX_LEN});
+}
+
+bytea *
+storage_decode(LegacyStorage storage, bytea *stored)
+{
+	/* The decoders' own errors assume valid text. */
+	if (storage != STORAGE_BYTEA && !is_server_text(bytes_of(stored)))
+		return NULL;
+
+	switch (storage)
+	{
+		case STORAGE_BYTEA:
+			return stored;
+		case STORAGE_TEXT:
+			return decode_with(byteain, text_to_cstring(stored), NULL);
+		case STORAGE_HEX:
+			return decode_with(binary_decode, without_hex_prefix(stored), "hex");
+		case STORAGE_BASE64:
+			return decode_with(binary_decode, stored, "base64");
+		case STORAGE_ARMOR:
+			return decode_with(pgcrypto_function("pg_dearmor"), stored, NULL);
+	}
+	pg_unreachable();
+}
+
+static bytea *
+encode_as(bytea *message, const char *format)
+{
+	return DatumGetByteaPP(DirectFunctionCall2(binary_encode, PointerGetDatum(message), CStringGetTextDatum(format)));
+}
+
+bytea *
+storage_encode(LegacyStorage storage, bytea *message)
+{
+	switch (storage)
+	{
+		case STORAGE_BYTEA:
+			return message;
+		case STORAGE_TEXT:
+			/* Not byteaout, which would follow the writer's bytea_output. */
+			return DatumGetByteaPP(DirectFunctionCall2(textcat, CStringGetTextDatum(HEX_PREFIX),
+													   PointerGetDatum(encode_as(message, "hex"))));
+		case STORAGE_HEX:
+			return encode_as(message, "hex");
+		case STORAGE_BASE64:
+			return encode_as(message, "base64");
+		case STORAGE_ARMOR:
+			return DatumGetByteaPP(DirectFunctionCall1(pgcrypto_function("pg_armor"), PointerGetDatum(message)));
+	}
+	pg_unreachable();
+}

@@ -1,0 +1,358 @@
+/*
+ * The dual-write trigger.
+ *
+ * One column is the source, which holds every committed write; the other is
+ * its copy, which is NULL or holds the same plaintext. Going forward the source
+ * is the legacy column. During a rebuild it is the new one.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "catalog/pg_type.h"
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "optimizer/optimizer.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/datum.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "pg_aegis.h"
+
+typedef struct
+{
+	AttrNumber	number;
+	const char *name;
+	Oid			type;
+	Oid			base_type;
+	int32		typmod;
+	const char *sequence;		/* notes the writes through this column */
+} Column;
+
+/* Lasts for one statement on one table. */
+typedef struct
+{
+	Relation	relation;
+	const char *record_name;
+	Column		legacy;
+	Column		sealed;
+	Column	   *source;
+	Column	   *copy;
+	Keyring    *keyring;
+	const LegacyRecord *record; /* once it is known to cover the relation */
+	bool		record_failed;
+	bool		warned;
+} DualWrite;
+
+typedef struct
+{
+	Datum		value;
+	bool		is_null;
+	bool		was_null;
+	bool		changed;
+} Cell;
+
+typedef struct
+{
+	DualWrite  *state;
+	const Column *to;
+	Datum		value;			/* in, then out */
+} Conversion;
+
+typedef struct
+{
+	DualWrite  *state;
+	Oid			sequence;
+} Activity;
+
+static void
+report_misuse(void)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+			 errmsg("aegis_dual_write is not set up as aegis-migrate sets it up"),
+			 errhint("\"aegis-migrate doctor\" shows what has changed.")));
+}
+
+static void
+describe_column(Column *column, Relation relation, const Var *var, const char *sequence)
+{
+	Form_pg_attribute attribute;
+
+	if (var->varattno <= 0)
+		report_misuse();
+	attribute = TupleDescAttr(RelationGetDescr(relation), var->varattno - 1);
+
+	column->number = var->varattno;
+	column->name = NameStr(attribute->attname);
+	column->type = attribute->atttypid;
+	column->typmod = attribute->atttypmod;
+	column->base_type = getBaseTypeAndTypmod(column->type, &column->typmod);
+	column->sequence = sequence;
+	if (column->base_type != BYTEAOID && column->base_type != TEXTOID && column->base_type != VARCHAROID)
+		report_misuse();
+}
+
+/* The columns come from the WHEN clause, which follows renames and each partition's own order. */
+static DualWrite *
+set_up(const TriggerData *data, MemoryContext context)
+{
+	const Trigger *trigger = data->tg_trigger;
+	DualWrite  *state = MemoryContextAllocZero(context, sizeof(DualWrite));
+	List	   *vars = trigger->tgqual != NULL ? pull_var_clause(stringToNode(trigger->tgqual), 0) : NIL;
+	bool		forward;
+
+	if (trigger->tgnargs != 4 || list_length(vars) != 2)
+		report_misuse();
+	forward = strcmp(trigger->tgargs[1], "forward") == 0;
+	if (!forward && strcmp(trigger->tgargs[1], "rebuild") != 0)
+		report_misuse();
+
+	state->relation = data->tg_relation;
+	state->record_name = trigger->tgargs[0];
+	describe_column(&state->legacy, state->relation, linitial(vars), trigger->tgargs[2]);
+	describe_column(&state->sealed, state->relation, lsecond(vars), trigger->tgargs[3]);
+	if (state->sealed.base_type != BYTEAOID || state->sealed.number == state->legacy.number)
+		report_misuse();
+
+	state->source = forward ? &state->legacy : &state->sealed;
+	state->copy = forward ? &state->sealed : &state->legacy;
+	state->keyring = keyring_create(context);
+	return state;
+}
+
+static bool
+is_worker(Relation relation)
+{
+	const char *setting = GetConfigOption("aegis_migrate.worker", true, false);
+
+	return setting != NULL && strcmp(setting, "on") == 0 &&
+		has_privs_of_role(GetUserId(), relation->rd_rel->relowner);
+}
+
+/* A large value that was left alone has the same TOAST pointer, and is never fetched. */
+static bool
+same_value(Datum a, Datum b)
+{
+	return datumIsEqual(a, b, false, -1) || datum_image_eq(a, b, false, -1);
+}
+
+static Cell
+read_cell(const DualWrite *state, const Column *column, HeapTuple before, HeapTuple after)
+{
+	TupleDesc	descriptor = RelationGetDescr(state->relation);
+	Cell		cell = {.was_null = true};
+	Datum		old = before != NULL ? heap_getattr(before, column->number, descriptor, &cell.was_null) : 0;
+
+	cell.value = heap_getattr(after, column->number, descriptor, &cell.is_null);
+	cell.changed = cell.is_null != cell.was_null || (!cell.is_null && !same_value(old, cell.value));
+	return cell;
+}
+
+static HeapTuple
+with_value(const DualWrite *state, HeapTuple row, const Column *column, Datum value, bool is_null)
+{
+	int			number = column->number;
+
+	return heap_modify_tuple_by_cols(row, RelationGetDescr(state->relation), 1, &number, &value, &is_null);
+}
+
+static const LegacyRecord *
+require_record(DualWrite *state)
+{
+	const LegacyRecord *record;
+
+	if (state->record != NULL)
+		return state->record;
+
+	state->record_failed = true;
+	record = keyring_record(state->keyring, bytes_of_string(state->record_name));
+	if (!legacy_record_covers(record, state->relation))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("legacy record \"%s\" belongs to another table", record->name),
+				 errhint("It serves only %s and its partitions.",
+						 quote_qualified_identifier(record->schema, record->table))));
+	state->record_failed = false;
+	return state->record = record;
+}
+
+/* PostgreSQL checks a column's type before triggers run, not after. */
+static void
+check_fits(const Column *column, bytea *value)
+{
+	am_bytes	bytes = bytes_of(value);
+
+	if (column->base_type != BYTEAOID && !is_server_text(bytes))
+		ereport(ERROR,
+				(errcode(ERRCODE_DATATYPE_MISMATCH),
+				 errmsg("text column \"%s\" cannot hold a binary value", column->name),
+				 errhint("Check legacy.storage in the playbook.")));
+	if (column->base_type == VARCHAROID && column->typmod >= VARHDRSZ &&
+		pg_mbstrlen_with_len((const char *) bytes.data, bytes.len) > column->typmod - VARHDRSZ)
+		ereport(ERROR,
+				(errcode(ERRCODE_STRING_DATA_RIGHT_TRUNCATION),
+				 errmsg("value too long for legacy column \"%s\" of type character varying(%d)",
+						column->name, column->typmod - VARHDRSZ),
+				 errhint("Widen the column: it holds every write until it is dropped.")));
+	if (column->type != column->base_type)
+		domain_check(PointerGetDatum(value), false, column->type, NULL, NULL);
+}
+
+/*
+ * Sealing needs no grant. Opening does: a role that knows the legacy secret
+ * could otherwise copy in any value under the same key, and read it back.
+ */
+static void
+convert(void *arg)
+{
+	Conversion *conversion = arg;
+	DualWrite  *state = conversion->state;
+	const LegacyRecord *record = require_record(state);
+	bytea	   *from = DatumGetByteaPP(conversion->value);
+	bytea	   *to;
+
+	if (conversion->to == &state->sealed)
+	{
+		const KeyRow *key = keyring_newest(state->keyring, record->key_name);
+
+		to = seal_with_row(key, bytes_of(legacy_open(record, from)), NO_BYTES);
+	}
+	else
+		to = legacy_write(record, open_by_name(state->keyring, record->key_name, bytes_of(from), NO_BYTES));
+
+	check_fits(conversion->to, to);
+	conversion->value = PointerGetDatum(to);
+}
+
+/* The statement is hidden from the log, since it may hold the application's passphrase. */
+static void
+warn_once(DualWrite *state, const ErrorData *error)
+{
+	if (!state->warned)
+		ereport(WARNING,
+				(errcode(ERRCODE_WARNING),
+				 errmsg("column \"%s\" of \"%s\" was left NULL: %s",
+						state->copy->name, RelationGetRelationName(state->relation), error->message),
+				 errhint("The write itself succeeded. \"aegis-migrate backfill\" fills or rejects such rows."),
+				 errhidestmt(true), errhidecontext(true)));
+	state->warned = true;
+}
+
+/* Never fails the write: a copy that can't be made is NULL. */
+static HeapTuple
+copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
+{
+	Conversion	conversion = {state, state->copy, source->value};
+	ErrorData  *error;
+
+	if (source->is_null || (state->record_failed && state->warned))
+		return with_value(state, row, state->copy, 0, true);
+
+	error = try_in_subtransaction(convert, &conversion);
+	if (error != NULL)
+		warn_once(state, error);
+	return with_value(state, row, state->copy, conversion.value, error != NULL);
+}
+
+static HeapTuple
+source_follows(DualWrite *state, HeapTuple row, const Cell *copy)
+{
+	Conversion	conversion = {state, state->source, copy->value};
+
+	if (!copy->is_null)
+		convert(&conversion);
+	else if (state->source->type != state->source->base_type)
+		domain_check(0, true, state->source->type, NULL, NULL);
+	return with_value(state, row, state->source, conversion.value, copy->is_null);
+}
+
+/* A trigger on a stranger's table must not set the sequences. */
+static void
+note_if_entitled(void *arg)
+{
+	Activity   *activity = arg;
+	Oid			owner = activity->state->relation->rd_rel->relowner;
+
+	if (pg_class_aclcheck(activity->sequence, owner, ACL_UPDATE) != ACLCHECK_OK)
+		require_record(activity->state);
+	activity_note(activity->sequence);
+}
+
+static void
+note_write(DualWrite *state, const Column *column)
+{
+	Activity	activity = {state, activity_due(column->sequence)};
+
+	if (OidIsValid(activity.sequence))
+		try_in_subtransaction(note_if_entitled, &activity);
+}
+
+static void
+report_unclear(const DualWrite *state)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
+			 errmsg("cannot tell whether this statement means to erase \"%s\" of \"%s\"",
+					state->copy->name, RelationGetRelationName(state->relation)),
+			 errdetail("It leaves \"%s\" NULL, while \"%s\" holds a value.", state->copy->name, state->source->name),
+			 errhint("To erase, set the column to NULL in a plain UPDATE. To keep the value, leave the column out.")));
+}
+
+static HeapTuple
+keep_in_step(FunctionCallInfo fcinfo, DualWrite *state, HeapTuple before, HeapTuple row)
+{
+	Cell		source = read_cell(state, state->source, before, row);
+	Cell		copy = read_cell(state, state->copy, before, row);
+
+	if (source.changed)
+	{
+		/* A NULL copy beside a new value is an ORM saving what it loaded, not a write to both. */
+		if (!copy.changed || (copy.is_null && !source.is_null))
+			note_write(state, state->source);
+		return copy_follows(state, row, &source);
+	}
+	if (copy.is_null ? source.is_null : !copy.changed)
+		return row;
+
+	if (copy.is_null)
+	{
+		NullIntent	intent = null_intent(fcinfo, state->source->number, state->copy->number, copy.was_null);
+
+		if (intent == NULL_CARRIED_OVER)
+			return row;
+		if (intent == NULL_SAVED_BACK)
+			return copy_follows(state, row, &source);
+		if (intent == NULL_UNCLEAR)
+			report_unclear(state);
+	}
+
+	row = source_follows(state, row, &copy);
+	note_write(state, state->copy);
+	return row;
+}
+
+PG_FUNCTION_INFO_V1(aegis_dual_write);
+Datum
+aegis_dual_write(PG_FUNCTION_ARGS)
+{
+	TriggerData *data = (TriggerData *) fcinfo->context;
+	FmgrInfo   *call_site = fcinfo->flinfo;
+	HeapTuple	before;
+	HeapTuple	row;
+
+	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_BEFORE(data->tg_event) ||
+		!TRIGGER_FIRED_FOR_ROW(data->tg_event) || TRIGGER_FIRED_BY_DELETE(data->tg_event))
+		report_misuse();
+
+	before = TRIGGER_FIRED_BY_UPDATE(data->tg_event) ? data->tg_trigtuple : NULL;
+	row = before != NULL ? data->tg_newtuple : data->tg_trigtuple;
+	if (is_worker(data->tg_relation))
+		return PointerGetDatum(row);
+
+	if (call_site->fn_extra == NULL)
+		call_site->fn_extra = set_up(data, call_site->fn_mcxt);
+	return PointerGetDatum(keep_in_step(fcinfo, call_site->fn_extra, before, row));
+}
