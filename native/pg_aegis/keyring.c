@@ -11,13 +11,20 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
+#include "utils/timestamp.h"
 
 #include "pg_aegis.h"
+
+#define TICK_US (100 * 1000)
+
+/* Each costs memory, and in a rebuild every row can bring an id that no key has. */
+#define MAX_REREADS 64
 
 /*
  * Most statements bring new call sites. Cursors keep theirs, but each FETCH
  * has its own start time. PL/pgSQL's plain expressions keep theirs too, but
- * take a new snapshot, which differs once anyone has committed.
+ * take a new snapshot, which differs once anyone has committed. Where the
+ * whole transaction has one snapshot, only the clock is left to go by.
  */
 typedef struct
 {
@@ -26,6 +33,7 @@ typedef struct
 	TransactionId xmax;
 	uint32		running;
 	CommandId	command;
+	int64		tick;
 } Moment;
 
 typedef struct
@@ -40,6 +48,7 @@ struct Keyring
 	MemoryContext context;
 	Moment		moment;
 	List	   *entries;
+	int			rereads;
 };
 
 Keyring *
@@ -51,10 +60,17 @@ keyring_create(MemoryContext parent)
 	return keyring;
 }
 
+/* Every procedural language adds a line of context to errors. */
+static bool
+is_inside_a_function(void)
+{
+	return error_context_stack != NULL;
+}
+
 static void
 forget_if_stale(Keyring *keyring)
 {
-	Moment		now = {GetCurrentStatementStartTimestamp(), GetUserId(), InvalidTransactionId, 0, 0};
+	Moment		now = {GetCurrentStatementStartTimestamp(), GetUserId(), InvalidTransactionId, 0, 0, 0};
 	Moment	   *then = &keyring->moment;
 
 	if (ActiveSnapshotSet())
@@ -65,12 +81,16 @@ forget_if_stale(Keyring *keyring)
 		now.running = snapshot->xcnt + snapshot->subxcnt;
 		now.command = snapshot->curcid;
 	}
-	if (now.statement_start == then->statement_start && now.user == then->user &&
+	if (IsolationUsesXactSnapshot() && is_inside_a_function())
+		now.tick = GetCurrentTimestamp() / TICK_US;
+
+	if (now.statement_start == then->statement_start && now.user == then->user && now.tick == then->tick &&
 		now.xmax == then->xmax && now.running == then->running && now.command == then->command)
 		return;
 
 	MemoryContextReset(keyring->context);
 	keyring->entries = NIL;
+	keyring->rereads = 0;
 	*then = now;
 }
 
@@ -171,23 +191,24 @@ keyring_newest(Keyring *keyring, am_bytes name)
 const KeyRow *
 keyring_version(Keyring *keyring, am_bytes name, uint32 id)
 {
-	const KeyRow *row = data_key_by_id(find_entry(keyring, name), id);
+	const Entry *entry = find_entry(keyring, name);
+	const KeyRow *row = data_key_by_id(entry, id);
 
+	/* An UPDATE can meet a value that was sealed after it began. */
+	if (row == NULL && keyring->rereads < MAX_REREADS)
+	{
+		keyring->rereads++;
+		entry = read_entry(keyring, name);
+		row = data_key_by_id(entry, id);
+	}
 	if (row == NULL)
 	{
-		/* An UPDATE can meet a value that was sealed after it began. */
-		const Entry *entry = read_entry(keyring, name);
+		const KeyRow *newest = newest_data_key(entry);
 
-		row = data_key_by_id(entry, id);
-		if (row == NULL)
-		{
-			const KeyRow *newest = newest_data_key(entry);
-
-			ereport(ERROR,
-					(errcode(ERRCODE_DOES_NOT_OPEN),
-					 errmsg("the value was not sealed under key \"%s\"", newest->name),
-					 errhint("Look for its key id, %u, in aegis.keys. Id 0 is a caller's own key.", id)));
-		}
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("the value was not sealed under key \"%s\"", newest->name),
+				 errhint("Look for its key id, %u, in aegis.keys. Id 0 is a caller's own key.", id)));
 	}
 	key_row_require_usable(row);
 	return row;

@@ -44,6 +44,7 @@ static int	key_command_timeout = 10000;
 static RootKeys held;
 static char problem[MAXPGPATH + 256];
 static TimestampTz last_miss;
+static char last_missed[FINGERPRINT_LEN + 1];
 
 static void
 forget_keys(void)
@@ -244,13 +245,18 @@ root_key_find(const char *fingerprint)
 {
 	const uint8 *key = find_held(fingerprint);
 
-	if (key != NULL || command_is_resting())
+	if (key != NULL)
 		return key;
+	if (command_is_resting() && (problem[0] != '\0' || strcmp(fingerprint, last_missed) == 0))
+		return NULL;
 
 	load_keys();
 	key = find_held(fingerprint);
 	if (key == NULL)
+	{
 		last_miss = GetCurrentTimestamp();
+		strlcpy(last_missed, fingerprint, sizeof(last_missed));
+	}
 	return key;
 }
 
