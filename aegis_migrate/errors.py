@@ -33,3 +33,17 @@ class DecryptionError(AegisMigrateError):
 
 class Superseded(AegisMigrateError):
     """Another command changed the migration under this one."""
+
+
+class SecretUnavailable(UsageError):
+    """A file or variable that the playbook names is not there."""
+
+
+class Stale(Superseded):
+    """The state moved after a step was planned. The caller looks again and plans anew."""
+
+    def __init__(self) -> None:
+        super().__init__("Another command changed the migration.", "Run this command again.")
+
+    def __reduce__(self) -> tuple[type["Stale"], tuple[()]]:
+        return Stale, ()

@@ -1,0 +1,115 @@
+"""Sealed values: format (1 byte) | key id (4, big-endian) | nonce | ciphertext | tag.
+
+These run on pyaegis, while the server runs our own C, so each checks the other.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import pyaegis
+
+from aegis_migrate.errors import DecryptionError
+
+HEADER_LEN = 5
+# Goes before an envelope that holds stored bytes which no secret opened.
+KEPT = b"\x00"
+
+
+@dataclass(frozen=True)
+class Format:
+    id: int
+    cipher: str
+    key_len: int  # the nonce is as long
+    tag_len: int
+
+    @property
+    def overhead(self) -> int:
+        return HEADER_LEN + self.key_len + self.tag_len
+
+
+FORMATS = {
+    1: Format(1, "aegis-128l", 16, 32),
+    2: Format(2, "aegis-128l-compact", 16, 16),
+    3: Format(3, "aegis-256", 32, 32),
+}
+CIPHERS = {each.cipher: each for each in FORMATS.values()}
+_ENGINES = {
+    each.id: (pyaegis.Aegis128L if each.key_len == 16 else pyaegis.Aegis256)(each.tag_len)
+    for each in FORMATS.values()
+}
+
+
+@dataclass(frozen=True)
+class SealingKey:
+    id: int
+    format: Format
+    secret: bytes = field(repr=False)
+
+    @property
+    def header(self) -> bytes:
+        return bytes([self.format.id]) + self.id.to_bytes(4, "big")
+
+    def seal(self, plaintext: bytes, aad: bytes = b"") -> bytes:
+        header, nonce = self.header, os.urandom(self.format.key_len)
+        engine = _ENGINES[self.format.id]
+        return header + nonce + engine.encrypt(self.secret, nonce, plaintext, header + aad)
+
+    def sealer(self, count: int) -> "BatchSealer":
+        return BatchSealer(self, count)
+
+    def open(self, sealed: bytes, aad: bytes = b"") -> bytes:
+        header, body_at = sealed[:HEADER_LEN], HEADER_LEN + self.format.key_len
+        if len(sealed) >= self.format.overhead and sealed[0] == self.format.id:
+            engine, nonce = _ENGINES[self.format.id], sealed[HEADER_LEN:body_at]
+            try:
+                return engine.decrypt(self.secret, nonce, sealed[body_at:], header + aad)
+            except pyaegis.DecryptionError:
+                pass
+        raise DecryptionError(
+            "The value does not open under this key.",
+            "It was changed after sealing, or sealed with other associated data.",
+        )
+
+
+class BatchSealer:
+    """Seals up to `count` values, with one system call for all their nonces."""
+
+    def __init__(self, key: SealingKey, count: int) -> None:
+        size = key.format.key_len
+        pool = os.urandom(size * count)
+        self._nonces = iter([pool[at : at + size] for at in range(0, len(pool), size)])
+        self._encrypt = _ENGINES[key.format.id].encrypt
+        self._secret = key.secret
+        self._header = key.header
+
+    def seal(self, plaintext: bytes) -> bytes:
+        header, nonce = self._header, next(self._nonces)
+        return header + nonce + self._encrypt(self._secret, nonce, plaintext, header)
+
+
+def key_id(sealed: bytes) -> int:
+    """The id of the key that sealed this value."""
+    if sealed[:1] == KEPT:
+        raise DecryptionError(
+            "The value was kept as it was stored, because no legacy secret opened it.",
+            "Write a new value to this row.",
+        )
+    known = FORMATS.get(sealed[0]) if sealed else None
+    if known is None or len(sealed) < known.overhead:
+        raise DecryptionError("This is not an AEGIS value.", "Check which column was read.")
+    return int.from_bytes(sealed[1:HEADER_LEN], "big")
+
+
+def pack_fields(fields: Iterable[bytes]) -> bytes:
+    """Each field behind its length, so that no two lists pack to the same bytes."""
+    return b"".join(len(each).to_bytes(4, "big") + each for each in fields)
+
+
+def unpack_fields(packed: bytes) -> list[bytes]:
+    fields, at = [], 0
+    while at < len(packed):
+        end = at + 4 + int.from_bytes(packed[at : at + 4], "big")
+        fields.append(packed[at + 4 : end])
+        at = end
+    return fields

@@ -1,0 +1,149 @@
+"""The forms that pgcrypto writes, and opening the common ones without a database."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from aegis_migrate.ciphers import _native, openpgp, storage
+
+FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv")
+UNENCRYPTED = ("reject", "blank", "any")
+# For a stored value, and for what it decompresses to.
+MAX_VALUE_BYTES = 128 * 1024 * 1024
+
+_UNOPENED, _ZIP, _ZLIB = 0, 1, 2
+_TEXT, _UTF8 = ord("t"), ord("u")
+
+
+class Cause(StrEnum):
+    """Why a value did not convert. pgcrypto's own messages join these as plain strings."""
+
+    TOO_LARGE = "larger than the 128 MB limit"
+    INFLATES_TOO_FAR = "decompresses to more than the 128 MB limit"
+    BLANK = "blank, not encrypted"
+    NOT_CIPHERTEXT = "not encrypted, or not in this form and storage"
+    BAD_TEXT = "not valid text in the database's encoding"
+
+
+@dataclass(frozen=True)
+class LegacyForm:
+    form: str = "pgp_sym"
+    storage: str = "bytea"
+    options: str = ""
+    iv: str = ""  # in hex
+    unencrypted: str = "reject"
+
+    @property
+    def is_text(self) -> bool:
+        return self.form in ("pgp_sym", "pgp_pub")
+
+    @property
+    def is_raw(self) -> bool:
+        return self.form.startswith("raw")
+
+    @property
+    def is_public(self) -> bool:
+        return self.form.startswith("pgp_pub")
+
+    @property
+    def converts_crlf(self) -> bool:
+        return bool(re.search(r"convert-crlf\s*=\s*0*[1-9]", self.options, re.IGNORECASE))
+
+    def looks_encrypted(self, stored: bytes) -> bool:
+        """The trigger draws the same line, so both treat a stray value alike."""
+        message = storage.decode(self.storage, stored)
+        if self.is_raw:
+            return bool(message) and len(message or b"") % 8 == 0
+        if stored.startswith((b"-----BEGIN PGP", b"\\xc30", b"\\xc1c")):
+            return True
+        return message is not None and openpgp.starts_like_a_message(message)
+
+
+@dataclass(frozen=True)
+class LegacySecrets:
+    """As pgcrypto takes them, in the database's encoding. The first of `keys` writes."""
+
+    keys: tuple[bytes, ...] = field(repr=False)
+    password: bytes = field(default=b"", repr=False)  # of a private key
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """Decrypted but not yet inflated, so that a batch never holds all of them inflated."""
+
+    algorithm: int
+    stream: bytes = field(repr=False)
+
+
+class NativeOpener:
+    """Opens symmetric AES messages. None always means: ask pgcrypto."""
+
+    def __init__(self, form: LegacyForm, secrets: LegacySecrets, encoding: str) -> None:
+        self._form = form
+        self._encoding = encoding
+        applies = form.form.startswith("pgp_sym") and not (form.is_text and form.converts_crlf)
+        self._passphrases = secrets.keys if applies else ()
+
+    def open(self, stored: Sequence[bytes]) -> list[bytes | Compressed | None]:
+        results: list[bytes | Compressed | None] = [None] * len(stored)
+        if not self._passphrases:
+            return results
+        messages = stored
+        if self._form.storage != "bytea":
+            messages = [storage.decode(self._form.storage, each) or b"" for each in stored]
+        is_text = self._form.is_text
+        waiting: Sequence[int] = range(len(stored))
+        for passphrase in self._passphrases:
+            kinds, opened = _native.pgp_open(messages, passphrase)
+            unopened = []
+            for index, kind, data in zip(waiting, kinds, opened, strict=True):
+                if kind == _TEXT and data.isascii() and 0 not in data:
+                    results[index] = data
+                elif kind > _ZLIB:
+                    results[index] = self._as_text(kind, data) if is_text else data
+                elif kind == _UNOPENED:
+                    unopened.append(index)
+                else:
+                    results[index] = Compressed(kind, data)
+            if not unopened:
+                break
+            by_index = dict(zip(waiting, messages, strict=True))
+            waiting, messages = unopened, [by_index[index] for index in unopened]
+        return results
+
+    def inflate(self, value: Compressed) -> bytes | Cause | None:
+        inflater = zlib.decompressobj(-15 if value.algorithm == _ZIP else 15)
+        try:
+            packet = inflater.decompress(value.stream, MAX_VALUE_BYTES)
+        except zlib.error:
+            return None
+        if not inflater.eof:
+            return Cause.INFLATES_TOO_FAR if len(packet) == MAX_VALUE_BYTES else None
+        kind, data = _native.pgp_literal(packet)
+        if kind == _UNOPENED or inflater.unused_data:
+            return None
+        return self._as_text(kind, data) if self._form.is_text else data
+
+    def _as_text(self, kind: int, data: bytes) -> bytes | None:
+        if kind == _TEXT or (kind == _UTF8 and (self._encoding == "UTF8" or data.isascii())):
+            return to_utf8(data, self._encoding)
+        return None
+
+
+def to_utf8(text: bytes, encoding: str) -> bytes | None:
+    """None if the text is invalid, or if only the server knows this encoding's table."""
+    if 0 in text:
+        return None
+    if text.isascii() or encoding == "SQL_ASCII":
+        return text
+    if encoding == "LATIN1":
+        return text.decode("latin-1").encode()
+    if encoding == "UTF8":
+        try:
+            text.decode()
+        except UnicodeDecodeError:
+            return None
+        return text
+    return None

@@ -1,0 +1,72 @@
+"""How a column holds pgcrypto's bytes: as they are, or in one of the usual text encodings."""
+
+import binascii
+import re
+
+STORAGES = ("bytea", "text", "hex", "base64", "armor")
+
+_ARMOR = re.compile(
+    rb"-----BEGIN [A-Z ]+-----\r?\n(?:[^\r\n]+\r?\n)*?\r?\n"
+    rb"([A-Za-z0-9+/=\r\n]*?)\r?\n=([A-Za-z0-9+/]{4})\r?\n-----END [A-Z ]+-----\s*"
+)
+_ESCAPED = re.compile(rb"(?:[^\\]|\\\\|\\[0-3][0-7]{2})*+", re.DOTALL)
+_ESCAPE = re.compile(rb"\\(\\|[0-3][0-7]{2})")
+
+
+def decode(storage: str, stored: bytes) -> bytes | None:
+    """The message in a stored value, or None if it is not plainly in this encoding."""
+    try:
+        match storage:
+            case "bytea":
+                return stored
+            case "text":
+                return _from_cast(stored)
+            case "hex":
+                return _from_hex(stored.removeprefix(b"\\x"))
+            case "base64":
+                return _from_base64(stored)
+            case _:
+                return _from_armor(stored)
+    except ValueError:
+        return None
+
+
+def _from_hex(digits: bytes) -> bytes:
+    return bytes.fromhex(digits.decode("ascii"))
+
+
+def _from_base64(text: bytes) -> bytes:
+    return binascii.a2b_base64(text.translate(None, b" \t\r\n"), strict_mode=True)
+
+
+def _from_cast(text: bytes) -> bytes | None:
+    if text.startswith(b"\\x"):
+        return _from_hex(text[2:])
+    if not _ESCAPED.fullmatch(text):
+        return None
+    return _ESCAPE.sub(lambda m: b"\\" if m[1] == b"\\" else bytes([int(m[1], 8)]), text)
+
+
+def _from_armor(text: bytes) -> bytes | None:
+    found = _ARMOR.fullmatch(text)
+    if not found:
+        return None
+    message = _from_base64(found[1])
+    return message if _crc24(message) == int.from_bytes(_from_base64(found[2]), "big") else None
+
+
+def _crc24_of_byte(byte: int) -> int:
+    crc = byte << 16
+    for _ in range(8):
+        crc = (crc << 1) ^ (0x1864CFB if crc & 0x800000 else 0)
+    return crc
+
+
+_CRC24 = [_crc24_of_byte(byte) for byte in range(256)]
+
+
+def _crc24(data: bytes) -> int:
+    crc = 0xB704CE
+    for byte in data:
+        crc = ((crc << 8) & 0xFFFFFF) ^ _CRC24[(crc >> 16) ^ byte]
+    return crc

@@ -1,0 +1,1 @@
+"""The playbook: TOML to a validated model."""

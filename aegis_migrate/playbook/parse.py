@@ -1,0 +1,230 @@
+"""Reads and checks a playbook."""
+
+import codecs
+import hashlib
+import re
+import tomllib
+from pathlib import Path
+
+from aegis_migrate.ciphers.envelope import CIPHERS
+from aegis_migrate.ciphers.legacy import FORMS, UNENCRYPTED, LegacyForm
+from aegis_migrate.ciphers.storage import STORAGES
+from aegis_migrate.errors import UsageError
+from aegis_migrate.playbook import model
+from aegis_migrate.playbook.fields import Fields
+
+_SOURCES = ("file", "env", "command")
+_SOURCE_EXAMPLE = '{ env = "NAME" }, { file = "path" } or { command = "..." }'
+
+
+def load(path: Path) -> model.Playbook:
+    top, digest = _read(path)
+    top.allow("version", "name", "accept", "keys", "columns", "backfill", "cutover")
+    top.require("version", "version = 1")
+    if top.values["version"] != 1 or top.values["version"] is True:
+        raise top.wrong("version", "1, without quotes; a later one needs a newer aegis-migrate")
+    top.require("name", 'name = "player-pii"')
+    accept = top.texts("accept")
+    if not set(accept) <= set(model.RISKS):
+        raise top.wrong("accept", f"a list of these risks: {', '.join(model.RISKS)}")
+    keys = top.table("keys")
+    keys.allow("root")
+    keys.require("root", '[keys] root = { file = "root.key" }')
+    return model.Playbook(
+        path=path,
+        sha256=digest,
+        name=top.text("name").strip(),
+        root=_root(keys),
+        columns=_columns(top),
+        backfill=_backfill(top.table("backfill")),
+        cutover=_cutover(top.table("cutover")),
+        accept=frozenset(accept),
+    )
+
+
+def _read(path: Path) -> tuple[Fields, str]:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"Can't read the playbook {path}: {error.strerror}.",
+            "Name one with --playbook, or write one with `aegis-migrate init`.",
+        ) from None
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8.", "Save the file as UTF-8.") from None
+    lines = text.split("\n")
+    try:
+        return Fields(tomllib.loads(text), path, lines), hashlib.sha256(raw).hexdigest()
+    except tomllib.TOMLDecodeError as error:
+        raise _syntax_error(path, lines, str(error)) from None
+
+
+def _syntax_error(path: Path, lines: list[str], message: str) -> UsageError:
+    found = re.search(r"at line (\d+)", message)
+    number = int(found[1]) if found else len(lines)
+    line = lines[number - 1]
+    remedy = 'Strings and durations go in quotes, as in soak = "24h".'
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        remedy = "Replace the curly quotes with straight ones."
+    elif re.search("[\u00a0\u200b\ufeff]", line):
+        remedy = "The line holds an invisible character, such as a no-break space: retype it."
+    elif "\\" in line:
+        remedy = "Put a string with backslashes in single quotes."
+    cause = message.split(" (at ")[0]
+    return UsageError(f"{path}, line {number}: not valid TOML: {cause}.", remedy)
+
+
+def _source(parent: Fields, name: str, value: object, *extra: str) -> model.SecretSource:
+    if not isinstance(value, dict):
+        raise parent.error(
+            name,
+            f"`{parent.prefix}{name}` must say where the secret is: a playbook holds none.",
+            f"Write {_SOURCE_EXAMPLE}.",
+        )
+    fields = parent.child(name, value)
+    fields.allow(*_SOURCES, *extra)
+    kinds = [kind for kind in _SOURCES if kind in fields]
+    if len(kinds) != 1:
+        raise parent.wrong(name, f"exactly one of {_SOURCE_EXAMPLE}")
+    kind = kinds[0]
+    is_list = kind == "command" and isinstance(value[kind], list) and value[kind]
+    where = fields.texts(kind) if is_list else fields.text(kind).strip()
+    if kind == "env" and not re.fullmatch(r"[A-Za-z_]\w*", str(where)):
+        raise fields.wrong(kind, "a variable's name, without $, and not its value")
+    encoding = fields.choice("encoding", ("hex", "base64"), "")
+    return model.SecretSource(kind, where, parent.path.absolute().parent, encoding)
+
+
+def _root(keys: Fields) -> model.RootKeySource:
+    source = _source(keys, "root", keys.values["root"], "pkcs11", "yubihsm")
+    root = keys.table("root")
+    if "pkcs11" in root and "yubihsm" in root:
+        raise keys.wrong("root", "wrapped by pkcs11 or by yubihsm, not both")
+    if "pkcs11" in root:
+        return model.RootKeySource(source, _pkcs11(root.table("pkcs11"), source.folder))
+    if "yubihsm" in root:
+        return model.RootKeySource(source, _yubihsm(root.table("yubihsm")))
+    return model.RootKeySource(source)
+
+
+def _pkcs11(fields: Fields, folder: Path) -> model.Pkcs11:
+    fields.allow("module", "token", "key", "pin")
+    fields.require("module", 'module = "/usr/lib/softhsm/libsofthsm2.so"')
+    fields.require("token", 'token = "the token\'s label"')
+    fields.require("key", 'key = "the master key\'s label"')
+    fields.require("pin", 'pin = { env = "HSM_PIN" }')
+    pin = _source(fields, "pin", fields.values["pin"])
+    module = folder / fields.text("module")
+    return model.Pkcs11(module, fields.text("token"), fields.text("key"), pin)
+
+
+def _yubihsm(fields: Fields) -> model.YubiHsm:
+    fields.allow("connector", "auth_key", "wrap_key", "password")
+    fields.require("connector", 'connector = "http://localhost:12345"')
+    fields.require("wrap_key", "wrap_key = 100")
+    fields.require("password", 'password = { env = "HSM_PASSWORD" }')
+    return model.YubiHsm(
+        fields.text("connector"),
+        fields.whole("auth_key", 1, 1, 0xFFFF),
+        fields.whole("wrap_key", 0, 1, 0xFFFF),
+        _source(fields, "password", fields.values["password"]),
+    )
+
+
+def _columns(top: Fields) -> tuple[model.Column, ...]:
+    top.require("columns", "a [[columns]] section for each encrypted column")
+    entries = top.values["columns"]
+    if not isinstance(entries, list) or not entries:
+        raise top.wrong("columns", "one or more [[columns]] sections, in double brackets")
+    starts = [n for n, line in enumerate(top.lines) if re.match(r"\s*\[\[\s*columns\s*]]", line)]
+    return tuple(
+        _column(top.child("columns", entry, starts[index] if index < len(starts) else None))
+        for index, entry in enumerate(entries)
+    )
+
+
+def _column(fields: Fields) -> model.Column:
+    fields.allow("table", "column", "key", "roles", "cipher", "new_column", "reader", "legacy")
+    fields.require("table", 'table = "public.player"')
+    fields.require("column", 'column = "pii"')
+    legacy = fields.table("legacy")
+    legacy.allow("secret", "password", "form", "storage", "options", "iv", "unencrypted")
+    legacy.require("secret", 'legacy.secret = { env = "PII_PASSPHRASE" }')
+    form = _form(legacy)
+    listed = legacy.values["secret"]
+    secrets = listed if isinstance(listed, list) else [listed]
+    if not secrets:
+        raise legacy.wrong("secret", f"{_SOURCE_EXAMPLE}, or a list of those")
+    if form.is_raw and len(secrets) > 1:
+        raise legacy.wrong("secret", "one secret: a raw form can't tell a wrong key from the right")
+    if "password" in legacy and not form.is_public:
+        raise legacy.wrong("password", "left out: only a pgp_pub form's private key has one")
+    password = legacy.values.get("password")
+    reader = fields.values.get("reader", True)
+    return model.Column(
+        table=fields.text("table").strip(),
+        column=fields.text("column"),
+        secrets=tuple(_source(legacy, "secret", each, "encoding") for each in secrets),
+        legacy=form,
+        password=None if password is None else _source(legacy, "password", password),
+        key=fields.text("key").strip() or None,
+        roles=fields.texts("roles") if "roles" in fields else None,
+        cipher=fields.choice("cipher", CIPHERS, "") or None,
+        new_column=fields.text("new_column") or None,
+        reader=reader if isinstance(reader, bool) else fields.text("reader"),
+    )
+
+
+def _form(legacy: Fields) -> LegacyForm:
+    form = legacy.choice("form", FORMS, "pgp_sym")
+    if form == "raw_iv":
+        legacy.require("iv", 'legacy.iv = "<hex digits>"')
+    elif "iv" in legacy:
+        raise legacy.wrong("iv", 'left out, unless legacy.form = "raw_iv"')
+    iv = "" if legacy.values.get("iv") == "" else legacy.text("iv")
+    try:
+        iv = bytes.fromhex(re.sub(r"^\s*(\\x|0x)", "", iv)).hex()
+    except ValueError:
+        raise legacy.wrong("iv", "pairs of hex digits") from None
+    options = "" if legacy.values.get("options") == "" else legacy.text("options").strip()
+    return LegacyForm(
+        form=form,
+        storage=legacy.choice("storage", STORAGES, ""),
+        options=options or ("aes" if form.startswith("raw") else ""),
+        iv=iv,
+        unencrypted=legacy.choice("unencrypted", UNENCRYPTED, "reject"),
+    )
+
+
+def _backfill(fields: Fields) -> model.Backfill:
+    fields.allow("workers", "batch_rows", "max_rows_per_second", "max_replica_lag")
+    default = model.Backfill()
+    return model.Backfill(
+        workers=fields.whole("workers", min(default.workers, 256), 1, 256),
+        batch_rows=fields.whole("batch_rows", default.batch_rows, 1, 1_000_000),
+        max_rows_per_second=fields.positive("max_rows_per_second"),
+        max_replica_lag=fields.duration("max_replica_lag", default.max_replica_lag),
+    )
+
+
+def _cutover(fields: Fields) -> model.Cutover:
+    fields.allow("soak", "quiet", "lock_timeout", "lock_wait", "replicas", "dual_write")
+    default = model.Cutover()
+    lock_timeout = fields.duration("lock_timeout", default.lock_timeout)
+    if not 0.001 <= lock_timeout <= 600:
+        raise fields.wrong("lock_timeout", "from 1ms to 10m: the application may wait this long")
+    replicas = fields.texts("replicas")
+    if any(re.search(r"\bpassword\s*=|://[^/@]*:[^/@]+@", dsn) for dsn in replicas):
+        raise fields.wrong("replicas", "free of passwords: use ~/.pgpass or a service file")
+    return model.Cutover(
+        soak=fields.duration("soak", default.soak),
+        quiet=fields.duration("quiet", default.quiet),
+        lock_timeout=lock_timeout,
+        lock_wait=fields.duration("lock_wait", default.lock_wait),
+        replicas=replicas,
+        dual_write=fields.choice("dual_write", ("trigger", "application"), default.dual_write),
+    )
