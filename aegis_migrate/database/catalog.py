@@ -1,0 +1,151 @@
+"""Facts about the user's tables."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import psycopg
+
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, ident, literal, sql_file
+from aegis_migrate.database.target import ROW, Target
+
+# The table $1 and all its partitions, as a subquery.
+TREE = "(SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass))"
+_COLUMN = sql_file(__file__, "column.sql")
+_DEPENDENTS = sql_file(__file__, "dependents.sql").replace("{tree}", TREE)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A table or partition that holds rows."""
+
+    relation: Relation
+    oid: int
+    pages: int
+    file: int  # changes with every rewrite
+
+
+@dataclass(frozen=True)
+class ColumnFacts:
+    type: str
+    not_null: bool
+    has_default: bool
+    generated: bool
+    comment: str | None
+    collation: str | None
+    storage: str | None  # if not the type's own
+    grants: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Dependent:
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+def leaves(db: Database, table: Relation) -> list[Leaf]:
+    found = db.rows(
+        f"""SELECT n.nspname, c.relname, c.oid, pg_relation_filenode(c.oid),
+               pg_relation_size(c.oid) / current_setting('block_size')::int
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE c.oid IN {TREE} AND c.relkind = 'r' ORDER BY 1, 2""",
+        table.sql,
+    )
+    return [Leaf(Relation(s, name), oid, pages or 0, file) for s, name, oid, file, pages in found]
+
+
+def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
+    found = db.rows(_COLUMN, table.sql, name)
+    return ColumnFacts(*found[0]) if found else None
+
+
+def column_names(db: Database, table: Relation) -> list[str]:
+    return db.column(
+        "SELECT attname FROM pg_attribute WHERE attrelid = $1::regclass"
+        " AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
+        table.sql,
+    )
+
+
+def dependents(db: Database, target: Target, name: str) -> list[Dependent]:
+    """The user's objects that dropping this column would fail on, or silently take along."""
+    ours = [target.proof_check, target.format_check]
+    return [Dependent(*row) for row in db.rows(_DEPENDENTS, target.table.sql, name, ours)]
+
+
+def function_dependents(db: Database, signature: str) -> list[Dependent]:
+    found = db.rows(
+        """SELECT DISTINCT o.type, o.identity
+        FROM pg_depend d, pg_identify_object(d.classid, d.objid, 0) o
+        WHERE d.refclassid = 'pg_proc'::regclass AND d.refobjid = to_regprocedure($1)""",
+        signature,
+    )
+    return [
+        Dependent("view", name.split(" on ", 1)[-1]) if kind == "rule" else Dependent(kind, name)
+        for kind, name in found
+    ]
+
+
+def extension_schema(db: Database, name: str) -> str | None:
+    schema: str | None = db.value(
+        "SELECT n.nspname FROM pg_extension e JOIN pg_namespace n ON n.oid = e.extnamespace"
+        " WHERE e.extname = $1",
+        name,
+    )
+    return schema
+
+
+def extension_status(db: Database) -> dict[str, Any] | None:
+    """What pg_aegis reports on this server; None if the database has no pg_aegis."""
+    schema = extension_schema(db, "pg_aegis")
+    if schema is None:
+        return None
+    status: dict[str, Any] = json.loads(db.value(f"SELECT {ident(schema)}.aegis_status()::text"))
+    return status
+
+
+def row_key_sql(db: Database, table: Relation) -> str:
+    """SQL for a row's name, as a WHERE clause: by its key, or else by where it lies."""
+    names = db.value(
+        """SELECT array_agg(a.attname::text ORDER BY k.position)
+        FROM pg_index i, unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, position),
+             pg_attribute a
+        WHERE i.indrelid = $1::regclass AND i.indisunique AND i.indisvalid AND i.indpred IS NULL
+          AND i.indexprs IS NULL AND a.attrelid = i.indrelid AND a.attnum = k.attnum
+        GROUP BY i.indexrelid, i.indisprimary
+        HAVING bool_and(a.attnotnull AND (i.indisprimary OR a.atttypid <> 'bytea'::regtype))
+        ORDER BY i.indisprimary DESC, i.indexrelid LIMIT 1""",
+        table.sql,
+    )
+    pattern = " AND ".join(["%I = %L"] * len(names or ["ctid"]))
+    pairs = ", ".join(f"{literal(name)}, {ROW}.{ident(name)}" for name in names or ["ctid"])
+    return f"pg_catalog.format('{pattern}', {pairs})"
+
+
+def may_silence_triggers(db: Database) -> bool:
+    """Found by trying, since hosted services grant this in ways that no catalog shows."""
+    try:
+        with db.transaction(undo=True, session_replication_role="replica"):
+            return True
+    except psycopg.errors.InsufficientPrivilege:
+        return False
+
+
+def trigger_stamps(db: Database, targets: Iterable[Target]) -> dict[str, str]:
+    """Changes for a partition if our trigger there was ever disabled, detached or restored."""
+    stamps = {}
+    for target in targets:
+        for oid, stamp in db.rows(
+            f"""SELECT c.oid, t.oid || '/' || t.xmin
+            FROM pg_class c LEFT JOIN pg_trigger t ON t.tgrelid = c.oid AND t.tgname = $2
+            WHERE c.oid IN {TREE} AND c.relkind = 'r'""",
+            target.table.sql,
+            target.trigger(),
+        ):
+            stamps[f"{target.slug} {oid}"] = stamp
+    return stamps

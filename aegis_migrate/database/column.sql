@@ -1,0 +1,19 @@
+SELECT format_type(a.atttypid, a.atttypmod),
+       a.attnotnull AND NOT EXISTS (
+           SELECT FROM pg_constraint k
+           WHERE k.conrelid = a.attrelid AND k.contype = 'n' AND k.conkey = ARRAY[a.attnum]
+             AND NOT k.convalidated),
+       a.atthasdef AND a.attgenerated = '',
+       a.attgenerated <> '',
+       col_description(a.attrelid, a.attnum),
+       (SELECT format('%s.%I', c.collnamespace::regnamespace, c.collname)
+        FROM pg_collation c WHERE c.oid = a.attcollation AND c.oid <> t.typcollation),
+       CASE nullif(a.attstorage, t.typstorage)
+           WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' END,
+       (SELECT coalesce(json_agg(json_build_object(
+                   'role', (SELECT rolname FROM pg_roles WHERE oid = g.grantee),
+                   'privilege', g.privilege_type,
+                   'grantable', g.is_grantable)), '[]')
+        FROM aclexplode(a.attacl) g)
+FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
+WHERE a.attrelid = to_regclass($1) AND a.attname = $2 AND a.attnum > 0 AND NOT a.attisdropped

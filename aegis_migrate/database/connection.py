@@ -1,0 +1,196 @@
+"""A connection that leaves no session state behind, so that a pooler may share it."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+
+from aegis_migrate.database.quoting import literal
+from aegis_migrate.errors import AegisMigrateError, UsageError
+
+APPLICATION_NAME = "aegis-migrate"
+RECONNECT_SECONDS = 300
+Row = tuple[Any, ...]
+
+# A peer that vanishes is noticed in seconds, not after the kernel's two hours.
+_DEFAULTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+    "fallback_application_name": APPLICATION_NAME,
+}
+_INHERITS_SETTINGS = """SELECT current_setting('default_transaction_isolation') <> 'read committed'
+    OR current_setting('statement_timeout') <> '0'
+    OR coalesce(current_setting('transaction_timeout', true), '0') <> '0'"""
+_OUR_SETTINGS = r"-c default_transaction_isolation=read\ committed -c statement_timeout=0"
+
+
+class Unreachable(AegisMigrateError):
+    """No connection could be made."""
+
+
+class Database:
+    """Connects on first use, and again after `close`. Placeholders are $1, $2."""
+
+    def __init__(self, dsn: str) -> None:
+        self.dsn = dsn
+        self._connection: psycopg.Connection[Row] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def connection(self) -> psycopg.Connection[Row]:
+        if self._connection is None:
+            self._connection = _connect(self.dsn)
+        return self._connection
+
+    @property
+    def encoding(self) -> str:
+        return self.connection.info.parameter_status("server_encoding") or "UTF8"
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+
+    def cancel(self) -> None:
+        """Stops the running statement; for another thread to call."""
+        if self._connection is not None:
+            with suppress(psycopg.Error):
+                self._connection.cancel_safe(timeout=5)
+
+    def reconnect(self, stop: threading.Event | None = None) -> None:
+        """Waits out a restart or a failover."""
+        deadline = time.monotonic() + RECONNECT_SECONDS
+        self.close()
+        while not (stop or threading.Event()).wait(0.3):
+            self.close()
+            try:
+                if not self.value("SELECT current_setting('transaction_read_only')::bool"):
+                    return
+                problem: Exception = read_only_error()
+            except (Unreachable, psycopg.OperationalError) as error:
+                problem = error
+            if time.monotonic() > deadline:
+                raise problem
+
+    def execute(self, query: str, *params: object) -> int:
+        return self.connection.execute(query, params or None).rowcount
+
+    def rows(self, query: str, *params: object, binary: bool = False) -> list[Row]:
+        return self.connection.execute(query, params or None, binary=binary).fetchall()
+
+    def column(self, query: str, *params: object) -> list[Any]:
+        return [row[0] for row in self.rows(query, *params)]
+
+    def value(self, query: str, *params: object) -> Any:
+        return next(iter(self.column(query, *params)), None)
+
+    def has_relation(self, schema: str, name: str) -> bool:
+        query = """SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n
+            ON n.oid = c.relnamespace WHERE n.nspname = $1 AND c.relname = $2"""
+        return bool(self.value(f"SELECT EXISTS ({query})", schema, name))
+
+    @contextmanager
+    def transaction(
+        self, *, undo: bool = False, isolation: str = "READ COMMITTED", **settings: str
+    ) -> Iterator[None]:
+        """A transaction, or a savepoint inside one, that a frozen client can't hold open."""
+        local = {
+            "idle_in_transaction_session_timeout": "30s",
+            "tcp_user_timeout": "30s",
+            "statement_timeout": "0",
+            **settings,
+        }
+        statements = [f"SET LOCAL {name} = {literal(value)}" for name, value in local.items()]
+        if self.connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+            statements.insert(0, f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+        with self.connection.transaction(force_rollback=undo):
+            self.execute("; ".join(statements))
+            yield
+
+
+def _connect(dsn: str) -> psycopg.Connection[Row]:
+    try:
+        given = conninfo_to_dict(dsn)
+    except psycopg.Error:
+        # libpq's own message may quote the password.
+        raise UsageError(
+            "The connection string is not valid.",
+            "Write it as postgresql://user@host/database or as 'host=... dbname=...'.",
+        ) from None
+    params: dict[str, Any] = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
+    if "PGCONNECT_TIMEOUT" in os.environ and "connect_timeout" not in given:
+        del params["connect_timeout"]
+    try:
+        connection = _open(params)
+    except psycopg.OperationalError as error:
+        raise Unreachable(
+            f"Can't connect to PostgreSQL: {' '.join(str(error).splitlines()[0].split())}.",
+            "Check --dsn, AEGIS_MIGRATE_DSN or the PG* variables, and that the server is up.",
+        ) from None
+    if connection.execute(_INHERITS_SETTINGS).fetchall()[0][0]:
+        # Start-up options are not session state: a pooler refuses them, and then we do without.
+        options = f"{given.get('options') or os.environ.get('PGOPTIONS', '')} {_OUR_SETTINGS}"
+        if connection.info.server_version >= 170000:
+            options += " -c transaction_timeout=0"
+        with suppress(psycopg.OperationalError):
+            first, connection = connection, _open({**params, "options": options})
+            first.close()
+    return connection
+
+
+def _open(params: dict[str, Any]) -> psycopg.Connection[Row]:
+    return psycopg.connect(
+        autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **params
+    )
+
+
+def is_lost(error: BaseException) -> bool:
+    """True if the connection died, or now leads to a server that is no longer the primary."""
+    if isinstance(error, errors.ReadOnlySqlTransaction | errors.IdleInTransactionSessionTimeout):
+        return True
+    if isinstance(error, psycopg.OperationalError):
+        return error.sqlstate is None or error.sqlstate.startswith(("08", "57P"))
+    return isinstance(error, Unreachable)
+
+
+def is_contention(error: BaseException) -> bool:
+    """True if the statement lost to another transaction and may simply be tried again."""
+    return isinstance(
+        error,
+        errors.LockNotAvailable
+        | errors.DeadlockDetected
+        | errors.SerializationFailure
+        | errors.QueryCanceled,
+    )
+
+
+def read_only_error() -> AegisMigrateError:
+    return AegisMigrateError(
+        "This server is read-only: it is a standby, or default_transaction_read_only is on.",
+        "Connect to the primary. With several hosts, add target_session_attrs=read-write.",
+    )
+
+
+def explain(error: psycopg.Error) -> AegisMigrateError:
+    """PostgreSQL's message without its DETAIL, which can quote a whole row."""
+    if isinstance(error, errors.ReadOnlySqlTransaction):
+        return read_only_error()
+    message = error.diag.message_primary or str(error).splitlines()[0]
+    remedy = "Nothing is lost. See `aegis-migrate doctor`, then run the command again."
+    if isinstance(error, errors.InsufficientPrivilege):
+        remedy = "`aegis-migrate plan` lists the missing privileges, with their GRANTs."
+    return AegisMigrateError(f"PostgreSQL says: {message}.", error.diag.message_hint or remedy)

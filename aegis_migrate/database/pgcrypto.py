@@ -1,0 +1,117 @@
+"""Real pgcrypto, for what the native opener leaves, and for writing legacy values.
+
+Secrets and values travel by COPY into temporary tables, which no logging setting records, in a
+transaction that is always rolled back.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from aegis_migrate.ciphers import openpgp
+from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Cause, LegacyForm, LegacySecrets
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import ident, sql_file
+from aegis_migrate.errors import GateError
+
+_FUNCTION = sql_file(__file__, "pgcrypto.sql").replace("{limit}", str(MAX_VALUE_BYTES))
+_TABLES = """
+    CREATE TEMP TABLE aegis_secrets (secrets bytea[], password bytea, options text, iv bytea);
+    CREATE TEMP TABLE aegis_values (n integer, value bytea)"""
+_CAUSES = {"text": Cause.BAD_TEXT, "size": Cause.INFLATES_TOO_FAR, "data": Cause.NOT_CIPHERTEXT}
+
+_TEXT = "convert_from(value, encoding)"
+_DECODE = {
+    "bytea": "value",
+    "text": f"{_TEXT}::bytea",
+    "hex": rf"decode(regexp_replace({_TEXT}, E'^\\\\x', ''), 'hex')",
+    "base64": f"decode({_TEXT}, 'base64')",
+    "armor": f"@.dearmor({_TEXT})",
+}
+_ENCODE = {
+    "bytea": "{}",
+    "text": r"convert_to(E'\\x' || encode({}, 'hex'), encoding)",
+    "hex": "convert_to(encode({}, 'hex'), encoding)",
+    "base64": "convert_to(encode({}, 'base64'), encoding)",
+    "armor": "convert_to(@.armor({}), encoding)",
+}
+_PASSPHRASE, _PASSWORD = "convert_from(secret, encoding)", "convert_from(password, encoding)"
+_DECRYPT = {
+    "pgp_sym": f"@.pgp_sym_decrypt({{}}, {_PASSPHRASE}, options)",
+    "pgp_sym_bytea": f"@.pgp_sym_decrypt_bytea({{}}, {_PASSPHRASE}, options)",
+    "pgp_pub": f"@.pgp_pub_decrypt({{}}, secret, {_PASSWORD}, options)",
+    "pgp_pub_bytea": f"@.pgp_pub_decrypt_bytea({{}}, secret, {_PASSWORD}, options)",
+    "raw": "@.decrypt({}, secret, options)",
+    "raw_iv": "@.decrypt_iv({}, secret, iv, options)",
+}
+_ENCRYPT = {
+    "pgp_sym": f"@.pgp_sym_encrypt(convert_from(value, unicode), {_PASSPHRASE}, options)",
+    "pgp_sym_bytea": f"@.pgp_sym_encrypt_bytea(value, {_PASSPHRASE}, options)",
+    "pgp_pub": "@.pgp_pub_encrypt(convert_from(value, unicode), secret, options)",
+    "pgp_pub_bytea": "@.pgp_pub_encrypt_bytea(value, secret, options)",
+    "raw": "@.encrypt(value, secret, options)",
+    "raw_iv": "@.encrypt_iv(value, secret, iv, options)",
+}
+
+
+class Pgcrypto:
+    """Each method gives, for each value, its bytes or else the cause of failure as a string."""
+
+    def __init__(self, db: Database, form: LegacyForm, secrets: LegacySecrets) -> None:
+        self._db = db
+        self._form = form
+        self._secrets = secrets
+
+    def decrypt(self, stored: Sequence[bytes]) -> Iterator[bytes | str]:
+        call = _DECRYPT[self._form.form].format(_DECODE[self._form.storage])
+        if self._form.is_text:
+            call = f"convert_to({call}, unicode)"
+        return self._each(call, stored, self._secrets.keys)
+
+    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | str]:
+        key = self._secrets.keys[0]
+        call = _ENCODE[self._form.storage].format(_ENCRYPT[self._form.form])
+        return self._each(
+            call, plaintexts, [openpgp.public_key(key) if self._form.is_public else key]
+        )
+
+    def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | str]:
+        return self._each("convert(value, encoding, unicode)", texts, [b""])
+
+    def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | str]:
+        """The extension's answer with a caller's key, for a role that has no grant."""
+        call = "@.aegis_decrypt_bytea(value, secret, NULL::bytea)"
+        return self._each(call, sealed, [key], "pg_aegis")
+
+    def _each(
+        self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str = "pgcrypto"
+    ) -> Iterator[bytes | str]:
+        done = 0
+        while done < len(values):
+            # No transaction stays open while the caller works on the results.
+            for result, cause in self._some(call, values[done:], keys, extension):
+                done += 1
+                yield _CAUSES.get(cause, cause) if result is None else result
+
+    def _some(
+        self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str
+    ) -> list[tuple[bytes | None, str]]:
+        db, form = self._db, self._form
+        schema = catalog.extension_schema(db, extension)
+        if schema is None:
+            raise GateError(
+                f"This database has no {extension}.", f"Run: CREATE EXTENSION {extension};"
+            )
+        with db.transaction(undo=True, search_path="pg_catalog", client_min_messages="error"):
+            db.execute(_TABLES)
+            cursor = db.connection.cursor()
+            with cursor.copy("COPY pg_temp.aegis_secrets FROM STDIN (FORMAT binary)") as copy:
+                copy.set_types(["bytea[]", "bytea", "text", "bytea"])
+                iv = bytes.fromhex(form.iv)
+                copy.write_row((list(keys), self._secrets.password, form.options, iv))
+            with cursor.copy("COPY pg_temp.aegis_values FROM STDIN (FORMAT binary)") as copy:
+                copy.set_types(["int4", "bytea"])
+                for numbered in enumerate(values):
+                    copy.write_row(numbered)
+            db.execute(_FUNCTION.replace("{expression}", call.replace("@", ident(schema))))
+            found = db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True)
+        return [(result, cause) for result, cause in found]

@@ -1,0 +1,47 @@
+-- Makes pgcrypto's errors into results, row by row, and stops once it has returned 8 MB.
+CREATE FUNCTION pg_temp.aegis_each() RETURNS TABLE (result bytea, cause text)
+LANGUAGE plpgsql AS $each$
+DECLARE
+    encoding name := getdatabaseencoding();
+    unicode name := CASE encoding WHEN 'SQL_ASCII' THEN encoding ELSE 'UTF8' END;
+    secrets bytea[];
+    password bytea;
+    options text;
+    iv bytea;
+    value bytea;
+    secret bytea;
+    returned bigint := 0;
+BEGIN
+    SELECT s.secrets, s.password, s.options, s.iv INTO secrets, password, options, iv
+    FROM pg_temp.aegis_secrets s;
+    FOR value IN SELECT v.value FROM pg_temp.aegis_values v ORDER BY v.n LOOP
+        result := NULL;
+        cause := NULL;
+        FOREACH secret IN ARRAY secrets LOOP
+            BEGIN
+                result := {expression};
+                cause := NULL;
+                EXIT;
+            EXCEPTION
+                -- Only pgcrypto's own messages are passed on. The others can quote the data.
+                WHEN external_routine_invocation_exception THEN
+                    IF cause IS NULL OR cause = 'Wrong key or corrupt data' THEN
+                        cause := SQLERRM;
+                    END IF;
+                WHEN character_not_in_repertoire OR untranslatable_character THEN
+                    cause := 'text';
+                WHEN program_limit_exceeded OR out_of_memory OR internal_error THEN
+                    cause := 'size';
+                WHEN data_exception THEN
+                    cause := 'data';
+            END;
+        END LOOP;
+        IF octet_length(result) > {limit} THEN
+            result := NULL;
+            cause := 'size';
+        END IF;
+        RETURN NEXT;
+        returned := returned + coalesce(octet_length(result), 0);
+        EXIT WHEN returned > 8000000;
+    END LOOP;
+END $each$

@@ -1,0 +1,110 @@
+"""The triggers that each phase has on a column."""
+
+from enum import StrEnum
+
+from aegis_migrate.database.quoting import body, ident, literal, sql_file
+from aegis_migrate.database.state import State
+from aegis_migrate.database.target import Target
+
+_GUARD = sql_file(__file__, "guard_trigger.sql")
+_APPLICATION = sql_file(__file__, "application_trigger.sql")
+_HELPERS = ("legacy", "new")
+
+
+class Mode(StrEnum):
+    GUARD = "guard"  # keeps the new column empty
+    FORWARD = "forward"  # the legacy column is the master
+    REBUILD = "rebuild"  # the new column is
+
+
+def mode(state: State) -> Mode | None:
+    if state.phase == 0 or not state.has_legacy_column:
+        return None
+    if state.phase == 1:
+        return Mode.GUARD
+    return Mode.REBUILD if state.new_is_master else Mode.FORWARD
+
+
+def _is_native(state: State) -> bool:
+    return mode(state) is not Mode.GUARD and not state.by_application
+
+
+def expected(target: Target, state: State) -> dict[str, str]:
+    """Each trigger's name, and the name of the function that it runs."""
+    if mode(state) is None:
+        return {}
+    if _is_native(state):
+        return {target.trigger(): "aegis_dual_write"}
+    helpers = {target.trigger(side): "note_named" for side in _HELPERS}
+    return {**helpers, target.trigger(): f"watch_{target.slug}"}
+
+
+def remove(target: Target) -> list[str]:
+    names = [target.trigger(side) for side in ("", *_HELPERS)]
+    return [
+        *(f"DROP TRIGGER IF EXISTS {ident(name)} ON {target.table.sql}" for name in names),
+        f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}()",
+    ]
+
+
+def install(target: Target, state: State, extension_schema: str) -> list[str]:
+    """The triggers of `state`, on a column that has none of ours."""
+    if mode(state) is None:
+        return []
+    table = target.table.sql
+    statements = []
+    if _is_native(state):
+        arguments = (target.record, str(mode(state)), *map(target.clock, _HELPERS))
+        call = f"{ident(extension_schema)}.aegis_dual_write({', '.join(map(literal, arguments))})"
+    else:
+        call = f"aegis_migrate.watch_{target.slug}()"
+        code = body(f"\n{_code(target, state)}\n")
+        statements.append(f"CREATE FUNCTION {call} RETURNS trigger LANGUAGE plpgsql AS {code}")
+        for side, column in zip(_HELPERS, (target.legacy_sql, target.new_sql), strict=True):
+            statements.append(
+                f"CREATE TRIGGER {ident(target.trigger(side))} BEFORE UPDATE OF {column} ON {table}"
+                f" FOR EACH ROW EXECUTE FUNCTION aegis_migrate.note_named({_flag(target, side)})"
+            )
+    # WHEN is always true. It keeps either column from being dropped by someone else's
+    # migration, and tells the C trigger their positions, whatever they are renamed to.
+    both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}) >= 0"
+    statements.append(
+        f"CREATE TRIGGER {ident(target.trigger())} BEFORE INSERT OR UPDATE ON {table}"
+        f" FOR EACH ROW WHEN ({both}) EXECUTE FUNCTION {call}"
+    )
+    # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
+    enables = ", ".join(f"ENABLE ALWAYS TRIGGER {ident(name)}" for name in expected(target, state))
+    return [*statements, f"ALTER TABLE {table} {enables}"]
+
+
+def _flag(target: Target, side: str) -> str:
+    return literal(f"aegis_migrate.{side}_named_{target.slug}")
+
+
+def _code(target: Target, state: State) -> str:
+    columns = {"legacy": target.legacy_column, "new": target.new_column}
+    if mode(state) is Mode.GUARD:
+        return _GUARD.format(
+            legacy=target.legacy_sql,
+            new=target.new_sql,
+            new_name=literal(target.new_column),
+            named_legacy=_flag(target, "legacy"),
+            named_new=_flag(target, "new"),
+        )
+    master, copy = ("new", "legacy") if mode(state) is Mode.REBUILD else ("legacy", "new")
+    # A raw form gives the same bytes for the same plaintext, so a write can look like none.
+    repeats = {"legacy": str(target.legacy.is_raw).lower(), "new": "false"}
+    headers = [f"pg_catalog.substr({row}.{target.new_sql}, 1, 5)" for row in ("NEW", "OLD")]
+    return _APPLICATION.format(
+        master=ident(columns[master]),
+        copy=ident(columns[copy]),
+        master_name=literal(columns[master]),
+        copy_name=literal(columns[copy]),
+        named_master=_flag(target, master),
+        named_copy=_flag(target, copy),
+        master_clock=literal(target.clock(master)),
+        copy_clock=literal(target.clock(copy)),
+        master_repeats=repeats[master],
+        copy_repeats=repeats[copy],
+        resealed=" <> ".join(headers) if copy == "new" else "false",
+    )

@@ -1,0 +1,88 @@
+"""The database's keys, unwrapped on demand with the root keys at hand."""
+
+from collections.abc import Sequence
+
+from aegis_migrate.ciphers import envelope
+from aegis_migrate.ciphers.envelope import FORMATS, SealingKey
+from aegis_migrate.database.connection import Database
+from aegis_migrate.errors import DecryptionError, GateError
+from aegis_migrate.keys import rows
+from aegis_migrate.keys.root import fingerprint
+from aegis_migrate.keys.rows import KeyRow
+
+
+class Keyring:
+    """Safe to read from many threads while one of them refreshes it."""
+
+    def __init__(self, roots: Sequence[bytes]) -> None:
+        self.roots = {fingerprint(root): root for root in roots}
+        self.rows: list[KeyRow] = []
+        self._by_id: dict[int, KeyRow] = {}
+        # Kept across refreshes, so that a rewrap under a running job does not stop it.
+        self._unwrapped: dict[tuple[int, str], SealingKey] = {}
+
+    def refresh(self, db: Database) -> "Keyring":
+        found = rows.fetch(db)
+        self._by_id = {row.id: row for row in found}
+        self.rows = found
+        return self
+
+    @property
+    def wrapping_root(self) -> bytes:
+        """The root key for a new row: one that the database hosts already have, if any."""
+        in_use = {row.root_fingerprint for row in self.rows}
+        for known, root in self.roots.items():
+            if known in in_use or not in_use:
+                return root
+        raise self._wrong_root(min(in_use))
+
+    def payload(self, row: KeyRow) -> bytes:
+        if row.root_fingerprint not in self.roots:
+            raise self._wrong_root(row.root_fingerprint)
+        return row.unwrap(self.roots[row.root_fingerprint])
+
+    def versions(self, name: str) -> list[KeyRow]:
+        """Oldest first, retired ones included."""
+        return [row for row in self.rows if row.name == name and row.is_data_key]
+
+    def newest_row(self, name: str) -> KeyRow:
+        active = [row for row in self.versions(name) if row.retired_at is None]
+        if not active:
+            # The name is not echoed: a caller may have passed a passphrase in its place.
+            raise GateError(
+                "No active data key has this name.", "`aegis-migrate keys list` shows the keys."
+            )
+        return active[-1]
+
+    def newest(self, name: str) -> SealingKey:
+        return self.key(self.newest_row(name))
+
+    def key(self, row: KeyRow) -> SealingKey:
+        if (row.id, row.name) not in self._unwrapped:
+            secret = self.payload(row)
+            self._unwrapped[row.id, row.name] = SealingKey(row.id, FORMATS[row.format], secret)
+        return self._unwrapped[row.id, row.name]
+
+    def knows(self, key_id: int) -> bool:
+        return key_id in self._by_id
+
+    def open(self, sealed: bytes, name: str, aad: bytes = b"") -> bytes:
+        """Opens a value sealed under any active version of this key, and of no other."""
+        row = self._by_id.get(envelope.key_id(sealed))
+        if row is None or row.name != name or not row.is_data_key:
+            raise DecryptionError(
+                "The value was not sealed under this key.", "Check the key's name."
+            )
+        if row.retired_at is not None:
+            raise DecryptionError(
+                f"The value was sealed under version {row.version} of its key, which is retired.",
+                f"Bring it back with `aegis-migrate keys retire NAME {row.version} --undo`.",
+            )
+        return self.key(row).open(sealed, aad)
+
+    def _wrong_root(self, wanted: str) -> GateError:
+        return GateError(
+            f"Wrong root key: this database's keys are wrapped under the root key with "
+            f"fingerprint {wanted}, and the playbook gives {', '.join(self.roots)}.",
+            "Point `keys.root` at the root key that this database was set up with.",
+        )

@@ -1,0 +1,86 @@
+"""The rows of `aegis.keys`, and how a payload is wrapped into one."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey, pack_fields
+from aegis_migrate.database.connection import Database
+from aegis_migrate.errors import DecryptionError, GateError
+from aegis_migrate.keys.root import fingerprint
+
+LEGACY_FORMAT = 128
+
+
+@dataclass(frozen=True)
+class KeyRow:
+    id: int
+    name: str
+    version: int
+    format: int
+    roles: tuple[str, ...]
+    root_fingerprint: str = ""
+    wrapped: bytes = field(default=b"", repr=False)
+    created_at: datetime | None = None
+    retired_at: datetime | None = None
+
+    @property
+    def is_data_key(self) -> bool:
+        return self.format != LEGACY_FORMAT
+
+    def wrap(self, root: bytes, payload: bytes) -> "KeyRow":
+        wrapped = _wrapping_key(root).seal(payload, self._identity())
+        return replace(self, root_fingerprint=fingerprint(root), wrapped=wrapped)
+
+    def unwrap(self, root: bytes) -> bytes:
+        try:
+            return _wrapping_key(root).open(self.wrapped, self._identity())
+        except (DecryptionError, OverflowError, ValueError):
+            raise GateError(
+                f"The row of aegis.keys with id {self.id} was changed without the root key.",
+                "Restore it from a backup. Use `aegis-migrate keys grant` to change roles.",
+            ) from None
+
+    def _identity(self) -> bytes:
+        """Bound to the wrap, so that only the root key's holder can rename or grant a key."""
+        return pack_fields(
+            [
+                self.id.to_bytes(4, "big"),
+                self.name.encode(),
+                self.version.to_bytes(4, "big"),
+                bytes([self.format]),
+                *(role.encode() for role in self.roles),
+            ]
+        )
+
+
+def _wrapping_key(root: bytes) -> SealingKey:
+    return SealingKey(0, CIPHERS["aegis-256"], root)
+
+
+def new_id(taken: list[KeyRow]) -> int:
+    while True:
+        candidate = secrets.randbits(32)
+        if candidate and all(row.id != candidate for row in taken):
+            return candidate
+
+
+def fetch(db: Database) -> list[KeyRow]:
+    if not db.has_relation("aegis", "keys"):
+        return []
+    found = db.rows(
+        "SELECT id, name, version, format, roles, root_fingerprint, wrapped, created_at,"
+        " retired_at FROM aegis.keys ORDER BY name, version"
+    )
+    return [KeyRow(*row[:4], tuple(row[4]), *row[5:]) for row in found]  # type: ignore[call-arg]
+
+
+def store(db: Database, row: KeyRow) -> None:
+    db.execute(
+        "INSERT INTO aegis.keys (id, name, version, format, roles, root_fingerprint, wrapped)"
+        " VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET"
+        " roles = excluded.roles, root_fingerprint = excluded.root_fingerprint,"
+        " wrapped = excluded.wrapped",
+        *(row.id, row.name, row.version, row.format, list(row.roles)),
+        *(row.root_fingerprint, row.wrapped),
+    )
