@@ -1,0 +1,94 @@
+"""This host's worker processes."""
+
+import json
+import logging
+import os
+import pickle
+import selectors
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from uuid import UUID, uuid4
+
+from aegis_migrate.backfill.tooling import Assignment
+from aegis_migrate.errors import AegisMigrateError
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 10
+_DEATHS_A_MINUTE = 5  # for each worker
+
+
+class Crew:
+    def __init__(self, assignment: Assignment, size: int) -> None:
+        self._assignment = assignment
+        self._size = size
+        self._processes: dict[UUID, subprocess.Popen[bytes]] = {}
+        self._pipes = selectors.DefaultSelector()
+        self._deaths: list[float] = []
+        self.departed: list[UUID] = []  # whose leases can be handed back
+
+    def staff(self, chunks_waiting: int) -> None:
+        while len(self._processes) < min(self._size, chunks_waiting):
+            worker = uuid4()
+            # -P: no module from the current folder gets into a process that holds keys.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "aegis_migrate.backfill.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+            )
+            assert process.stdin and process.stdout
+            self._processes[worker] = process
+            self._pipes.register(process.stdout, selectors.EVENT_READ, worker)
+            with suppress(BrokenPipeError):
+                process.stdin.write(pickle.dumps((self._assignment, worker)))
+
+    def wait(self, seconds: float) -> None:
+        """Returns early when a worker finishes a chunk. Raises a worker's error."""
+        for key, _ in self._pipes.select(seconds):
+            said = os.read(key.fd, 1 << 20)
+            if not said:
+                self._bury(key.data)
+            for message in map(json.loads, said.splitlines()):
+                if "cause" in message:
+                    raise AegisMigrateError(message["cause"], message["remedy"])
+
+    def dismiss(self, at_once: bool) -> None:
+        """Lets each worker finish its batch. One that is frozen is killed, which is safe too."""
+        deadline = time.monotonic() + (0.5 if at_once else _GRACE_SECONDS)
+        for process in self._processes.values():
+            assert process.stdin
+            process.stdin.close()
+        try:
+            for process in self._processes.values():
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0.0, deadline - time.monotonic()))
+        finally:
+            for worker in list(self._processes):
+                self._reap(worker)
+            self._pipes.close()
+
+    def _reap(self, worker: UUID) -> None:
+        with self._processes.pop(worker) as process:
+            assert process.stdout
+            self._pipes.unregister(process.stdout)
+            process.kill()
+        self.departed.append(worker)
+
+    def _bury(self, worker: UUID) -> None:
+        process = self._processes[worker]
+        code = process.wait()
+        self._reap(worker)
+        if code == 0:
+            return
+        now = time.monotonic()
+        self._deaths = [*(at for at in self._deaths if now - at < 60), now]
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+        if len(self._deaths) > _DEATHS_A_MINUTE * self._size:
+            raise AegisMigrateError(
+                f"The workers keep dying; the last one {how}.",
+                "Check this host's memory and its kernel log, then run the command again.",
+            )
+        log.warning("Worker %d %s. Another takes over its rows.", process.pid, how)

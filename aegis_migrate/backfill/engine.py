@@ -1,0 +1,179 @@
+"""Runs a job to its end: staffs it, watches it, and sweeps until nothing is left."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from uuid import UUID, uuid4
+
+import psycopg
+
+from aegis_migrate.backfill import queue, results, runs, throttle
+from aegis_migrate.backfill.crew import Crew
+from aegis_migrate.backfill.jobs import Job, Kind
+from aegis_migrate.backfill.tooling import Assignment, Tooling
+from aegis_migrate.backfill.vacuum import PacedVacuum
+from aegis_migrate.database import catalog, connection
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.state import State
+from aegis_migrate.database.target import by_table
+from aegis_migrate.errors import GateError, Stale
+from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.playbook.model import Playbook
+
+log = logging.getLogger(__name__)
+
+# Sweeps that made progress and still found new rows, before we conclude that they won't stop.
+MAX_ROUNDS = 25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: UUID
+    rows_done: int
+    rows_rejected: int
+    seconds: float
+
+
+def run(
+    db: Database, state: State, job: Job, playbook: Playbook, roots: Sequence[bytes]
+) -> Outcome:
+    began = time.monotonic()
+    throttle.adopt_playbook(db, job.migration, playbook.backfill.max_rows_per_second)
+    run_id = runs.open_run(db, state, job)
+    assignment = Assignment(db.dsn, tuple(roots), job, run_id, playbook.backfill.batch_rows)
+    _Supervisor(db, assignment, playbook).run()
+    done, rejected = db.rows(
+        "SELECT sum(rows_done)::bigint, sum(rows_rejected)::bigint FROM aegis_migrate.tallies"
+        " WHERE run = $1",
+        run_id,
+    )[0]
+    if done is None:
+        raise Stale
+    return Outcome(run_id, done, rejected, time.monotonic() - began)
+
+
+class _Supervisor:
+    def __init__(self, db: Database, assignment: Assignment, playbook: Playbook) -> None:
+        self._db = db
+        self._assignment = assignment
+        self._job = job = assignment.job
+        self._run = assignment.run
+        self._crew = Crew(assignment, playbook.backfill.workers)
+        self._vacuum = PacedVacuum(db.dsn, self._run, by_table(job.targets))
+        lag_limit = playbook.backfill.max_replica_lag if job.writes else 0
+        self._lag = throttle.LagWatch(playbook.cutover.replicas, lag_limit)
+        self._began = time.monotonic()
+        self._next_look = self._next_sample = self._next_sweep = 0.0
+        self._hold: str | None = None
+        self._fruitful_rounds = self._stuck_rounds = 0
+
+    def run(self) -> None:
+        finished = False
+        try:
+            while not finished:
+                try:
+                    finished = self._turn()
+                except psycopg.errors.ForeignKeyViolation:
+                    raise Stale from None
+                except (psycopg.Error, Unreachable) as error:
+                    if connection.is_lost(error):
+                        log.warning("Lost the connection. Reconnecting.")
+                        self._db.reconnect()
+                    elif not connection.is_contention(error):
+                        raise
+        finally:
+            self._vacuum.stop()
+            self._lag.close()
+            self._crew.dismiss(at_once=finished)
+            with suppress(psycopg.Error, Unreachable):
+                self._release_departed()
+
+    def _turn(self) -> bool:
+        status = runs.status(self._db, self._run)
+        if status.finished:
+            return True
+        self._release_departed()
+        self._crew.staff(status.chunks_waiting)
+        now = time.monotonic()
+        if now >= self._next_look:
+            # A short job needs close attention, and a long one must cost the server little.
+            self._next_look = now + min(0.5, 0.1 + (now - self._began) / 100)
+            self._look_around(now)
+        if status.chunks_waiting or now < self._next_sweep or self._hold:
+            self._crew.wait(max(0.01, self._next_look - now))
+        elif self._job.kind is Kind.VERIFY:
+            self._end_verify_round(status)
+        else:
+            self._sweep(status)
+        return False
+
+    def _release_departed(self) -> None:
+        while self._crew.departed:
+            queue.release(self._db, self._run, self._crew.departed[-1])
+            self._crew.departed.pop()
+
+    def _look_around(self, now: float) -> None:
+        self._lag.check(self._db, self._run)
+        hold = throttle.orders(self._db, self._run).hold
+        if bool(hold) != bool(self._hold):
+            how = " `aegis-migrate resume` goes on." if hold == "paused" else ""
+            log.info(f"Waiting: {hold}.{how}" if hold else "Going on.")
+        self._hold = hold
+        if hold:
+            self._vacuum.stop()
+        elif self._job.kind is not Kind.VERIFY:
+            self._vacuum.start_if_due(self._db)
+        if now >= self._next_sample:
+            self._next_sample = now + 0.9
+            runs.take_sample(self._db, self._run)
+
+    def _sweep(self, status: runs.RunStatus) -> None:
+        began = time.monotonic()
+        written = self._db.value(
+            "SELECT sum(rows_done + rows_rejected) FROM aegis_migrate.chunks WHERE run = $1",
+            self._run,
+        )
+        counts, ranges = runs.sweep(self._db, self._job)
+        pending = sum(count.pending for count in counts.values())
+        if pending and written == 0:
+            self._stuck_rounds += 1
+            if self._stuck_rounds == 3:
+                log.info("Waiting for %d rows that other transactions hold locked.", pending)
+            pause = max(time.monotonic() - began, min(2.0, 0.05 * 2 ** min(self._stuck_rounds, 6)))
+            self._next_sweep = time.monotonic() + pause
+        elif pending:
+            self._stuck_rounds = 0
+            self._fruitful_rounds += 1
+            if self._fruitful_rounds > MAX_ROUNDS:
+                raise self._endless(pending)
+        runs.next_round(self._db, self._job, self._run, status, ranges, counts)
+
+    def _endless(self, pending: int) -> GateError:
+        remedy = (
+            "Either the application does not yet write both columns (in application mode), or the "
+            "trigger can't seal: see `aegis-migrate doctor`. Then run this command again."
+        )
+        if self._job.kind is Kind.REENCRYPT:
+            remedy = "Some client still seals with an old version. Restart it, then run this again."
+        return GateError(
+            f"Rows to convert keep appearing: {pending:,} after {MAX_ROUNDS} sweeps.", remedy
+        )
+
+    def _end_verify_round(self, status: runs.RunStatus) -> None:
+        marks, ranges = runs.unmarked(self._db, self._job, status.marks)
+        if not ranges:
+            self._verify_moved_rows(status.start_xid)
+        runs.next_round(self._db, self._job, self._run, status, ranges, marks=marks)
+
+    def _verify_moved_rows(self, start_xid: str) -> None:
+        """An update can carry a row from a page not yet read to one already read."""
+        with Tooling(self._assignment, uuid4(), Keyring(self._assignment.roots)) as tools:
+            for table in by_table(self._job.targets):
+                name = str(table)
+                for leaf in catalog.leaves(self._db, table):
+                    chunk = queue.Chunk(-1, -1, name, leaf.relation, "", 0)
+                    for batch in tools.readers[name].written_since(chunk, start_xid):
+                        for converted in results.convert(batch, tools.converters[name]):
+                            tools.writers[name].write(converted)

@@ -1,0 +1,89 @@
+"""What the engine can be asked to do, each as the SQL that picks its rows."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from aegis_migrate.database.quoting import literal
+from aegis_migrate.database.target import ROW, Target
+
+
+class Kind(StrEnum):
+    FILL = "fill"  # legacy to new
+    KEEP = "keep"  # the fill's rejects, sealed as they are stored
+    VERIFY = "verify"
+    REBUILD = "rebuild"  # new to legacy
+    REENCRYPT = "reencrypt"  # new, to its key's newest version
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Kind
+    migration: str
+    targets: tuple[Target, ...]
+    repair: bool = False  # verify: rewrite the copy where it differs
+    mirrored: bool = False  # verify: the new column is the master
+    alone: bool = False  # verify: there is no legacy column, so only see that values open
+    old_key_ids: tuple[int, ...] = ()  # reencrypt
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.repair} {self.mirrored} {self.alone} {self.old_key_ids}"
+
+    @property
+    def writes(self) -> bool:
+        return self.kind is not Kind.VERIFY or self.repair
+
+    @property
+    def writes_legacy(self) -> bool:
+        return self.kind is Kind.REBUILD or self.mirrored
+
+    @property
+    def reads_new(self) -> bool:
+        return self.writes_legacy or self.alone or self.kind is Kind.REENCRYPT
+
+    def source_column(self, target: Target) -> str:
+        return target.new_sql if self.reads_new else target.legacy_sql
+
+    def written_column(self, target: Target) -> str:
+        return target.legacy_sql if self.writes_legacy else target.new_sql
+
+    def digest(self, target: Target) -> str:
+        """A write lands only while the source value still has the digest that the worker saw."""
+        source = f"{ROW}.{target.new_sql}" if self.reads_new else target.stored_bytes()
+        return f"pg_catalog.sha256({source})"
+
+    def has_value(self, target: Target) -> str:
+        return f"{ROW}.{self.source_column(target)} IS NOT NULL"
+
+    def pending(self, target: Target) -> str:
+        """True for a row that this job has yet to do. Never NULL."""
+        written = f"{ROW}.{self.written_column(target)}"
+        if self.kind is Kind.VERIFY:
+            return f"({self.has_value(target)} OR {written} IS NOT NULL)"
+        if self.kind is Kind.REENCRYPT:
+            return f"({self.has_value(target)} AND {sealed_under(target, self.old_key_ids)})"
+        missing = f"{self.has_value(target)} AND {written} IS NULL"
+        if self.kind is Kind.KEEP:
+            return f"({missing} AND {self.rejected(target, Kind.FILL)})"
+        return f"({missing})"
+
+    def rejects_of(self, target: Target, kind: Kind | None = None) -> str:
+        """A query for the (digest, cause) of each value that the job gave up on."""
+        return f"""SELECT digest, cause FROM aegis_migrate.rejects
+            WHERE target = '{target.slug}' AND run = (SELECT id FROM aegis_migrate.runs
+                WHERE migration = {literal(self.migration)} AND job = '{kind or self.kind}')"""
+
+    def rejected(self, target: Target, kind: Kind | None = None) -> str:
+        return f"{self.digest(target)} IN (SELECT digest FROM ({self.rejects_of(target, kind)}) r)"
+
+
+def key_id_sql(target: Target) -> str:
+    """SQL for the four bytes of a sealed value's key id. It fetches no more of a large value."""
+    value = f"{ROW}.{target.new_sql}"
+    is_kept = f"pg_catalog.substr({value}, 1, 1) = pg_catalog.decode('00', 'hex')"
+    return f"pg_catalog.substr({value}, CASE WHEN {is_kept} THEN 3 ELSE 2 END, 4)"
+
+
+def sealed_under(target: Target, key_ids: tuple[int, ...]) -> str:
+    listed = ", ".join(f"pg_catalog.decode('{each:08x}', 'hex')" for each in key_ids)
+    return f"{key_id_sql(target)} IN ({listed})" if key_ids else "false"

@@ -1,0 +1,100 @@
+"""Reads a batch of rows by page range, without taking a row lock."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from aegis_migrate.backfill.jobs import Job, Kind
+from aegis_migrate.backfill.queue import Chunk
+from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database, Row
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.database.target import ROW, Target
+
+BATCH_BYTES = 4_000_000
+# Row security must fail the read, not filter it.
+READ_SETTINGS = {"row_security": "off", "search_path": "pg_catalog, pg_temp", "jit": "off"}
+# Only a TID range scan returns rows in page order, which resuming relies on.
+_IN_PAGE_ORDER = {
+    "enable_tidscan": "on",
+    "enable_seqscan": "off",
+    "enable_indexscan": "off",
+    "enable_bitmapscan": "off",
+    "max_parallel_workers_per_gather": "0",
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each row is: ctid, bytes so far, its key (for verify), then two values for each column."""
+
+    chunk: Chunk
+    rows: list[Row] = field(repr=False)
+    is_last: bool
+
+
+def tid_text(tid: bytes) -> str:
+    return f"({int.from_bytes(tid[:4], 'big')},{int.from_bytes(tid[4:], 'big')})"
+
+
+class TableReader:
+    def __init__(self, db: Database, job: Job, table: Relation, targets: Sequence[Target]) -> None:
+        self._db = db
+        key = catalog.row_key_sql(db, table) if job.kind is Kind.VERIFY else "NULL::text"
+        inner, outer, sizes = [f"{ROW}.ctid AS tid", f"{key} AS key"], [], []
+        for number, target in enumerate(targets):
+            source, copy = f"s{number}", f"c{number}"
+            column = f"{ROW}.{job.source_column(target)}"
+            if len(targets) > 1:
+                column = f"CASE WHEN {job.pending(target)} THEN {column} END"
+            inner.append(f"{column} AS {source}")
+            sizes.append(f"coalesce(octet_length({column}), 0)")
+            value = source if job.reads_new else _as_bytes(source, target)
+            if job.kind is Kind.VERIFY and not job.alone:
+                column = f"{ROW}.{job.written_column(target)}"
+                inner.append(f"{column} AS {copy}")
+                sizes.append(f"coalesce(octet_length({column}), 0)")
+                outer += [value, _as_bytes(copy, target) if job.mirrored else copy]
+            elif job.kind is Kind.FILL:
+                fits = f"octet_length({source}) <= {MAX_VALUE_BYTES}"
+                outer += [f"CASE WHEN {fits} THEN {value} END"]
+                outer += [f"CASE WHEN NOT {fits} THEN sha256({value}) END"]
+            else:
+                outer += [value, "NULL::bytea"]
+        size = " + ".join(sizes)
+        inner += [f"{size} AS size", f"sum({size}) OVER (ROWS UNBOUNDED PRECEDING) AS so_far"]
+        # Large values stay TOAST pointers in the inner query; the outer fetches those that fit.
+        self._select = (
+            f"SELECT tid, so_far, key, {', '.join(outer)} FROM (SELECT {', '.join(inner)}"
+        )
+        self._pending = " OR ".join(job.pending(target) for target in targets)
+
+    def read(self, chunk: Chunk, after_tid: str, limit: int) -> Batch:
+        query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
+            WHERE {ROW}.ctid > $1::tid AND {ROW}.ctid < $2::tid AND ({self._pending}) LIMIT $3
+            ) batch WHERE so_far - size < {BATCH_BYTES}"""
+        settings = {**READ_SETTINGS, **_IN_PAGE_ORDER}
+        # A frozen worker must not hold its table lock for long.
+        settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
+        with self._db.transaction(undo=False, lock_timeout="2s", **settings):
+            rows = self._db.rows(query, after_tid, f"({chunk.end_page},0)", limit, binary=True)
+        is_last = len(rows) < limit and (not rows or rows[-1][1] < BATCH_BYTES)
+        return Batch(chunk, rows, is_last)
+
+    def written_since(self, chunk: Chunk, xid: str) -> Iterator[Batch]:
+        """Every row of a partition written since `xid`, all in one snapshot."""
+        query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
+            WHERE age({ROW}.xmin) <= age($1::xid8::xid) AND ({self._pending})) batch"""
+        with self._db.transaction(undo=False, tcp_user_timeout="0", **READ_SETTINGS):
+            rows: list[Row] = []
+            sent_bytes = 0
+            for row in self._db.connection.cursor().stream(query, [xid], binary=True):
+                rows.append(row)
+                if len(rows) >= 1024 or row[1] - sent_bytes >= BATCH_BYTES:
+                    yield Batch(chunk, rows, False)
+                    rows, sent_bytes = [], row[1]
+            yield Batch(chunk, rows, False)
+
+
+def _as_bytes(value: str, target: Target) -> str:
+    return value if target.column_type == "bytea" else f"convert_to({value}, getdatabaseencoding())"

@@ -1,0 +1,221 @@
+"""A worker process: it reads the next batch and writes the last one while it converts this one.
+
+Its parent sends the assignment on stdin. The end of stdin means "finish the batch and go", so
+no worker outlives a parent that was killed.
+"""
+
+import gc
+import json
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from uuid import UUID
+
+import psycopg
+
+from aegis_migrate.backfill import queue, results, throttle
+from aegis_migrate.backfill.reading import Batch, tid_text
+from aegis_migrate.backfill.tooling import Assignment, Tooling
+from aegis_migrate.database import connection
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.errors import AegisMigrateError, Stale
+from aegis_migrate.keys.keyring import Keyring
+
+HEARTBEAT_SECONDS = 0.5
+# The application may wait this long for a row that is in a batch.
+WRITE_SECONDS = 0.04
+FIRST_BATCH_ROWS = 512
+
+
+class Worker:
+    def __init__(self, assignment: Assignment, worker: UUID, stop: threading.Event) -> None:
+        self._assignment = assignment
+        self._id = worker
+        self._stop = stop
+        self._keyring = Keyring(assignment.roots)
+        self._limit = min(FIRST_BATCH_ROWS, assignment.batch_rows)
+        self._orders = throttle.Orders()
+        self._claimed: deque[int] = deque(maxlen=4)
+        self._position: tuple[queue.Chunk, str] | None = None
+        self._abort = threading.Event()
+        self._doing = "starting"
+        self._rows_done = 0
+
+    def run(self) -> None:
+        while not self._stop.is_set():
+            try:
+                with Tooling(self._assignment, self._id, self._keyring) as tools:
+                    self._work(tools)
+                return
+            except Stale:
+                return
+            except (psycopg.Error, Unreachable) as error:
+                if connection.is_contention(error):
+                    self._limit = max(1, self._limit // 4)
+                elif connection.is_lost(error):
+                    with Database(self._assignment.dsn) as db:
+                        db.reconnect(self._stop)
+                else:
+                    raise
+
+    def _work(self, tools: Tooling) -> None:
+        run = self._assignment.run
+        self._position = None
+        self._abort.clear()
+        queue.release(tools.writing, run, self._id)
+        self._beat(tools.reading)
+        with ThreadPoolExecutor(3) as threads:
+            heart = threads.submit(self._keep_beating)
+            try:
+                self._pipeline(tools, threads)
+            finally:
+                self._abort.set()
+        heart.result()
+        queue.release(tools.writing, run, self._id)
+
+    def _pipeline(self, tools: Tooling, threads: ThreadPoolExecutor) -> None:
+        upcoming = threads.submit(self._next_batch, tools)
+        last_write: Future[None] | None = None
+        while (batch := upcoming.result()) and not self._is_ending():
+            upcoming = threads.submit(self._next_batch, tools)
+            for converted in results.convert(batch, tools.converters[batch.chunk.table_name]):
+                # In order, so that a chunk's progress never passes a write that failed.
+                if last_write:
+                    last_write.result()
+                last_write = threads.submit(self._write, tools, converted)
+                if self._is_ending():
+                    break
+        if last_write:
+            last_write.result()
+
+    def _is_ending(self) -> bool:
+        return self._stop.is_set() or self._abort.is_set() or self._orders.over
+
+    def _next_batch(self, tools: Tooling) -> Batch | None:
+        idle_seconds = 0.01
+        while not self._is_ending():
+            if self._orders.hold:
+                self._doing = self._orders.hold
+                self._abort.wait(0.05)
+            elif batch := self._read(tools):
+                self._keep_to_rate(tools.reading, len(batch.rows))
+                return batch
+            else:
+                self._abort.wait(idle_seconds)
+                idle_seconds = min(0.25, idle_seconds * 1.5)
+        return None
+
+    def _read(self, tools: Tooling) -> Batch | None:
+        if self._position is None:
+            chunk = queue.claim(tools.reading, self._assignment.run, self._id)
+            if chunk is None:
+                self._doing = "idle"
+                return None
+            self._claimed.append(chunk.id)
+            self._position = chunk, chunk.after_tid
+        chunk, after_tid = self._position
+        limit = self._limit
+        if self._orders.rate_limit:  # so that a new order is never far away
+            limit = min(limit, max(1, int(self._orders.rate_limit / 4 / self._orders.workers)))
+        try:
+            batch = tools.readers[chunk.table_name].read(chunk, after_tid, limit)
+        except psycopg.errors.LockNotAvailable:
+            self._doing = f"waiting for a lock on {chunk.leaf}"
+            return None
+        except (
+            psycopg.errors.UndefinedTable
+        ):  # a partition was dropped; the sweep finds what is left
+            batch = Batch(chunk, [], is_last=True)
+        self._doing = "working"
+        self._position = None if batch.is_last else (chunk, tid_text(batch.rows[-1][0]))
+        return batch
+
+    def _keep_to_rate(self, db: Database, rows: int) -> None:
+        limit = self._orders.rate_limit
+        if limit and rows:
+            due = time.monotonic() + throttle.reserve(db, self._assignment.job.migration, rows)
+            while not self._is_ending() and self._orders.rate_limit == limit:
+                if (wait := due - time.monotonic()) <= 0 and not self._orders.hold:
+                    break
+                self._doing = self._orders.hold or "keeping to the rate limit"
+                self._abort.wait(min(wait, 0.05) if wait > 0 else 0.05)
+
+    def _write(self, tools: Tooling, converted: results.Results) -> None:
+        began = time.monotonic()
+        try:
+            self._rows_done += tools.writers[converted.chunk.table_name].write(converted)
+        except BaseException:
+            self._abort.set()  # the reader may be idle, with nothing to wake the pipeline
+            raise
+        seconds = time.monotonic() - began
+        if converted.rows * 2 >= self._limit or seconds > WRITE_SECONDS:
+            fitting = converted.rows * WRITE_SECONDS / max(seconds, 1e-4)
+            # A slow network is no reason for tiny batches, and one slow write is not a trend.
+            wanted = max(64, self._limit // 2, min(fitting, self._limit * 2))
+            self._limit = int(min(wanted, self._assignment.batch_rows))
+        if converted.is_last:
+            _tell_parent({"chunk_done": True})
+
+    def _keep_beating(self) -> None:
+        try:
+            with Database(self._assignment.dsn) as db:
+                while not self._abort.wait(HEARTBEAT_SECONDS):
+                    self._beat(db)
+                    self._keyring.refresh(db)
+        finally:
+            self._abort.set()
+
+    def _beat(self, db: Database) -> None:
+        run = self._assignment.run
+        db.execute(
+            f"""INSERT INTO aegis_migrate.workers SELECT $1, $2, $3, $4, $5, $6, clock_timestamp()
+            WHERE {queue.NO_FLUSH} ON CONFLICT (id) DO UPDATE
+            SET doing = $5, rows_done = $6, seen_at = excluded.seen_at""",
+            *(self._id, run, socket.gethostname(), os.getpid(), self._doing, self._rows_done),
+        )
+        queue.renew(db, run, self._id, tuple(self._claimed))
+        self._orders = throttle.orders(db, run)
+
+
+def _tell_parent(message: dict[str, object]) -> None:
+    with suppress(OSError):
+        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+
+
+def _stop_at_end_of_input(stop: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    stop.set()
+
+
+def main() -> None:
+    stop = threading.Event()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    try:
+        assignment, worker = pickle.load(sys.stdin.buffer)
+    except EOFError:
+        return
+    threading.Thread(target=_stop_at_end_of_input, args=(stop,), daemon=True).start()
+    gc.freeze()
+    gc.set_threshold(100_000)  # batches make many tuples and no cycles
+    try:
+        Worker(assignment, worker, stop).run()
+    except psycopg.Error as error:
+        failure = connection.explain(error)
+    except AegisMigrateError as error:
+        failure = error
+    else:
+        return
+    _tell_parent({"cause": failure.cause, "remedy": failure.remedy})
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
