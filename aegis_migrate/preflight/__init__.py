@@ -1,0 +1,1 @@
+"""Catalog facts in, findings with remedies out."""

@@ -1,0 +1,129 @@
+"""Runs every check that applies to where a migration stands. It changes nothing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.state import State
+from aegis_migrate.database.target import ROW, Target, by_table
+from aegis_migrate.errors import SecretUnavailable
+from aegis_migrate.keys import legacy_record
+from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.keys.root import fingerprint
+from aegis_migrate.playbook.model import Column, Playbook
+from aegis_migrate.preflight import (
+    applications,
+    drift,
+    replication,
+    secrets,
+    server,
+    tables,
+    user_triggers,
+    values,
+)
+from aegis_migrate.preflight.finding import Finding, blocker, judged, note
+
+
+@dataclass
+class Inspection:
+    findings: list[Finding] = field(default_factory=list)
+    secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
+    samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
+
+
+def inspect(
+    db: Database,
+    playbook: Playbook,
+    state: State,
+    columns: Mapping[Target, Column],
+    keyring: Keyring,
+) -> Inspection:
+    result = Inspection()
+    found = result.findings
+    wanted = {fingerprint(keyring.wrapping_root)}
+    found += server.basics(db, playbook)
+    found += server.privileges(db, columns)
+    can_sample = not any(each.blocks for each in found)
+    if playbook.cutover.dual_write == "trigger":
+        found += server.extension(db, wanted)
+    found += replication.standbys(db, playbook, wanted)
+    for target, column in columns.items():
+        found += server.keys(db, keyring, target, column)
+        # Each of these makes the questions after it unanswerable.
+        basic = list(drift.missing_parts(db, state, target)) if state.phase else []
+        basic = basic or list(server.reach(db, target))
+        if basic:
+            found += basic
+            continue
+        found += (about_table := list(_table(db, state, target)))
+        is_readable = not {each.name for each in about_table if each.blocks} & _UNREADABLE
+        if can_sample and is_readable and not state.new_is_master:
+            found += _values(db, state, target, column, keyring, result)
+    if not state.new_is_master:
+        found += applications.findings(db, columns)
+    result.findings = judged(found, playbook.accept)
+    return result
+
+
+_UNREADABLE = {"not-a-table", "foreign-partition", "column-type", "row-security"}
+
+
+def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -> list[Finding]:
+    """What a rebuild or a re-encryption must check before it updates every row."""
+    found = [each for target in targets for each in user_triggers.against_workers(db, target)]
+    found += [each for table in by_table(targets) for each in replication.logical(db, table)]
+    return judged(found, playbook.accept)
+
+
+def _table(db: Database, state: State, target: Target) -> Iterator[Finding]:
+    yield from (
+        drift.repairable(db, state, target) if state.phase else tables.names_are_free(db, target)
+    )
+    if state.has_legacy_column:
+        yield from tables.shape(db, target.table)
+        yield from tables.legacy_column(db, target)
+        yield from tables.dependents(db, target)
+        yield from user_triggers.against_workers(db, target)
+        yield from user_triggers.against_ours(db, target)
+        yield from replication.logical(db, target.table)
+
+
+def _adds_nothing(given: LegacySecrets, stored: LegacySecrets) -> bool:
+    writes_alike = (given.keys[0], given.password) == (stored.keys[0], stored.password)
+    return writes_alike and set(given.keys) <= set(stored.keys)
+
+
+def _values(
+    db: Database, state: State, target: Target, column: Column, keyring: Keyring, result: Inspection
+) -> Iterator[Finding]:
+    stored = legacy_record.load(keyring, target) if state.phase else None
+    not_kept = "true"
+    if state.phase:  # what `rejects keep` sealed is known not to open
+        not_kept = f"substr({ROW}.{target.new_sql}, 1, 1) IS DISTINCT FROM decode('00', 'hex')"
+    sample = [row[0] for row in values.sample_rows(db, target, where=not_kept)]
+    try:
+        given = secrets.read(db, column, target.legacy, sample)
+    except SecretUnavailable as error:
+        if state.phase == 0:
+            raise
+        if stored is None:
+            yield blocker(
+                "legacy-secret",
+                f"The secrets of {target} are not stored. {error.cause}",
+                error.remedy,
+            )
+            return
+        yield note("stored-secret", f"{error.cause} The secrets stored for {target} are used.")
+        given = stored
+    result.samples[target] = sample
+    if stored and _adds_nothing(given, stored):
+        result.secrets[target] = given = stored
+        if state.phase >= 3:
+            return
+    yield from values.findings(db, target, given, sample)
+    # A secret dropped from the playbook may still be the only one that opens some row.
+    earlier = stored.keys if stored and not target.legacy.is_raw else ()
+    result.secrets[target] = LegacySecrets(
+        tuple(dict.fromkeys(given.keys + earlier)), given.password
+    )

@@ -1,0 +1,68 @@
+"""One thing that stands in a migration's way, or that its operator should know."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from aegis_migrate.errors import GateError
+
+
+class Severity(StrEnum):
+    BLOCKER = "blocker"
+    RISK = "risk"  # a blocker until the playbook accepts it by name
+    ACCEPTED = "accepted"
+    WARNING = "warning"
+    NOTE = "note"
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    name: str
+    message: str
+    remedy: str = ""
+    phase: int = 1  # the first phase that it blocks
+
+    @property
+    def blocks(self) -> bool:
+        return self.severity in (Severity.BLOCKER, Severity.RISK)
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}".strip()
+
+
+def blocker(name: str, message: str, remedy: str, phase: int = 1) -> Finding:
+    return Finding(Severity.BLOCKER, name, message, remedy, phase)
+
+
+def risk(name: str, message: str, remedy: str) -> Finding:
+    accept = f'To go on regardless, put accept = ["{name}"] at the top of the playbook.'
+    return Finding(Severity.RISK, name, message, f"{remedy} {accept}")
+
+
+def warning(name: str, message: str, remedy: str = "") -> Finding:
+    return Finding(Severity.WARNING, name, message, remedy)
+
+
+def note(name: str, message: str, remedy: str = "") -> Finding:
+    return Finding(Severity.NOTE, name, message, remedy)
+
+
+def judged(findings: Iterable[Finding], accepted: Collection[str]) -> list[Finding]:
+    """Without repeats, the gravest first, and with the accepted risks marked so."""
+    marked = [
+        replace(each, severity=Severity.ACCEPTED, remedy="")
+        if each.severity is Severity.RISK and each.name in accepted
+        else each
+        for each in dict.fromkeys(findings)
+    ]
+    return sorted(marked, key=lambda each: (list(Severity).index(each.severity), each.phase))
+
+
+def enforce(findings: Iterable[Finding], phase: int) -> None:
+    blocking = [each for each in findings if each.blocks and each.phase <= phase]
+    if len(blocking) == 1:
+        raise GateError(blocking[0].message, blocking[0].remedy)
+    if blocking:
+        listed = "".join(f"\n- {each}" for each in blocking)
+        raise GateError(f"{len(blocking)} things are in the way:{listed}")

@@ -1,0 +1,177 @@
+"""The server's version, extensions and root key, and what the migrating role may do there."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import psycopg
+
+from aegis_migrate.ciphers.envelope import FORMATS
+from aegis_migrate.database import catalog
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import ident, shown
+from aegis_migrate.database.target import Target
+from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.playbook.model import Column, Playbook
+from aegis_migrate.preflight.finding import Finding, blocker, warning
+
+OLDEST_VERSION = 15
+
+
+def extension_home(db: Database) -> str:
+    """The schema that has pg_aegis, or will: one where the application finds its functions."""
+    if schema := catalog.extension_schema(db, "pg_aegis"):
+        return schema
+    if db.value("SELECT true FROM pg_namespace WHERE nspname = 'public'"):
+        return "public"
+    return catalog.extension_schema(db, "pgcrypto") or "public"
+
+
+def create_extension_sql(db: Database) -> str:
+    return f"CREATE EXTENSION IF NOT EXISTS pg_aegis SCHEMA {ident(extension_home(db))}"
+
+
+def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
+    version = db.connection.info.server_version // 10000
+    if version < OLDEST_VERSION:
+        yield blocker(
+            "server-version",
+            f"This is PostgreSQL {version}.",
+            f"Upgrade to {OLDEST_VERSION} or later.",
+        )
+    if catalog.extension_schema(db, "pgcrypto") is None:
+        yield blocker(
+            "pgcrypto", "This database has no pgcrypto.", "Run: CREATE EXTENSION pgcrypto;"
+        )
+    deadlock_ms = db.value("SELECT setting::int FROM pg_settings WHERE name = 'deadlock_timeout'")
+    if playbook.cutover.lock_timeout * 1000 >= deadlock_ms:
+        yield warning(
+            "lock-timeout",
+            "cutover.lock_timeout is not below deadlock_timeout, so PostgreSQL could fail one of "
+            "the application's transactions instead of ours.",
+            f"Set it below {deadlock_ms}ms.",
+        )
+
+
+def missing_root_key(status: Mapping[str, Any], wanted: Collection[str]) -> str | None:
+    has = status["root_fingerprints"] or []
+    missing = sorted(set(wanted) - set(has))
+    if not missing:
+        return None
+    found = f"it has {', '.join(has)}" if has else status["problem"] or "it has none"
+    return f"it lacks the root key with fingerprint {missing[0]} ({str(found).rstrip('.')})."
+
+
+def extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
+    if not db.value("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'"):
+        yield blocker(
+            "extension",
+            "pg_aegis is not installed on the database host.",
+            "Run `aegis-migrate extension install` there. On hosted PostgreSQL, set "
+            'dual_write = "application" under [cutover] instead.',
+        )
+        return
+    try:
+        # Created for a moment if need be: only then can the server say which root key it has.
+        with db.transaction(undo=True):
+            if catalog.extension_schema(db, "pg_aegis") is None:
+                db.execute(create_extension_sql(db))
+            status = catalog.extension_status(db)
+    except psycopg.errors.InsufficientPrivilege:
+        yield blocker(
+            "extension",
+            "This role may not create pg_aegis, or use its schema.",
+            f"Have a superuser run, in this database: {create_extension_sql(db)};",
+        )
+        return
+    except psycopg.errors.ReadOnlySqlTransaction:
+        return
+    if status and (problem := missing_root_key(status, wanted)):
+        yield blocker(
+            "root-key",
+            f"The database host can't use the playbook's root key: {problem}",
+            "Check keys.root. To give the host that key, run `aegis-migrate keys export FILE` "
+            "there as the server's user, then: ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; "
+            "SELECT pg_reload_conf();",
+        )
+
+
+def reach(db: Database, target: Target) -> Iterator[Finding]:
+    """What we need even to look at the table."""
+    role, schema = shown(db.value("SELECT current_user")), target.table.schema
+    if not db.value("SELECT has_schema_privilege($1, 'USAGE')", schema):
+        yield _privilege(
+            f"use the schema {shown(schema)}", f"USAGE ON SCHEMA {shown(schema)} TO {role}"
+        )
+        return
+    for owner in db.column(
+        f"SELECT DISTINCT relowner::regrole::text FROM pg_class WHERE oid IN {TREE}"
+        " AND NOT pg_has_role(relowner, 'USAGE')",
+        target.table.sql,
+    ):
+        yield blocker(
+            "privilege",
+            f"Only the owner of {target.table} can alter it.",
+            f"Connect as {owner}, or have a superuser run: GRANT {owner} TO {role};",
+        )
+
+
+def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
+    role, database = map(shown, db.rows("SELECT current_user, current_database()")[0])
+    for schema, table in (("aegis", "keys"), ("aegis_migrate", "migrations")):
+        owner, is_ours = next(
+            iter(
+                db.rows(
+                    "SELECT nspowner::regrole::text, pg_has_role(nspowner, 'USAGE')"
+                    " FROM pg_namespace WHERE nspname = $1",
+                    schema,
+                )
+            ),
+            (None, False),
+        )
+        if owner is None and not db.value(
+            "SELECT has_database_privilege(current_database(), 'CREATE')"
+        ):
+            yield _privilege("create our schemas", f"CREATE ON DATABASE {database} TO {role}")
+        elif owner and not is_ours:
+            yield _privilege(
+                f"change {schema}.{table}, which belongs to {owner}", f"{owner} TO {role}"
+            )
+    if not db.value("SELECT has_database_privilege(current_database(), 'TEMP')"):
+        yield _privilege(
+            "create the temporary tables that keep secrets out of the log",
+            f"TEMP ON DATABASE {database} TO {role}",
+        )
+    needed = [(t.table.schema, "CREATE", "create the reader") for t in targets if t.reader]
+    if schema := catalog.extension_schema(db, "pgcrypto") or "":
+        needed.append((schema, "USAGE", "call pgcrypto"))
+    for schema, privilege, purpose in needed:
+        if not db.value("SELECT has_schema_privilege($1, $2)", schema, privilege):
+            yield _privilege(purpose, f"{privilege} ON SCHEMA {shown(schema)} TO {role}")
+
+
+def _privilege(purpose: str, grant: str) -> Finding:
+    return blocker(
+        "privilege", f"This role may not {purpose}.", f"Have a superuser run: GRANT {grant};"
+    )
+
+
+def keys(db: Database, keyring: Keyring, target: Target, column: Column) -> Iterator[Finding]:
+    for role in column.roles or ():
+        if not db.value("SELECT true FROM pg_roles WHERE rolname = $1", role):
+            yield blocker(
+                "unknown-role",
+                f"The playbook grants the key of {target} to {shown(role)}, which is not a role.",
+                "Correct `roles`, or create the role. A key can't be granted to PUBLIC.",
+            )
+    versions = keyring.versions(target.key)
+    if (
+        column.cipher
+        and versions
+        and all(FORMATS[v.format].cipher != column.cipher for v in versions)
+    ):
+        yield blocker(
+            "cipher",
+            f"The key of {target} exists already, for {FORMATS[versions[-1].format].cipher}.",
+            "Name that cipher, or another key.",
+        )
