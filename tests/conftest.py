@@ -8,6 +8,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
+from support.project import Project  # noqa: E402
 from support.servers import Database, running_server  # noqa: E402
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -45,6 +46,25 @@ def make_db(request, make_server):
 def db(server, make_db):
     """A new database with pgcrypto. pg_aegis is available in it, but not created."""
     return make_db(server=server)
+
+
+@pytest.fixture
+def make_project(tmp_path_factory, make_db):
+    """Make a user's folder for a database. Asking for `make_db` makes its databases outlive it."""
+    with ExitStack() as stack:
+
+        def make(db):
+            project = Project(tmp_path_factory.mktemp("project"), db)
+            stack.callback(project.close)
+            return project
+
+        yield make
+
+
+@pytest.fixture
+def project(db, make_project):
+    """A folder with a playbook for `player.pii` in `db`. The test creates the table."""
+    return make_project(db)
 
 
 @pytest.fixture(scope="session")

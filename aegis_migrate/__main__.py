@@ -1,0 +1,3 @@
+from aegis_migrate.cli import main
+
+main()

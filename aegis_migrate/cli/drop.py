@@ -1,0 +1,66 @@
+"""Phase 5."""
+
+from typing import Annotated
+
+import typer
+
+from aegis_migrate import migration
+from aegis_migrate.cli import forward, output
+from aegis_migrate.cli.options import (
+    DEFAULT_PLAYBOOK,
+    DryRun,
+    Dsn,
+    LogJson,
+    Override,
+    PlaybookPath,
+    Reason,
+    Workers,
+    Yes,
+    open_session,
+)
+from aegis_migrate.phases.session import Session
+
+
+def drop(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    rehearse: Annotated[
+        bool,
+        typer.Option(
+            "--rehearse",
+            help="Only rename the legacy columns and keep them in step: `rollback` stays instant.",
+        ),
+    ] = False,
+    workers: Workers = None,
+    override: Override = None,
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    log_json: LogJson = False,
+) -> None:
+    """Phase 5: after a clean soak, prove the new columns complete and drop the legacy ones."""
+    with open_session(playbook, dsn, workers, override, reason) as session:
+        if rehearse:
+            _rehearse(session, dry_run, yes)
+            return
+        if not dry_run and session.state.height < 5:
+            migration.require_phase(session, 4, "drop")
+            question = f"Drop {_names(session)}? Undoing it takes a rebuild of every row."
+            output.confirm(yes, question, typed=session.state.name)
+        forward.complete(session, 5, dry_run, "The legacy columns are dropped.")
+
+
+def _rehearse(session: Session, dry_run: bool, yes: bool) -> None:
+    planned = migration.rehearsal(session)
+    if dry_run:
+        output.print_steps(session, planned)
+        return
+    if planned:
+        output.confirm(yes, f"Rename {_names(session)}? Whatever still names it will fail.")
+        migration.rehearse(session)
+    undo = output.command(session.playbook, "rollback --to 4")
+    output.conclude(session, f"Watch for failing queries; `{undo}` gives the names back at once.")
+
+
+def _names(session: Session) -> str:
+    return ", ".join(map(str, session.targets))

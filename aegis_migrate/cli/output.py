@@ -1,0 +1,110 @@
+"""Results go to stdout. Progress, questions and errors go to stderr, as text or as JSON lines."""
+
+import json
+import logging
+import shlex
+import sys
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.text import Text
+
+from aegis_migrate import migration
+from aegis_migrate.errors import AegisMigrateError, UsageError
+from aegis_migrate.phases import steps
+from aegis_migrate.phases.session import Session
+from aegis_migrate.phases.steps import Step
+from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
+
+log = logging.getLogger("aegis_migrate")
+stderr = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
+_LABELS = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "bold red")}
+
+
+class _Handler(logging.Handler):
+    as_json = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.as_json:
+            line = {
+                "time": datetime.fromtimestamp(record.created, UTC).isoformat(
+                    timespec="milliseconds"
+                ),
+                "level": record.levelname.lower(),
+                "message": record.getMessage(),
+                **getattr(record, "fields", {}),
+            }
+            print(json.dumps(line), file=sys.stderr, flush=True)
+        else:
+            stderr.print(Text.assemble(_LABELS.get(record.levelno, ""), record.getMessage()))
+
+
+_handler = _Handler()
+
+
+def start_logging() -> None:
+    log.addHandler(_handler)
+    log.setLevel(logging.INFO)
+    # psycopg warns of clean-ups that failed on a connection that we already know to be lost.
+    logging.getLogger("psycopg").setLevel(logging.ERROR)
+
+
+def log_as_json(wanted: bool) -> bool:
+    _handler.as_json = wanted
+    return wanted
+
+
+def is_interactive() -> bool:
+    return stderr.is_terminal and not _handler.as_json
+
+
+def fail(error: AegisMigrateError) -> None:
+    text = "\n".join(part for part in (error.cause, error.remedy) if part)
+    log.error("%s", text, extra={"fields": {"exit_code": error.exit_code}})
+
+
+def say(text: str = "") -> None:
+    print(text, flush=True)
+
+
+def say_json(report: object) -> None:
+    say(json.dumps(report, indent=2, default=_plain))
+
+
+def _plain(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def command(playbook: Playbook, words: str) -> str:
+    """A command that can be pasted."""
+    option = "" if playbook.path == DEFAULT_PLAYBOOK else f" -p {shlex.quote(str(playbook.path))}"
+    return f"aegis-migrate {words}{option}"
+
+
+def conclude(session: Session, happened: str) -> None:
+    say(f"{happened} {session.state.name} is in {session.state}.")
+    if words := migration.next_command(session.state):
+        say(f"Next: {command(session.playbook, words)}")
+    else:
+        say(f"Next: {command(session.playbook, 'reclaim')}, to get the old column's space back.")
+
+
+def print_steps(session: Session, planned: Iterable[Step]) -> None:
+    lines = list(steps.script(session, planned))
+    say("\n".join(lines) if lines else "-- Nothing to do.")
+
+
+def confirm(yes: bool, question: str, typed: str | None = None) -> None:
+    """Asks for yes, or before the gravest steps, for a name to be typed."""
+    if yes:
+        return
+    stderr.print(f"{question} " + (f"Type {typed} to go on: " if typed else "[y/N] "), end="")
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        stderr.print()
+        raise UsageError(
+            "No answer was given, and nothing was changed.", "In a script, pass --yes."
+        )
+    if answer.strip() != typed and (typed or answer.strip().lower() not in ("y", "yes")):
+        raise AegisMigrateError("Not confirmed. Nothing was changed.")

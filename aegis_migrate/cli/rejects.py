@@ -1,0 +1,94 @@
+"""The rows that would not convert."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from aegis_migrate import migration
+from aegis_migrate.cli import output, progress
+from aegis_migrate.cli.options import (
+    DEFAULT_PLAYBOOK,
+    AsJson,
+    Dsn,
+    PlaybookPath,
+    Workers,
+    Yes,
+    open_session,
+)
+from aegis_migrate.errors import GateError, UsageError
+from aegis_migrate.phases.session import Session
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def rejects(
+    context: typer.Context,
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    limit: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Rows to list; 0 lists all.")
+    ] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """List the rows that would not convert, by key and cause. It reads the whole table."""
+    if context.invoked_subcommand:
+        sources = [context.get_parameter_source(name) for name in context.params]
+        if any(source and source.name == "COMMANDLINE" for source in sources):
+            raise UsageError(f"Options go after `rejects {context.invoked_subcommand}`.")
+        return
+    with open_session(playbook, dsn) as session:
+        found = migration.rejected_rows(session, limit or None)
+        if as_json:
+            rows = [asdict(row) for row in found.rows]
+            output.say_json({"total": found.total, "causes": found.causes, "rejects": rows})
+            return
+        if not found.total:
+            output.conclude(session, "No row is rejected.")
+            return
+        for row in found.rows:
+            output.say(f"{row.column}  {row.row}  {row.cause}")
+        output.say(f"\n{found.total:,} values were not converted ({len(found.rows):,} are listed):")
+        for cause, count in found.causes.most_common():
+            output.say(f"{count:>12,}  {cause}")
+        output.say(
+            "Write those rows anew, or add their secret to the playbook, then run "
+            f"`{output.command(session.playbook, 'rejects retry')}`.\n"
+            f"Or keep them unreadable: `{output.command(session.playbook, 'rejects keep')}`."
+        )
+
+
+@app.command()
+def retry(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", workers: Workers = None
+) -> None:
+    """Try the rejected rows again, with the playbook's present secrets."""
+    with open_session(playbook, dsn, workers) as session:
+        _refill(session, keep=False)
+
+
+@app.command()
+def keep(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    workers: Workers = None,
+    yes: Yes = False,
+) -> None:
+    """Seal the rejected values as they are stored. Reading one raises; a rebuild restores it."""
+    with open_session(playbook, dsn, workers) as session:
+        migration.require_phase(session, 3, "rejects keep")
+        if not yes and (total := migration.rejected_rows(session, 0).total):
+            output.confirm(
+                yes, f"Keep {total:,} values that can't be read? Reading one will raise an error."
+            )
+        _refill(session, keep=True)
+
+
+def _refill(session: Session, keep: bool) -> None:
+    with progress.showing(session):
+        left = migration.refill(session, keep)
+    if left:
+        listing = output.command(session.playbook, "rejects")
+        raise GateError(f"{left:,} rows are still rejected.", f"`{listing}` gives the causes.")
+    output.conclude(session, "No row is rejected any more.")

@@ -1,0 +1,54 @@
+"""Going back."""
+
+from typing import Annotated
+
+import typer
+
+from aegis_migrate import migration
+from aegis_migrate.cli import output, progress
+from aegis_migrate.cli.options import (
+    DEFAULT_PLAYBOOK,
+    DryRun,
+    Dsn,
+    LogJson,
+    Override,
+    PlaybookPath,
+    Reason,
+    Workers,
+    Yes,
+    open_session,
+)
+from aegis_migrate.database.state import PHASE_NAMES
+
+
+def rollback(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    to: Annotated[
+        int | None,
+        typer.Option(min=0, max=4, metavar="PHASE", help="The phase to end in; 0 is untouched."),
+    ] = None,
+    workers: Workers = None,
+    override: Override = None,
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    log_json: LogJson = False,
+) -> None:
+    """Undo the last phase, or the one in progress. Scripts should give --to: it can be repeated."""
+    with open_session(playbook, dsn, workers, override, reason) as session:
+        state = session.state
+        to = migration.one_back(state) if to is None else to
+        if dry_run:
+            phases = migration.preview(session, to, backward=True)
+            output.print_steps(session, [step for _, planned in phases for step in planned])
+        elif state.height <= to:
+            output.conclude(session, "Nothing to roll back:")
+        else:
+            slow = " That rebuilds every row of the legacy columns." * state.new_is_master
+            output.confirm(
+                yes, f"Roll {state.name} back from {state} to phase {to} ({PHASE_NAMES[to]})?{slow}"
+            )
+            with progress.showing(session):
+                migration.roll_back(session, to)
+            output.conclude(session, "Rolled back:")

@@ -1,0 +1,49 @@
+"""Steering the workers on every host while they run."""
+
+from typing import Annotated
+
+import typer
+
+from aegis_migrate import migration
+from aegis_migrate.backfill import throttle as controls
+from aegis_migrate.cli import output
+from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath, open_session
+
+
+def pause(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
+    """Make every worker wait after its batch, until `resume`. Dual-write goes on."""
+    with open_session(playbook, dsn) as session:
+        migration.require_phase(session, 1, "pause")
+        controls.set_paused(session.db, session.state.name, True)
+        session.record("pause")
+        output.say(f"Paused, on every host.\nNext: {output.command(session.playbook, 'resume')}")
+
+
+def resume(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
+    """Let paused workers go on."""
+    with open_session(playbook, dsn) as session:
+        migration.require_phase(session, 1, "resume")
+        controls.set_paused(session.db, session.state.name, False)
+        session.record("resume")
+        output.say(f"Resumed.\nNext: {output.command(session.playbook, 'status --watch')}")
+
+
+def throttle(
+    rows_per_second: Annotated[
+        float, typer.Argument(min=0, max=1e9, help="Over all workers together; 0 lifts the limit.")
+    ],
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+) -> None:
+    """Set the rate limit. It stands until it is set again, here or by an edit of the playbook."""
+    with open_session(playbook, dsn) as session:
+        migration.require_phase(session, 1, "throttle")
+        in_playbook = session.playbook.backfill.max_rows_per_second
+        controls.set_rate_limit(
+            session.db, session.state.name, rows_per_second or None, in_playbook
+        )
+        session.record("throttle", rows_per_second=rows_per_second)
+        limit = f"{rows_per_second:,g} rows a second" if rows_per_second else "lifted"
+        output.say(
+            f"Rate limit: {limit}.\nNext: {output.command(session.playbook, 'status --watch')}"
+        )

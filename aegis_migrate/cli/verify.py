@@ -1,0 +1,67 @@
+"""Comparing the two columns."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from aegis_migrate import migration
+from aegis_migrate.cli import output, progress
+from aegis_migrate.cli.options import (
+    DEFAULT_PLAYBOOK,
+    AsJson,
+    Dsn,
+    LogJson,
+    PlaybookPath,
+    Workers,
+    open_session,
+)
+from aegis_migrate.phases import gates
+from aegis_migrate.phases.session import Session
+from aegis_migrate.phases.verification import Report
+
+
+def verify(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    repair: Annotated[
+        bool,
+        typer.Option(
+            "--repair", help="Rewrite the new column from the legacy one where they differ."
+        ),
+    ] = False,
+    workers: Workers = None,
+    as_json: AsJson = False,
+    log_json: LogJson = False,
+) -> None:
+    """Compare every row's two plaintexts. After the drop, check that every value opens."""
+    with open_session(playbook, dsn, workers) as session:
+        with progress.showing(session):
+            report = migration.verify(session, repair)
+        if not as_json:
+            conclude(session, report)
+            return
+        output.say_json(
+            {
+                "clean": not report.found.total,
+                "rows": report.rows,
+                "mismatches": report.found.total,
+                "repaired": report.repaired,
+                "sampled_on_server": report.sampled,
+                "causes": report.found.causes,
+                "failed": [asdict(row) for row in report.found.rows],
+            }
+        )
+        gates.enforce(session, [report.gate])
+
+
+def conclude(session: Session, report: Report) -> None:
+    gates.enforce(session, [report.gate])
+    if not session.state.has_legacy_column:
+        output.conclude(session, f"The values of all {report.rows:,} rows open.")
+        return
+    repaired = f"Repaired {report.repaired:,} values. " if report.repaired else ""
+    output.conclude(
+        session,
+        f"{repaired}All {report.rows:,} rows agree; the server confirmed {report.sampled} values.",
+    )

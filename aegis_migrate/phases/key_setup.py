@@ -1,0 +1,51 @@
+"""Brings `aegis.keys` in line with the playbook: data keys, their roles, and legacy secrets."""
+
+import logging
+from collections.abc import Mapping
+
+from aegis_migrate.ciphers.envelope import CIPHERS
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database.target import Target
+from aegis_migrate.keys import editing, legacy_record
+from aegis_migrate.phases.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def listed_roles(session: Session) -> dict[str, list[str]]:
+    roles: dict[str, set[str]] = {}
+    for target, column in session.columns.items():
+        if column.roles is not None:
+            roles.setdefault(target.key, set()).update(column.roles)
+    return {key: sorted(names) for key, names in roles.items()}
+
+
+def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
+    """Only an edit of `roles` is applied, so `keys grant` and `keys revoke` are not undone."""
+    db, keyring, is_first = session.db, session.keyring, session.state.phase == 0
+    wanted, applied = listed_roles(session), session.state.notes.get("roles") or {}
+    new_secrets = {
+        target: given
+        for target, given in secrets.items()
+        if is_first or legacy_record.load(keyring, target) != given
+    }
+    if not new_secrets and wanted == applied:
+        return
+    with editing.editing(db, keyring):
+        for target in session.targets:
+            roles = wanted.get(target.key)
+            if is_first and not keyring.versions(target.key):
+                owners = [db.value("SELECT current_user")] if roles is None else roles
+                editing.add_version(db, keyring, target.key, CIPHERS[target.cipher], owners)
+            before = set(applied.get(target.key, ()))
+            now = set(roles or ())
+            editing.change_roles(
+                db, keyring, target.key, now if is_first else now - before, before - now
+            )
+        for target, given in new_secrets.items():
+            legacy_record.store(db, keyring, target, given)
+        if not is_first:
+            session.note("roles", wanted)
+            changed = [str(target) for target in new_secrets]
+            session.record("playbook applied", roles=wanted, secrets_changed=changed)
+            log.info("Applied the playbook's changed %s.", "secrets" if changed else "roles")

@@ -1,0 +1,85 @@
+"""PostgreSQL's own proof that a column is complete: a CHECK, added NOT VALID and then validated."""
+
+import time
+
+import psycopg
+
+from aegis_migrate.database import snapshots
+from aegis_migrate.database import state as state_store
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import ident
+from aegis_migrate.database.target import Target, by_table
+from aegis_migrate.errors import GateError
+from aegis_migrate.phases.session import Session
+from aegis_migrate.phases.steps import Task
+
+# An application polls the flags every two seconds.
+APPLICATION_GRACE_SECONDS = 4.0
+
+
+def add(target: Target, complete: str, other: str, not_null: bool) -> list[str]:
+    """From now on, updating an unfilled row fails: so add it only after a sweep found none."""
+    # SET NOT NULL skips its scan only for a CHECK that says exactly that.
+    test = f"{complete} IS NOT NULL" + ("" if not_null else f" OR {other} IS NULL")
+    return [
+        *remove(target),
+        f"ALTER TABLE {target.table.sql} ADD CONSTRAINT {ident(target.proof_check)}"
+        f" CHECK ({test}) NOT VALID",
+    ]
+
+
+def remove(target: Target) -> list[str]:
+    return [f"ALTER TABLE {target.table.sql} DROP CONSTRAINT IF EXISTS {ident(target.proof_check)}"]
+
+
+def validation(session: Session, checks: dict[Target, list[str]], remedy: str) -> Task:
+    statements = [
+        f"ALTER TABLE {table.sql} "
+        + ", ".join(f"VALIDATE CONSTRAINT {ident(name)}" for t in targets for name in checks[t])
+        for table, targets in by_table(checks).items()
+    ]
+
+    def validate() -> None:
+        try:
+            for statement in statements:
+                with session.db.transaction(lock_timeout="0"):
+                    session.db.execute(statement)
+        except psycopg.errors.CheckViolation as error:
+            raise GateError(f"The proof failed: {error.diag.message_primary}.", remedy) from None
+
+    return Task("Validating the proof: one scan, which blocks no query.", validate, statements)
+
+
+def outlast_snapshots(session: Session) -> Task:
+    def wait() -> None:
+        cutover = session.playbook.cutover
+        snapshots.wait_for_older(session.db, cutover.lock_wait)
+        for dsn in () if "replicas" in session.overrides else cutover.replicas:
+            with Database(dsn) as replica:
+                snapshots.wait_for_older(replica, cutover.lock_wait)
+
+    return Task("Waiting for transactions that began before the last row was filled.", wait)
+
+
+def await_application(session: Session, side: str, habit: str) -> Task:
+    """In application mode: waits until the application has obeyed the `writes` flag."""
+
+    def wait() -> None:
+        began = time.monotonic()
+        limit = max(session.playbook.cutover.lock_wait, 2 * APPLICATION_GRACE_SECONDS)
+        time.sleep(APPLICATION_GRACE_SECONDS)
+        while busy := [
+            target
+            for target in session.targets
+            if (age := state_store.seconds_since_write(session.db, target, side)) is not None
+            and age < APPLICATION_GRACE_SECONDS / 2
+        ]:
+            if time.monotonic() - began > limit:
+                raise GateError(
+                    f"The application still {habit}, for {busy[0]}.",
+                    "It must follow `writes` in aegis_migrate.migrations, as our client does. Mend "
+                    "that, then run this command again.",
+                )
+            time.sleep(0.25)
+
+    return Task(f"Waiting until the application no longer {habit}.", wait)

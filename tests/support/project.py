@@ -1,0 +1,156 @@
+"""A user's folder, with a playbook and a root key, and the CLI run in it."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from unittest import mock
+
+from aegis_migrate import cli
+from support.ledger import PASSPHRASE
+
+PLAYER_PII = {"table": "public.player", "column": "pii", "key": "pii"}
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.err + self.out
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Project:
+    """`env` holds what the CLI is given beyond our own environment, and may be edited."""
+
+    def __init__(self, folder, db):
+        self.folder = folder
+        self.db = db
+        self.env = {"AEGIS_MIGRATE_DSN": db.dsn, "PII_PASSPHRASE": PASSPHRASE}
+        self.playbook = folder / "aegis-migrate.toml"
+        self._processes = []
+        (folder / "root.key").write_text(db.server.root_key.hex() + "\n")
+        self.write()
+
+    def write(self, *columns, name="player-pii", root=None, accept=(), backfill=None, **cutover):
+        """Write the playbook. A column is a dict of what differs from `player.pii`."""
+        cutover = {"soak": "0s", "quiet": "0s", "lock_wait": "20s"} | cutover
+        lines = _fields({"version": 1, "name": name, "accept": list(accept)})
+        lines += ["[keys]", *_fields({"root": root or {"file": "root.key"}})]
+        for column in columns or [{}]:
+            fields = PLAYER_PII | {"legacy.secret": {"env": "PII_PASSPHRASE"}} | column
+            lines += ["[[columns]]", *_fields(fields)]
+        lines += ["[backfill]", *_fields({"workers": 1} | (backfill or {}))]
+        lines += ["[cutover]", *_fields(cutover)]
+        self.playbook.write_text("\n".join(lines) + "\n")
+        return self
+
+    def run(self, *args, expect=0, stdin=""):
+        """Run the CLI in this process, which saves its start-up. `expect=None` takes any code."""
+        out, err = io.StringIO(), io.StringIO()
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        code = 0
+        with (
+            chdir(self.folder),
+            mock.patch.dict(os.environ, self.env),
+            mock.patch.object(sys, "argv", ["aegis-migrate", *map(str, args)]),
+            mock.patch.object(sys, "stdin", io.StringIO(stdin)),
+            redirect_stdout(out),
+            redirect_stderr(err),
+        ):
+            try:
+                cli.main()
+            except SystemExit as end:
+                code = end.code or 0
+            finally:
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+        return _checked(Result(code, out.getvalue(), err.getvalue()), expect)
+
+    def start(self, *args, prefix=()):
+        """Start the CLI as a process, in a group of its own with its workers."""
+        process = Running(
+            [*prefix, sys.executable, "-m", "aegis_migrate", *map(str, args)],
+            cwd=self.folder,
+            env=os.environ | self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+        self._processes.append(process)
+        return process
+
+    def to(self, phase):
+        return self.run("run", "--to", phase, "--yes")
+
+    def back_to(self, phase):
+        return self.run("rollback", "--to", phase, "--yes")
+
+    def status(self):
+        return self.run("status", "--json").json
+
+    def schema(self, *options):
+        """The user's part of the schema, as pg_dump has it."""
+        return self.dump("--schema-only", "--schema=public", *options)
+
+    def dump(self, *options):
+        command = [self.db.server.bin("pg_dump"), "--dbname", self.db.dsn, *options]
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return "\n".join(line for line in text.splitlines() if "restrict " not in line)
+
+    def close(self):
+        for process in self._processes:
+            if process.poll() is None:
+                process.kill_group()
+            process.communicate()
+
+
+class Running(subprocess.Popen):
+    def finish(self, expect=0, timeout=120):
+        out, err = self.communicate(timeout=timeout)
+        return _checked(Result(self.returncode, out, err), expect)
+
+    def kill_group(self):
+        os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+
+
+def _checked(result, expect):
+    assert "Traceback" not in result.text, result.text
+    assert expect is None or result.code == expect, f"exit code {result.code}:\n{result.text}"
+    return result
+
+
+def _fields(fields):
+    return [f"{name} = {_toml(value)}" for name, value in fields.items() if value is not None]
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{ " + ", ".join(_fields(value)) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def create_player(db, rows=50, options="s2k-count=1024", table="player"):
+    """A table whose row n holds 'secret n'. The options make it cheap to load."""
+    db.conn.execute(f"CREATE TABLE {table} (id bigint PRIMARY KEY, note text, pii bytea)")
+    db.conn.execute(
+        f"INSERT INTO {table} SELECT n, 'note', pgp_sym_encrypt('secret ' || n, %s, %s)"
+        " FROM generate_series(1, %s::int) n",
+        (PASSPHRASE, options, rows),
+    )
