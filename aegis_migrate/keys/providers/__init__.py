@@ -2,6 +2,7 @@
 
 import codecs
 
+from aegis_migrate.errors import UsageError
 from aegis_migrate.keys.providers import command, env, file
 from aegis_migrate.playbook.model import SecretSource
 
@@ -13,6 +14,17 @@ def read_exact(source: SecretSource) -> bytes:
 def read(source: SecretSource) -> bytes:
     """The secret without what editors and shells add around it."""
     return tidy(read_exact(source))
+
+
+def read_text(source: SecretSource) -> str:
+    """A PIN or a password."""
+    try:
+        text = read(source).decode()
+    except UnicodeDecodeError:
+        text = ""
+    if not text:
+        raise UsageError(f"What {source} holds is empty, or not UTF-8.", "Put the secret there.")
+    return text
 
 
 def tidy(raw: bytes) -> bytes:
