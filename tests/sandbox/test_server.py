@@ -15,7 +15,9 @@ import pytest
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.sandbox.server import Server
 from support import wait_until
-from support.servers import VERSION
+from support.servers import IMAGE, VERSION
+
+pytestmark = pytest.mark.skipif(bool(IMAGE), reason="these test the embedded server")
 
 AVAILABLE = "SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_aegis'"
 

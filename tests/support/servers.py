@@ -5,12 +5,18 @@ import secrets
 from contextlib import contextmanager, suppress
 
 import psycopg
+import pytest
 from psycopg import sql
 
 from aegis_migrate.sandbox.install import DEFAULT_VERSION, SUPERUSER
 from aegis_migrate.sandbox.server import Server
 
-VERSION = int(os.environ.get("AEGIS_TEST_PG") or DEFAULT_VERSION)
+if IMAGE := os.environ.get("AEGIS_TEST_IMAGE"):
+    from support import containers
+
+    VERSION = containers.major_version(IMAGE)
+else:
+    VERSION = int(os.environ.get("AEGIS_TEST_PG") or DEFAULT_VERSION)
 
 SETTINGS = {
     "wal_level": "logical",
@@ -28,11 +34,25 @@ TEMPLATE = "with_pgcrypto"
 def running_server(version=None, settings=None, extension=True, environment=None):
     """A server with a root key of its own, and a template database that has pgcrypto."""
     settings = SETTINGS | (settings or {})
-    with Server(version or VERSION, settings, extension=extension, environment=environment) as it:
+    with _server(version or VERSION, settings, extension=extension, environment=environment) as it:
         it.install_root_keys([secrets.token_bytes(32)])
         _execute(it.dsn(), f"CREATE DATABASE {TEMPLATE}")
         _execute(it.dsn(TEMPLATE), "CREATE EXTENSION pgcrypto")
         yield it
+
+
+def _server(version, settings, **options):
+    if not IMAGE:
+        return Server(version, settings, **options)
+    if version != VERSION:
+        pytest.skip(f"{IMAGE} is not PostgreSQL {version}")
+    return containers.ContainerServer(IMAGE, version, settings, **options)
+
+
+def need_embedded(reason):
+    """Skip a test that a container can't serve, where touching the server would not tell."""
+    if IMAGE:
+        pytest.skip(f"a container does not let a test {reason}")
 
 
 def _execute(dsn, statement):
