@@ -10,11 +10,11 @@ def pg_config(tmp_path):
 
     Keywords replace its answers: `pg_config(version="PostgreSQL 14.1")`.
     """
-    real = install_postgres(VERSION, extension=False).bin("pg_config")
     (tmp_path / "lib" / "postgresql").mkdir(parents=True)
     (tmp_path / "share" / "postgresql" / "extension").mkdir(parents=True)
 
-    def write(**answers):
+    def write(major=VERSION, **answers):
+        real = install_postgres(major, extension=False).bin("pg_config")
         answers = {
             "pkglibdir": tmp_path / "lib" / "postgresql",
             "sharedir": tmp_path / "share" / "postgresql",

@@ -1,6 +1,7 @@
 """The package works when installed outside the checkout, however it got there."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -8,10 +9,26 @@ from pathlib import Path
 
 import pytest
 
+from aegis_migrate.sandbox import account
 from support import need
+from support.project import create_player
+from support.servers import need_embedded
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PACKAGED = ("aegis_migrate", "native", "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml")
+ROOT_KEY = secrets.token_bytes(32)
+
+# As sitecustomize.py, this makes each process list its main file, then the modules of ours it ran.
+REPORT_ORIGINS = """
+import atexit, os, pathlib, sys
+
+@atexit.register
+def report():
+    ours = [module for name, module in sys.modules.items() if name.startswith("aegis_migrate")]
+    if ours:
+        files = [sys.argv[0], *(module.__file__ for module in ours)]
+        pathlib.Path(__file__).with_name(f"{os.getpid()}.origins").write_text("\\n".join(files))
+"""
 
 
 def run(*command, cwd, **environment):
@@ -75,22 +92,53 @@ def names(folder, pattern):
     return {path.relative_to(folder) for path in folder.glob(pattern)}
 
 
-def test_an_installed_package_is_whole_and_installs_the_extension(site, pg_config, tmp_path):
-    package, original = site / "aegis_migrate", tmp_path / "original"
-    for pattern in ("**/*.py", "**/*.sql"):
+def check_is_whole(site, original):
+    package = site / "aegis_migrate"
+    for pattern in ("**/*.py", "**/*.sql", "**/*.toml"):
         assert names(package, pattern) >= names(original / "aegis_migrate", pattern)
     for pattern in ("native/core/*.[ch]", "native/pg_aegis/*.[ch]", "native/pg_aegis/*.sql"):
         assert names(package, pattern) == names(original, pattern) != set()
-    assert (site / "bin" / "aegis-migrate").is_file()
 
-    program = """if True:
-        import sys
-        from aegis_migrate.ciphers import _native
-        from aegis_migrate.database.extension_build import install_extension, source_folder
-        print(_native.__file__, source_folder(), install_extension(sys.argv[1]).library, sep="\\n")
-    """
-    output = run(sys.executable, "-c", program, pg_config(), cwd=tmp_path, PYTHONPATH=str(site))
-    module, sources, library = map(Path, output.splitlines())
-    assert module.is_relative_to(package)
-    assert sources == package / "native"
-    assert b"Pg_magic_func" in library.read_bytes()
+
+@pytest.fixture
+def prefix():
+    """An empty place to install the extension, which a server's account can read."""
+    need_embedded("install into the server")
+    folder = account.temporary_folder()
+    (folder / "extension").mkdir()
+    (folder / "extension").chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_an_installed_package_installs_the_extension_and_migrates(
+    prefix, site, pg_config, tmp_path, make_server, make_db, make_project
+):
+    check_is_whole(site, tmp_path / "original")
+    # Only PostgreSQL 18 can load an extension from outside its installation, which tests share.
+    paths = {
+        "extension_control_path": f"$system:{prefix}",
+        "dynamic_library_path": f"$libdir:{prefix}",
+    }
+    server = make_server(18, paths, extension=False, environment={"PG_AEGIS_KEY": ROOT_KEY.hex()})
+    server.install_root_keys([ROOT_KEY])
+    db = make_db(server=server)
+    project = make_project(db).write(backfill={"workers": 2})
+    create_player(db, rows=50)
+    (site / "sitecustomize.py").write_text(REPORT_ORIGINS)
+
+    def installed(*args):
+        program = site / "bin" / "aegis-migrate"
+        return run(program, *args, cwd=project.folder, PYTHONPATH=str(site), **project.env)
+
+    assert db.one("SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_aegis'") == 0
+    installed(
+        "extension", "install", "--pg-config", pg_config(18, pkglibdir=prefix, sharedir=prefix)
+    )
+    installed("run", "--to", "5", "--yes")
+    plaintexts = db.one("SELECT array_agg(aegis_decrypt(pii_aegis, 'pii') ORDER BY id) FROM player")
+    assert plaintexts == [f"secret {n}" for n in range(1, 51)]
+
+    processes = [file.read_text().splitlines() for file in site.glob("*.origins")]
+    assert str(site / "aegis_migrate/backfill/worker.py") in {files[0] for files in processes}
+    assert [file for files in processes for file in files if not file.startswith(str(site))] == []
