@@ -9,7 +9,7 @@ LOCK := requirements.lock
 
 help:
 	@echo "make demo    migrate a live table on a throwaway PostgreSQL"
-	@echo "make test    run the tests; ARGS goes to pytest, AEGIS_TEST_PG=15 picks a version"
+	@echo "make test    run the tests; ARGS goes to pytest, and docs/development.md has the rest"
 	@echo "make soak    run the long tests"
 	@echo "make lint    check style, types and the order of imports"
 	@echo "make fuzz    fuzz the C parsers"
