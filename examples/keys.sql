@@ -1,5 +1,5 @@
 -- The active versions of the data key named $1, oldest first, as one JSON text.
-SELECT coalesce(json_agg(k ORDER BY version), '[]')::text
+SELECT coalesce(json_agg(k ORDER BY version), '[]')::text AS versions
 FROM (
     SELECT id, name, version, format, roles, root_fingerprint, encode(wrapped, 'hex') AS wrapped
     FROM aegis.keys
