@@ -84,3 +84,19 @@ def store(db: Database, row: KeyRow) -> None:
         *(row.id, row.name, row.version, row.format, list(row.roles)),
         *(row.root_fingerprint, row.wrapped),
     )
+
+
+def set_retired(db: Database, row: KeyRow, retired: bool) -> bool:
+    """False if it was so already."""
+    return bool(
+        db.execute(
+            "UPDATE aegis.keys SET retired_at = CASE WHEN $2 THEN pg_catalog.now() END"
+            " WHERE id = $1 AND (retired_at IS NOT NULL) <> $2",
+            row.id,
+            retired,
+        )
+    )
+
+
+def delete(db: Database, row: KeyRow) -> None:
+    db.execute("DELETE FROM aegis.keys WHERE id = $1", row.id)

@@ -2,11 +2,22 @@
 
 import typer
 
-from aegis_migrate.cli.keys import root_keys
+from aegis_migrate.cli.keys import data_keys, rewrap, root_keys, rotation
 
 app = typer.Typer(help="Make, grant and rotate keys.", no_args_is_help=True)
 
-ROOT = "Root key"
+ROOT, DATA, TURNOVER = "Root key", "Data keys", "Turn-over"
 
 app.command("init", rich_help_panel=ROOT)(root_keys.init)
 app.command("export", rich_help_panel=ROOT)(root_keys.export)
+app.command("rewrap", rich_help_panel=ROOT)(rewrap.rewrap)
+
+app.command("list", rich_help_panel=DATA)(data_keys.list_keys)
+app.command("create", rich_help_panel=DATA)(data_keys.create)
+app.command("grant", rich_help_panel=DATA)(data_keys.grant)
+app.command("revoke", rich_help_panel=DATA)(data_keys.revoke)
+
+app.command("rotate", rich_help_panel=TURNOVER)(rotation.rotate)
+app.command("reencrypt", rich_help_panel=TURNOVER)(rotation.reencrypt)
+app.command("retire", rich_help_panel=TURNOVER)(rotation.retire)
+app.command("forget-legacy", rich_help_panel=TURNOVER)(rotation.forget_legacy)

@@ -1,0 +1,92 @@
+"""Listing and making data keys, and saying who may use them."""
+
+import logging
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from aegis_migrate.ciphers.envelope import FORMATS
+from aegis_migrate.cli import output
+from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
+from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
+from aegis_migrate.database.quoting import literal
+from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.phases import key_grants, key_inventory
+from aegis_migrate.phases.key_session import KeySession
+
+log = logging.getLogger(__name__)
+
+Roles = Annotated[list[str], typer.Argument(metavar="ROLE...", help="Database roles.")]
+
+
+def list_keys(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", as_json: AsJson = False
+) -> None:
+    """Show each key's versions, ages and roles. It needs no root key."""
+    with open_keys(playbook, dsn) as session:
+        found = key_inventory.take(session.db)
+    if as_json:
+        output.say_json(asdict(found))
+        return
+    if not found.root_fingerprints:
+        output.say("This database has no keys. `add-columns` or `keys create` makes the first.")
+        return
+    for key in found.keys:
+        output.say(f"{key.name}, for {', '.join(key.columns) or 'no known column'}")
+        width = max(len(each.cipher) for each in key.versions)
+        for each in key.versions:
+            output.say(
+                f"  version {each.version:<3} {each.status:<8} {each.cipher:<{width}} "
+                f"{each.age_days:>4} days old  {key_grants.listed(each.roles)}"
+            )
+    if found.legacy_records:
+        output.say(f"Legacy secrets: {', '.join(found.legacy_records)}")
+    output.say(f"Root key: {', '.join(found.root_fingerprints)}")
+    for warning in found.warnings:
+        log.warning("%s", warning)
+
+
+def create(
+    name: KeyName,
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    roles: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--role", metavar="ROLE", help="Who may use it; may be repeated. Default: this role."
+        ),
+    ] = None,
+    cipher: Cipher = None,
+) -> None:
+    """Make a data key, for values that no playbook covers."""
+    with open_keys(playbook, dsn) as session:
+        row, is_new = key_grants.create(session, name, cipher, roles or ())
+    output.say(
+        f"{'Done' if is_new else 'Already done'}: the key {name} uses "
+        f"{FORMATS[row.format].cipher}, and is granted to {key_grants.listed(row.roles)}.\n"
+        f"Next, in SQL: aegis_encrypt($1, {literal(name)})"
+    )
+
+
+def grant(
+    name: KeyName, roles: Roles, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = ""
+) -> None:
+    """Let roles seal and read with every version of a key, from their next statement."""
+    with open_keys(playbook, dsn) as session:
+        _say_roles(session, *key_grants.grant(session, name, roles))
+
+
+def revoke(
+    name: KeyName, roles: Roles, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = ""
+) -> None:
+    """Take a key from roles. Their open sessions lose it at the next statement."""
+    with open_keys(playbook, dsn) as session:
+        _say_roles(session, *key_grants.revoke(session, name, roles))
+
+
+def _say_roles(session: KeySession, row: KeyRow, changed: bool) -> None:
+    output.say(
+        f"{'Done' if changed else 'Already done'}: the key {row.name} is granted to "
+        f"{key_grants.listed(row.roles)}.\nNext: {command(session, 'list')}"
+    )

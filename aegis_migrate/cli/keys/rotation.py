@@ -1,0 +1,134 @@
+"""A data key's turn-over: rotate, reencrypt, retire. And the end of the legacy secrets."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from aegis_migrate.backfill.convert import BAD_SEAL
+from aegis_migrate.backfill.rejects import Listing
+from aegis_migrate.ciphers.envelope import FORMATS
+from aegis_migrate.cli import output, progress
+from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
+from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPath, Workers, Yes
+from aegis_migrate.errors import GateError
+from aegis_migrate.phases import key_columns, key_grants, key_reencrypt, key_retire
+from aegis_migrate.phases.key_session import KeySession, versions_of
+
+
+def rotate(
+    name: KeyName, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", cipher: Cipher = None
+) -> None:
+    """Add a version for new writes, with the same roles. Old values go on reading."""
+    with open_keys(playbook, dsn) as session:
+        row = key_grants.rotate(session, name, cipher)
+    output.say(
+        f"New values of {name} are sealed under version {row.version}, which uses "
+        f"{FORMATS[row.format].cipher} and is granted to {key_grants.listed(row.roles)}.\n"
+        f"Next: {command(session, 'reencrypt', name)}"
+    )
+
+
+def reencrypt(
+    name: KeyName,
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    workers: Workers = None,
+    log_json: LogJson = False,
+) -> None:
+    """Move every migrated column's values to the key's newest version, online.
+
+    Run it again to resume, or on more hosts to go faster.
+    """
+    with open_keys(playbook, dsn, workers) as session:
+        if len(versions_of(session.keyring, name)) == 1:
+            rotation = command(session, "rotate", name)
+            output.say(f"Already done: {name} has one version.\nFor another: {rotation}")
+            return
+        migrations = key_reencrypt.migrations(session, name)
+        reports = [_reencrypt_migration(session, each, name) for each in migrations]
+        newest = session.keyring.newest_row(name)
+        older = [row for row in session.keyring.versions(name) if not row.retired_at][:-1]
+    if migrations:
+        rows = sum(report.rows_done for report in reports)
+        output.say(f"Moved {rows:,} rows to version {newest.version} of {name}.")
+    else:
+        output.say(f"No known column uses {name}. Values elsewhere are yours to seal anew.")
+    _refuse_rejects([report.rejected for report in reports])
+    for row in older:
+        output.say(f"Next: {command(session, 'retire', name, row.version)}")
+
+
+def _reencrypt_migration(session: KeySession, migration: str, key: str) -> key_reencrypt.Report:
+    with KeySession(replace(session.playbook, name=migration), session.db.dsn) as its_own:
+        its_own.roots = session.roots  # so that the HSM is asked once
+        with progress.showing(its_own):
+            report = key_reencrypt.run(its_own, key)
+    session.db.close()  # it lay idle, perhaps for hours or through a failover
+    return report
+
+
+def _refuse_rejects(listings: list[Listing]) -> None:
+    if not (total := sum(listing.total for listing in listings)):
+        return
+    for row in (row for listing in listings for row in listing.rows):
+        output.say(f"{row.column}  {row.row}  {row.cause}")
+    remedy = "Write those rows anew, and run this again."
+    if any(BAD_SEAL in listing.causes for listing in listings):
+        remedy += (
+            " A value does not open if it is damaged, if its version is retired, or if it was "
+            "sealed with associated data, which only its writer knows."
+        )
+    raise GateError(f"{total:,} values stay under an old version.", remedy)
+
+
+def retire(
+    name: KeyName,
+    version: Annotated[int, typer.Argument(metavar="VERSION", help="As `keys list` shows it.")],
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    undo: Annotated[bool, typer.Option("--undo", help="Let the version read again.")] = False,
+    yes: Yes = False,
+    log_json: LogJson = False,
+) -> None:
+    """Stop an old version from reading, once no known column holds it. The key is kept."""
+    with open_keys(playbook, dsn) as session:
+        row, which = key_retire.find(session, name, version), f"version {version} of {name}"
+        if undo:
+            changed = key_retire.reinstate(session, row)
+            output.say(f"{'Done' if changed else 'Already done'}: {which} is active.")
+            output.say(f"Next: {command(session, 'reencrypt', name)}")
+            return
+        key_retire.refuse_newest(session, row)
+        missing = [target for use in key_columns.uses(session.db, name) for target in use.missing]
+        if missing and not row.retired_at:
+            output.confirm(
+                yes,
+                f"{key_columns.names_of(missing)} was renamed or dropped, and can't be checked. "
+                f"Any value there under {which} will stop reading. Retire it?",
+            )
+        changed = key_retire.retire(session, row)
+    output.say(
+        f"{'Done' if changed else 'Already done'}: {which} is retired. No known column holds it.\n"
+        f"If a copy elsewhere needs it: {command(session, 'retire', name, version, '--undo')}"
+    )
+
+
+def forget_legacy(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", yes: Yes = False
+) -> None:
+    """Delete this migration's stored pgcrypto secrets. That ends the rollback of `drop`."""
+    with open_keys(playbook, dsn) as session:
+        name = session.state.name
+        if not key_retire.legacy_records(session, session.state):
+            output.say(f"Already done: the database holds no legacy secret of {name}.")
+            return
+        question = (
+            f"Delete the legacy secrets of {name}? That ends the rollback of `drop` for good."
+        )
+        output.confirm(yes, question, typed=name)
+        key_retire.forget_legacy(session)
+    output.say(
+        f"The legacy secrets of {name} are deleted, so `drop` can no longer be rolled back.\n"
+        "Next: destroy your own copies, once no backup with the legacy columns is kept."
+    )

@@ -1,0 +1,94 @@
+"""Waits out whoever may still use a key's old version: clients, transactions and standbys."""
+
+import logging
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+from aegis_migrate.database import state as state_store
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.locks import SESSION_FACTS, Blocker
+from aegis_migrate.errors import GateError
+from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.phases.session import Session
+from aegis_migrate.playbook import durations
+from aegis_migrate.preflight.replication import replica_name
+
+log = logging.getLogger(__name__)
+
+# Application clients and workers both look for a new version several times within this.
+REFRESH_SECONDS = 5.0
+
+# Every transaction, with a snapshot or not: an idle one may hold a write that is not committed.
+_OPEN = f"""SELECT l.virtualxid, a.pid, {SESSION_FACTS}
+    FROM pg_stat_activity a JOIN pg_locks l
+      ON l.pid = a.pid AND l.locktype = 'virtualxid' AND l.virtualxid = l.virtualtransaction
+    WHERE a.datname = current_database() AND a.pid <> pg_backend_pid() AND a.usesysid IS NOT NULL
+      AND a.pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)"""
+_PREPARED = """SELECT transaction::text, NULL, NULL, NULL, NULL, NULL FROM pg_prepared_xacts
+    WHERE database = current_database()"""
+
+
+def known_to_all_at(newest: KeyRow) -> datetime:
+    assert newest.created_at is not None
+    return newest.created_at + timedelta(seconds=REFRESH_SECONDS)
+
+
+def for_clients(db: Database, newest: KeyRow) -> None:
+    left = min(REFRESH_SECONDS, known_to_all_at(newest).timestamp() - state_store.now(db))
+    if left > 0:
+        log.info("Giving every client time to see version %d.", newest.version)
+        time.sleep(left)
+
+
+def for_transactions(db: Database, limit: float, where: str = "") -> None:
+    """Returns when every transaction that is open now has ended."""
+    # In this order, since an open transaction can end by being prepared.
+    for query in (_OPEN, _PREPARED):
+        old = {row[0] for row in db.rows(query)}
+
+        def blocker(query: str = query, old: set[str] = old) -> str | None:
+            left = [row for row in db.rows(query) if row[0] in old]
+            return f"the transaction of {Blocker(*left[0][1:])}{where}" if left else None
+
+        _until_none(blocker, limit)
+
+
+def for_replicas(session: Session) -> None:
+    """Returns when no listed standby can see a row as it was before now."""
+    position = session.db.value("SELECT pg_current_wal_lsn()::text")
+    limit = session.playbook.cutover.lock_wait
+    for dsn in session.playbook.cutover.replicas:
+        try:
+            with Database(dsn) as replica:
+                _for_replica(replica, f"the replica {replica_name(dsn)}", position, limit)
+        except Unreachable as error:
+            raise GateError(
+                f"The replica {replica_name(dsn)} may still need that version. {error.cause}",
+                "Start it, or take it out of cutover.replicas.",
+            ) from None
+
+
+def _for_replica(replica: Database, name: str, position: str, limit: float) -> None:
+    def lag() -> str | None:
+        query = "SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() < $1::pg_lsn"
+        return f"{name} to catch up" if replica.value(query, position) else None
+
+    _until_none(lag, limit)
+    for_transactions(replica, limit, f" on {name}")
+
+
+def _until_none(obstacle: Callable[[], str | None], limit: float) -> None:
+    began, told = time.monotonic(), False
+    while what := obstacle():
+        waited = time.monotonic() - began
+        if waited > limit:
+            raise GateError(
+                f"Gave up after {durations.show(limit)} waiting for {what}. It may still write "
+                "or read values under that version.",
+                "Run the command again when that is over, or raise cutover.lock_wait.",
+            )
+        if waited > 1 and not told:
+            log.info("Waiting for %s.", what)
+            told = True
+        time.sleep(min(0.5, 0.02 + waited / 4))
