@@ -8,11 +8,12 @@ import pytest
 from support import need
 
 DRIVERS = Path(__file__).with_name("drivers")
+NODE_EXAMPLE = Path(__file__).parents[2] / "examples" / "node"  # where it looks for packages
 
 
 def need_library(name, *probe):
     """As `need`, for a library: `probe` is a command that succeeds where it is installed."""
-    if subprocess.run(probe, cwd=DRIVERS, capture_output=True).returncode == 0:
+    if subprocess.run(probe, cwd=NODE_EXAMPLE, capture_output=True).returncode == 0:
         return
     if os.environ.get("CI") == "true":
         pytest.fail(f"{name} is not installed: .ci/run must install it")
