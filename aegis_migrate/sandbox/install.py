@@ -2,6 +2,7 @@
 
 import fcntl
 import importlib.util
+import logging
 import os
 import shutil
 import stat
@@ -19,6 +20,8 @@ from aegis_migrate.database.extension_build import (
 )
 from aegis_migrate.errors import AegisMigrateError, UsageError
 from aegis_migrate.sandbox import account
+
+log = logging.getLogger(__name__)
 
 DEFAULT_VERSION = SUPPORTED_VERSIONS[-1]
 SUPERUSER = "postgres"
@@ -119,8 +122,10 @@ def _locked(path: Path) -> Iterator[None]:
 def _download(version: int, prefix: Path, downloads: Path) -> None:
     if importlib.util.find_spec("rattler") is None:
         raise AegisMigrateError(
-            "The embedded PostgreSQL needs py-rattler.", "Run `pip install py-rattler`."
+            "The embedded PostgreSQL needs the `sandbox` extra, which is not installed.",
+            "Run `pip install py-rattler`, which is all that the extra adds.",
         )
+    log.info("Downloading PostgreSQL %d into %s. This happens once.", version, prefix)
     script = Path(__file__).with_name("fetch.py")
     result = subprocess.run(
         [sys.executable, "-P", script, str(version), prefix, downloads],

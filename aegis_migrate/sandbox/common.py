@@ -1,0 +1,44 @@
+"""What the demo and the benchmarks share."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+
+from aegis_migrate.database.connection import Database
+
+Statement = tuple[str, *tuple[object, ...]]  # SQL, then its parameters
+
+
+def run_side_by_side(dsn: str, statements: Sequence[Statement]) -> None:
+    """Each on a connection of its own: encrypting with pgcrypto keeps a core busy."""
+    with ExitStack() as stack:
+        connections = [stack.enter_context(Database(dsn)) for _ in statements]
+        threads = stack.enter_context(ThreadPoolExecutor(len(statements)))
+        running = [
+            threads.submit(db.execute, *statement)
+            for db, statement in zip(connections, statements, strict=True)
+        ]
+        try:
+            for each in running:
+                each.result()
+        finally:
+            # A thread that was still connecting misses the first cancel.
+            while wait(running, timeout=0.05).not_done:
+                for db in connections:
+                    db.cancel()
+
+
+@contextmanager
+def only_our_narration() -> Iterator[None]:
+    """Hides the migration's step-by-step lines, but not its warnings."""
+    everything = logging.getLogger("aegis_migrate")
+    ours = logging.getLogger("aegis_migrate.sandbox")
+    before = everything.level, ours.level
+    ours.setLevel(everything.getEffectiveLevel())
+    everything.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        everything.setLevel(before[0])
+        ours.setLevel(before[1])

@@ -1,0 +1,1 @@
+"""A whole migration under a live application, on a throwaway server."""

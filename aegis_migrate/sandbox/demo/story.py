@@ -1,0 +1,125 @@
+"""The demo from start to end: five phases, one deploy, one rollback, and a check of every row."""
+
+import logging
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from aegis_migrate import migration
+from aegis_migrate.phases import gates
+from aegis_migrate.phases.session import Session
+from aegis_migrate.playbook import parse
+from aegis_migrate.sandbox.demo.application import CLIENTS, NEW, OLD, Application, Query
+from aegis_migrate.sandbox.demo.stage import Footprint, Stage
+
+log = logging.getLogger(__name__)
+
+Watcher = Callable[[Session], AbstractContextManager[None]]
+BEFORE, AFTER = "before", "after"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    queries: list[Query]
+    seconds: dict[str, float]  # what each step took
+    workers: int
+    rows_filled: int
+    before: Footprint
+    after: Footprint
+    rewritten_table_bytes: int
+    wrong_rows: int
+
+    @property
+    def problems(self) -> Counter[str]:
+        return Counter(
+            f"{q.action} during {q.stage} {q.problem}" for q in self.queries if q.problem
+        )
+
+    def median_seconds(self, stage: str, *actions: str) -> float:
+        return statistics.median(
+            q.seconds for q in self.queries if q.stage == stage and q.action in actions
+        )
+
+
+def pause_for(rows: int) -> float:
+    """How long the application runs between steps. A small demo is a short one."""
+    return min(1.5, max(0.1, rows / 50_000))
+
+
+def play(stage: Stage, rows: int, watch: Watcher) -> Outcome:
+    log.info("Loading %s players, each with 240 bytes under pgp_sym_encrypt.", f"{rows:,}")
+    stage.load(rows)
+    before = stage.footprint(OLD)
+    with (
+        Session(parse.load(stage.playbook), stage.dsn) as session,
+        Application(stage.application_dsn, stage.passphrase, stage.ledger, BEFORE) as application,
+    ):
+        director = _Director(session, application, pause_for(rows), watch)
+        director.migrate()
+    log.info("Stopping the application, and checking every row against what it wrote.")
+    return Outcome(
+        queries=application.queries,
+        seconds=director.seconds,
+        workers=session.playbook.backfill.workers,
+        rows_filled=director.rows_filled,
+        before=before,
+        wrong_rows=stage.wrong_rows(),
+        after=stage.footprint(NEW),
+        rewritten_table_bytes=stage.rewritten_table_bytes(),
+    )
+
+
+class _Director:
+    def __init__(
+        self, session: Session, application: Application, pause: float, watch: Watcher
+    ) -> None:
+        self._session = session
+        self._application = application
+        self._pause = pause
+        self._watch = watch
+        self.seconds: dict[str, float] = {}
+        self.rows_filled = 0
+
+    def migrate(self) -> None:
+        session, application = self._session, self._application
+        log.info("An application now reads and writes on %d connections, to the end.", CLIENTS)
+        application.let_run(2 * self._pause, queries=50)
+        with self._step("add-columns", "phase 1 adds the empty pii_aegis, its key and a reader"):
+            migration.advance(session, 1)
+        with self._step("dual-write", "phase 2 keeps both columns in step"):
+            migration.advance(session, 2)
+        with self._step("backfill", "phase 3 converts the rows that are there"):
+            migration.advance(session, 3)
+        self.rows_filled = session.db.value(
+            "SELECT (details ->> 'rows')::bigint FROM aegis_migrate.history"
+            " WHERE event = 'fill finished'"
+        )
+        with self._step("deploy", "the application now reads pii_plain and writes pii_aegis"):
+            application.deploy(NEW)
+        with self._step("verify", "each row's two plaintexts are compared"):
+            gates.enforce(session, [migration.verify(session).gate])
+        with self._step("flip", "phase 4 switches reads to AEGIS"):
+            migration.advance(session, 4)
+        with self._step("rollback", "second thoughts, so reads go back to pgcrypto"):
+            migration.roll_back(session, 3)
+        with self._step("flip again", "reads come from AEGIS, and a short soak begins"):
+            migration.advance(session, 4)
+        while not all(gate.is_open for gate in gates.of_soak(session)):
+            application.let_run(0.1)
+        with self._step("drop", "phase 5 proves pii_aegis complete, and drops pii"):
+            migration.advance(session, 5)
+        application.stage = AFTER
+        application.let_run(self._pause, queries=50)
+
+    @contextmanager
+    def _step(self, name: str, what: str) -> Iterator[None]:
+        log.info("%s: %s.", name, what)
+        self._application.stage = name
+        with self._watch(self._session):
+            began = time.perf_counter()
+            yield
+            self.seconds[name] = time.perf_counter() - began
+        self._application.let_run(self._pause)
