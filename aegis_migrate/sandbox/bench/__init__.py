@@ -1,0 +1,1 @@
+"""Benchmarks that anyone can run. Each returns figures, with one sample for each run."""

@@ -1,0 +1,92 @@
+"""What this host says of its CPU and its processes. All but the first needs Linux's /proc."""
+
+import os
+import platform
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aegis_migrate import __version__
+from aegis_migrate.ciphers import _native
+from aegis_migrate.playbook.model import Backfill
+
+_PROC = Path("/proc")
+
+
+def describe() -> dict[str, Any]:
+    return {
+        "aegis_migrate": __version__,
+        "cpu": _cpu_name(),
+        "cores": Backfill().workers,
+        "paths": {"aes": _native.current_path("aes"), "s2k": _native.current_path("s2k")},
+    }
+
+
+def _cpu_name() -> str:
+    with suppress(OSError, KeyError):
+        found = dict(re.findall(r"(?m)^(.+?)\s*: (.+)$", (_PROC / "cpuinfo").read_text()))
+        return f"{found['model name']} (family {found['cpu family']}, model {found['model']})"
+    return platform.processor() or platform.machine()
+
+
+def can_list_children() -> bool:
+    return (_PROC / f"{os.getpid()}/task/{os.getpid()}/children").exists()
+
+
+def _children(pid: int) -> list[int]:
+    return [int(child) for child in (_PROC / f"{pid}/task/{pid}/children").read_text().split()]
+
+
+def tree_cpu_seconds(pid: int) -> float:
+    """User and system time of a process and its descendants, living or reaped."""
+    return _tree_ticks(pid) / os.sysconf("SC_CLK_TCK")
+
+
+def _tree_ticks(pid: int) -> int:
+    while True:
+        children = _children(pid)
+        # A child that is reaped meanwhile moves its time to its parent: count again.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            fields = (_PROC / f"{pid}/stat").read_text().rpartition(")")[2].split()
+            ticks = sum(map(int, fields[11:15])) + sum(map(_tree_ticks, children))
+            if children == _children(pid):
+                return ticks
+
+
+def workers_peak_bytes() -> int:
+    """The highest resident size that any of our living workers has had."""
+    peaks = [0]
+    for child in _children(os.getpid()):
+        with suppress(OSError):
+            if b"aegis_migrate.backfill.worker" in (_PROC / f"{child}/cmdline").read_bytes():
+                status = (_PROC / f"{child}/status").read_text()
+                peaks += [int(size) * 1024 for size in re.findall(r"VmHWM:\s*(\d+)", status)]
+    return max(peaks)
+
+
+@contextmanager
+def sampling(measure: Callable[[], int], every_seconds: float) -> Iterator[list[int]]:
+    """Measures at the start, now and then from a thread, and at the end."""
+    seen, stop = [measure()], threading.Event()
+    failures: list[Exception] = []
+
+    def keep_measuring() -> None:
+        try:
+            while not stop.wait(every_seconds):
+                seen.append(measure())
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=keep_measuring, daemon=True)
+    thread.start()
+    try:
+        yield seen
+    finally:
+        stop.set()
+        thread.join()
+    if failures:
+        raise failures[0]
+    seen.append(measure())
