@@ -30,7 +30,7 @@ from aegis_migrate.phases import (
 from aegis_migrate.phases.gates import Gate
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Change, Step
-from aegis_migrate.preflight import drift, finding
+from aegis_migrate.preflight import checks, drift, finding
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,12 @@ def roll_back(session: Session, to: int) -> None:
             raise _superseded(session, "moved forward")
         if session.state.height > to:
             _check_rollback(session, to)
-        while (lowest := session.state.height) > to:
-            steps.execute(session, BACKWARD[_phase_to_undo(session.state)](session, session.state))
+        while session.state.height > to:
+            undo = BACKWARD[_phase_to_undo(session.state)]
+            try:
+                steps.execute(session, undo(session, session.state))
+            finally:
+                lowest = min(lowest, session.state.height)
 
     _withdrawing_proof(session, move)
 
@@ -181,6 +185,8 @@ def verify(session: Session, repair: bool = False) -> verification.Report:
 
     def attempt() -> verification.Report:
         check(session, 3)
+        if repair:
+            finding.enforce(checks.for_workers(session.db, session.playbook, session.targets), 3)
         return verification.verify(session, repair)
 
     return _in_place(session, attempt)
@@ -194,6 +200,7 @@ def refill(session: Session, keep: bool = False) -> int:
 
     def attempt() -> int:
         check(session, 3)
+        finding.enforce(checks.for_workers(session.db, session.playbook, session.targets), 3)
         if keep:
             p3_backfill.fill(session, Kind.KEEP)
         return p3_backfill.fill(session).rows_rejected
@@ -268,7 +275,7 @@ def watched_gates(session: Session) -> list[Gate]:
         return []
     found = [gates.quiet(session)]
     if state.by_application:
-        found.append(Gate("both-columns", True, gates.new_writes(session).detail))
+        found.append(gates.both_columns(session))
     if state.phase >= 3:
         stands = verification.stands(session)
         detail = "a clean verify stands" if stands else "the next step verifies every row first"

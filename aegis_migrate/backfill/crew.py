@@ -17,6 +17,7 @@ from aegis_migrate.errors import AegisMigrateError
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 10
+_START_SECONDS, _SILENT_SECONDS = 60, 8  # after these, a worker counts as frozen
 _DEATHS_A_MINUTE = 5  # for each worker
 
 
@@ -26,6 +27,7 @@ class Crew:
         self._size = size
         self._processes: dict[UUID, subprocess.Popen[bytes]] = {}
         self._pipes = selectors.DefaultSelector()
+        self._due: dict[UUID, float] = {}
         self._deaths: list[float] = []
         self.departed: list[UUID] = []  # whose leases can be handed back
 
@@ -41,6 +43,7 @@ class Crew:
             )
             assert process.stdin and process.stdout
             self._processes[worker] = process
+            self._due[worker] = time.monotonic() + _START_SECONDS
             self._pipes.register(process.stdout, selectors.EVENT_READ, worker)
             with suppress(BrokenPipeError):
                 process.stdin.write(pickle.dumps((self._assignment, worker)))
@@ -49,11 +52,17 @@ class Crew:
         """Returns early when a worker finishes a chunk. Raises a worker's error."""
         for key, _ in self._pipes.select(seconds):
             said = os.read(key.fd, 1 << 20)
+            self._due[key.data] = time.monotonic() + _SILENT_SECONDS
             if not said:
                 self._bury(key.data)
             for message in map(json.loads, said.splitlines()):
                 if "cause" in message:
                     raise AegisMigrateError(message["cause"], message["remedy"])
+        for worker, process in self._processes.items():
+            if time.monotonic() > self._due[worker]:
+                log.warning("Worker %d is frozen.", process.pid)
+                self._due[worker] += _START_SECONDS
+                process.kill()
 
     def dismiss(self, at_once: bool) -> None:
         """Lets each worker finish its batch. One that is frozen is killed, which is safe too."""

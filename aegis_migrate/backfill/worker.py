@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import pickle
+import select
 import signal
 import socket
 import sys
@@ -189,8 +190,10 @@ def _tell_parent(message: dict[str, object]) -> None:
         os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
 
 
-def _stop_at_end_of_input(stop: threading.Event) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _stay_in_touch(stop: threading.Event) -> None:
+    """Shows the parent that we are not frozen, until it closes our input."""
+    while not select.select([sys.stdin], [], [], 1)[0]:
+        _tell_parent({"alive": True})
     stop.set()
 
 
@@ -202,7 +205,7 @@ def main() -> None:
         assignment, worker = pickle.load(sys.stdin.buffer)
     except EOFError:
         return
-    threading.Thread(target=_stop_at_end_of_input, args=(stop,), daemon=True).start()
+    threading.Thread(target=_stay_in_touch, args=(stop,), daemon=True).start()
     gc.freeze()
     gc.set_threshold(100_000)  # batches make many tuples and no cycles
     try:

@@ -96,7 +96,7 @@ class TableWriter:
             failed = len(results.failed_tids - {write[0] for write in results.writes})
         params = [self._run, chunk.round, chunk.id, self._worker]
         params += [results.last_tid if final else None, final and results.is_last, checked, failed]
-        params += [self._as_replica, self._statement(chunk.leaf)]
+        params += [self._as_replica, self.statement(chunk.leaf)]
         arrays = self._arrays(writes)
         while True:
             try:
@@ -146,7 +146,7 @@ class TableWriter:
             _Array("bytea", all_values),
         ]
 
-    def _statement(self, leaf: Relation) -> str:
+    def statement(self, leaf: Relation) -> str:
         job, several = self._job, len(self._targets) > 1
         fields, tests, assignments = ["pg_catalog.unnest($1) AS tid"], [], []
         for n, target in enumerate(self._targets):

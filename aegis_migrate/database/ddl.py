@@ -71,11 +71,10 @@ def run(
             if not is_contention(error):
                 raise
         blocker = next(iter(locks.holders(db, tables)), None)
-        if blocker and blocker.never_yields:
-            deadline = time.monotonic() + cutover.lock_wait
         waiting = f"a lock on {', '.join(map(str, tables)) or 'the migration'}"
         waiting += f", held by {blocker}" if blocker else ""
-        if time.monotonic() > deadline:
+        # An autovacuum that outlasts our wait is preventing wraparound, and ends by itself.
+        if time.monotonic() > deadline and not (blocker and blocker.is_autovacuum):
             raise GateError(
                 f"Gave up after {durations.show(cutover.lock_wait)} waiting for {waiting}.",
                 "This step changed nothing. Let that transaction end, or end it with "

@@ -36,6 +36,10 @@ class Blocker:
     seconds: float | None
     never_yields: bool = False
 
+    @property
+    def is_autovacuum(self) -> bool:
+        return self.pid is not None and self.role is None
+
     def __str__(self) -> str:
         if self.pid is None:
             return "a prepared transaction (see pg_prepared_xacts)"

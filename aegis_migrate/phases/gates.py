@@ -1,6 +1,7 @@
 """The conditions that a step waits for. All but `converted` are cheap enough to watch."""
 
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ from aegis_migrate.backfill import runs
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database import statements
+from aegis_migrate.database.quoting import ident
 from aegis_migrate.database.statements import mentions
+from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook import durations
@@ -97,6 +100,14 @@ def new_writes(session: Session) -> Gate:
     )
 
 
+def both_columns(session: Session) -> Gate:
+    """In application mode: whether its latest write was of both columns."""
+    both, alone = _latest_write(session, "new"), _latest_write(session, "legacy")
+    is_open = both is not None and (alone is None or both[0] < alone[0])
+    remedy = "Deploy the version that writes both."
+    return Gate("both-columns", is_open, new_writes(session).detail, remedy)
+
+
 def converted(session: Session) -> Gate:
     """Reads the whole table."""
     counts, _ = runs.sweep(session.db, Job(Kind.FILL, session.state.name, session.targets))
@@ -116,20 +127,20 @@ def converted(session: Session) -> Gate:
 
 
 def _legacy_statements(session: Session) -> dict[str, int]:
-    # An application that reads for itself names the legacy column until it is told to stop.
-    seen = (
-        []
-        if session.state.by_application
-        else statements.application_statements(session.db).statements
-    )
+    if session.state.by_application:  # it names the legacy column until it is told to stop
+        return {}
     return {
         str(each): each.calls
-        for each in seen
-        if any(
-            mentions(each.text, t.table.name) and mentions(each.text, t.column)
-            for t in session.targets
-        )
+        for each in statements.application_statements(session.db).statements
+        if any(_uses_legacy(each.text, target) for target in session.targets)
     }
+
+
+def _uses_legacy(text: str, target: Target) -> bool:
+    """`p.pii_plain AS pii` is no use of pii, and nor is an ORM's outer query on that alias."""
+    name = rf"(?:{re.escape(ident(target.column))}|{re.escape(target.column)}(?![\w$]))"
+    text = re.sub(rf'(?i)(?:\bAS\s+|"subquery"\.){name}', "", text)
+    return mentions(text, target.table.name) and mentions(text, target.column)
 
 
 def _risen(session: Session, calls: dict[str, int]) -> list[str]:

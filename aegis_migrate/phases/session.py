@@ -13,10 +13,10 @@ from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, connection, history
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.catalog import ColumnFacts
-from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import Target
-from aegis_migrate.errors import Stale
+from aegis_migrate.errors import AegisMigrateError, Stale
 from aegis_migrate.keys import root
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Column, Playbook
@@ -93,6 +93,10 @@ class Session:
     def record(self, event: str, sql: str | None = None, **details: object) -> None:
         history.record(self.db, self.playbook, event, sql, **details)
 
+    def history_sql(self, event: str, details: Mapping[str, object], sql: str) -> list[str]:
+        """The entry that commits with a change. A benchmark's session gives none."""
+        return [history.entry_sql(self.playbook, event, details, sql)]
+
     def note(self, key: str, value: object) -> None:
         state_store.note(self.db, self.state, key, value)
         self.state.notes[key] = value
@@ -107,11 +111,19 @@ class Session:
                 return action()
             except Stale:
                 pass
-            except (psycopg.Error, Unreachable) as error:
-                if not connection.is_lost(error):
-                    raise
+            except (psycopg.Error, AegisMigrateError) as error:
                 if fresh and isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                     raise  # not a failover: it never was a primary
-                log.warning("Lost the connection. Reconnecting.")
-                self.db.reconnect()
+                if connection.is_lost(error):
+                    log.warning("Lost the connection. Reconnecting.")
+                    self.db.reconnect()
+                elif not self._has_moved():
+                    raise
             fresh = False
+
+    def _has_moved(self) -> bool:
+        """If so, a refusal may have come from meeting another operator's step half-way."""
+        try:
+            return state_store.load(self.db, self.state.name).revision != self.state.revision
+        except (psycopg.Error, AegisMigrateError):
+            return False

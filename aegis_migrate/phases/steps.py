@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from aegis_migrate.database import ddl, history, locks
+from aegis_migrate.database import ddl, locks
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.database.state import State
@@ -93,7 +93,7 @@ def _commit(session: Session, change: Change) -> None:
     statements = [
         *change.statements,
         state_store.save_sql(before, after, change.notes),
-        history.entry_sql(session.playbook, change.event, details, script),
+        *session.history_sql(change.event, details, script),
     ]
     ddl.run(db, session.playbook, change.tables, statements, claim_the_state, under_weak_lock)
     session.state = state_store.load(db, name)

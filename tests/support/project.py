@@ -123,6 +123,9 @@ class Running(subprocess.Popen):
         out, err = self.communicate(timeout=timeout)
         return _checked(Result(self.returncode, out, err), expect)
 
+    def freeze(self):
+        self.send_signal(signal.SIGSTOP)
+
     def kill_group(self):
         os.killpg(self.pid, signal.SIGKILL)
         self.wait()
@@ -154,3 +157,23 @@ def create_player(db, rows=50, options="s2k-count=1024", table="player"):
         " FROM generate_series(1, %s::int) n",
         (PASSPHRASE, options, rows),
     )
+
+
+def legacy_plaintext(db, id):
+    return db.one("SELECT pgp_sym_decrypt(pii, %s) FROM player WHERE id = %s", (PASSPHRASE, id))
+
+
+def new_plaintext(db, id):
+    return db.one("SELECT aegis_decrypt(pii_aegis, 'pii') FROM player WHERE id = %s", (id,))
+
+
+def write_legacy(conn, id, plaintext):
+    query = "UPDATE player SET pii = pgp_sym_encrypt(%s, %s, 's2k-count=1024') WHERE id = %s"
+    conn.execute(query, (plaintext, PASSPHRASE, id))
+
+
+def write_past_trigger(db, assignments, params=None):
+    """Write as a worker does, so that no trigger sees it and no stamp changes."""
+    with db.conn.transaction():
+        db.conn.execute("SET LOCAL aegis_migrate.worker = 'on'")
+        db.conn.execute(f"UPDATE player SET {assignments}", params)
