@@ -1,17 +1,21 @@
 """Pause, the rate limit and replica lag: kept in the database, so they reach every host."""
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from uuid import UUID
 
 import psycopg
+from psycopg.conninfo import make_conninfo
 
 from aegis_migrate.backfill.queue import NO_FLUSH
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.playbook import durations
 
 log = logging.getLogger(__name__)
+
+_RETRY_REPLICA_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -84,31 +88,87 @@ def adopt_playbook(db: Database, migration: str, in_playbook: float | None) -> N
     )
 
 
-def replica_lags(db: Database) -> dict[str, float]:
-    """Seconds behind, by replica. Empty for a role without pg_read_all_stats."""
-    found = db.rows(
-        """SELECT concat_ws(' at ', nullif(application_name, ''), host(client_addr)),
-               max(CASE WHEN replay_lsn < sent_lsn OR state = 'catchup'
-                   THEN coalesce(extract(epoch FROM replay_lag), 0) ELSE 0 END)::float8
-        FROM pg_stat_replication WHERE replay_lsn IS NOT NULL GROUP BY 1"""
-    )
-    return dict(found)
+class Replicas:
+    """Measures replay lag: as the primary reports it, and by asking the playbook's `replicas`."""
+
+    def __init__(self, dsns: Sequence[str]) -> None:
+        self._listed = [Database(_impatient(dsn)) for dsn in dsns]
+        self._down_until = [0.0] * len(dsns)
+
+    def lags(self, db: Database) -> dict[str, float] | None:
+        """Seconds behind, by replica. None if there are some, and this role can't see how far."""
+        streams = db.rows(
+            """SELECT concat_ws(' at ', nullif(application_name, ''), host(client_addr)),
+                max(CASE WHEN replay_lsn < sent_lsn OR state = 'catchup'
+                    THEN coalesce(extract(epoch FROM replay_lag), 0) ELSE 0 END)::float8,
+                bool_or(state IS NULL)
+            FROM pg_stat_replication WHERE replay_lsn IS NOT NULL OR state IS NULL GROUP BY 1"""
+        )
+        lags = {name: lag for name, lag, is_hidden in streams if not is_hidden}
+        if self._listed:
+            lags |= self._ask_listed(db)
+        return None if streams and not lags else lags
+
+    def close(self) -> None:
+        for replica in self._listed:
+            replica.close()
+
+    def _ask_listed(self, db: Database) -> dict[str, float]:
+        # Against the primary's position, so that a replica that receives nothing counts too.
+        position = db.value(
+            """SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+            ELSE pg_current_wal_flush_lsn() END::text"""
+        )
+        lags = {}
+        for index, replica in enumerate(self._listed):
+            if time.monotonic() < self._down_until[index]:
+                continue
+            try:
+                lags[f"replica {index + 1}"] = replica.value(
+                    """SELECT CASE WHEN pg_is_in_recovery() AND pg_last_wal_replay_lsn() < $1
+                    THEN greatest(0, extract(epoch FROM now()
+                        - coalesce(pg_last_xact_replay_timestamp(), pg_postmaster_start_time())))
+                    ELSE 0 END::float8""",
+                    position,
+                )
+            except (Unreachable, psycopg.OperationalError):
+                replica.close()  # a replica that is down serves no stale reads
+                self._down_until[index] = time.monotonic() + _RETRY_REPLICA_SECONDS
+        return lags
+
+
+def _impatient(dsn: str) -> str:
+    """A replica that does not answer must not keep us from watching the others."""
+    try:
+        return make_conninfo(dsn, connect_timeout=2, tcp_user_timeout=2000)
+    except psycopg.Error:
+        return dsn  # connecting explains what is wrong, without quoting a password
 
 
 class LagWatch:
     """Holds a run's workers while a replica is too far behind."""
 
     def __init__(self, replicas: Sequence[str], limit: float) -> None:
-        self._replicas = [Database(dsn) for dsn in replicas]
+        self._replicas = Replicas(replicas)
         self._limit = limit
+        self._has_warned = False
 
     def check(self, db: Database, run: UUID) -> None:
         if not self._limit:
             return
-        lags = replica_lags(db) or self._ask_replicas()
-        name = max(lags, key=lags.__getitem__, default=None)
-        if name is not None and lags[name] > self._limit:
+        lags = self._replicas.lags(db)
+        if lags is None and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "This role can't see the replicas' lag, so the workers will not wait for them. "
+                "Grant it pg_read_all_stats, or list `replicas` in the playbook."
+            )
+        if not lags:
+            return
+        name = max(lags, key=lags.__getitem__)
+        if lags[name] > self._limit:
             behind, limit = durations.show(lags[name]), durations.show(self._limit)
+            # It lapses by itself, so a host that dies leaves no hold behind.
             db.execute(
                 "UPDATE aegis_migrate.runs SET hold = $2, hold_until = now() + interval '2 seconds'"
                 f" WHERE id = $1 AND {NO_FLUSH}",
@@ -117,18 +177,4 @@ class LagWatch:
             )
 
     def close(self) -> None:
-        for replica in self._replicas:
-            replica.close()
-
-    def _ask_replicas(self) -> dict[str, float]:
-        lags = {}
-        for number, replica in enumerate(self._replicas, start=1):
-            try:
-                lags[f"replica {number}"] = replica.value(
-                    """SELECT CASE WHEN pg_last_wal_replay_lsn() < pg_last_wal_receive_lsn()
-                    THEN coalesce(extract(epoch FROM now() - pg_last_xact_replay_timestamp()), 0)
-                    ELSE 0 END::float8"""
-                )
-            except (Unreachable, psycopg.OperationalError):
-                replica.close()  # a replica that is down serves no stale reads
-        return lags
+        self._replicas.close()

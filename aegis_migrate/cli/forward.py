@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from aegis_migrate import migration
-from aegis_migrate.backfill import throttle
-from aegis_migrate.cli import output, progress, verify
+from aegis_migrate.cli import output, progress, steer, verify
+from aegis_migrate.cli.observer import LOOPBACK, MetricsHost, MetricsPort, Observer, serving_metrics
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
     DryRun,
@@ -77,18 +77,21 @@ def backfill(
     workers: Workers = None,
     max_rows_per_second: Annotated[
         float | None,
-        typer.Option(min=0, max=1e9, metavar="N", help="A rate limit over all hosts; 0 lifts it."),
+        typer.Option(metavar="N", help="A rate limit over all hosts; 0 lifts it."),
     ] = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
     dry_run: DryRun = False,
     log_json: LogJson = False,
 ) -> None:
     """Phase 3: convert the existing rows. Run it again to resume, or on more hosts to go faster."""
-    with open_session(playbook, dsn, workers) as session:
+    with (
+        open_session(playbook, dsn, workers) as session,
+        Observer(session.playbook, dsn) as observer,
+        serving_metrics(observer, metrics_host, metrics_port),
+    ):
         if max_rows_per_second is not None and session.state.phase >= 2 and not dry_run:
-            in_playbook = session.playbook.backfill.max_rows_per_second
-            throttle.set_rate_limit(
-                session.db, session.state.name, max_rows_per_second or None, in_playbook
-            )
+            steer.set_rate_limit(session, max_rows_per_second)
         if dry_run or session.state.phase < 3 or session.state.new_is_master:
             complete(session, 3, dry_run, "The back-fill is finished.")
             return

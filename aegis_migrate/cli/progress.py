@@ -15,20 +15,13 @@ from aegis_migrate.cli import output
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.monitor import progress
+from aegis_migrate.monitor.dashboard import job_name
 from aegis_migrate.monitor.progress import Progress
 from aegis_migrate.phases.session import Session
-from aegis_migrate.playbook import durations
 
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 5
-
-
-def figures(seen: Progress) -> str:
-    eta = "?" if seen.eta_seconds is None else durations.show(round(seen.eta_seconds))
-    text = f"{seen.rows_done:,} of {seen.rows_total:,} rows, "
-    text += f"{seen.rows_per_second:,.0f} rows/s, ETA {eta}"
-    return text + (f", {seen.rows_rejected:,} rejected" if seen.rows_rejected else "")
 
 
 @contextmanager
@@ -48,7 +41,7 @@ def showing(session: Session) -> Iterator[None]:
 
 def _watch(dsn: str, name: str, stop: threading.Event) -> None:
     on_terminal = output.is_interactive()
-    live = Live(console=output.stderr, transient=True, auto_refresh=False)
+    live = Live(console=output.stderr, transient=True, auto_refresh=False, redirect_stdout=False)
     next_line = time.monotonic() + 1
     with Database(dsn) as db:
         while not stop.wait(0.25 if on_terminal else max(1.0, next_line - time.monotonic())):
@@ -57,19 +50,24 @@ def _watch(dsn: str, name: str, stop: threading.Event) -> None:
             except (psycopg.Error, AegisMigrateError):
                 db.close()  # the command itself reports a lost connection
                 continue
-            if seen.job is None or seen.finished:
+            if not seen.workers:
                 live.stop()
             elif on_terminal:
                 live.start()
                 live.update(_bar(seen), refresh=True)
             else:
                 next_line = time.monotonic() + _LINE_SECONDS
-                log.info("%s: %s", seen.job, figures(seen), extra={"fields": seen.summary()})
+                fields = {**seen.summary(), "hold": seen.hold}
+                log.info("%s: %s", job_name(seen), _figures(seen), extra={"fields": fields})
     live.stop()
 
 
 def _bar(seen: Progress) -> Table:
     row = Table.grid(padding=(0, 1))
-    done = ProgressBar(total=max(1, seen.rows_total), completed=seen.rows_done, width=18)
-    row.add_row(seen.job, done, figures(seen))
+    done = ProgressBar(total=max(1, seen.rows_total), completed=seen.rows_done, width=12)
+    row.add_row(job_name(seen), done, _figures(seen))
     return row
+
+
+def _figures(seen: Progress) -> str:
+    return f"{seen} ({seen.hold})" if seen.hold else str(seen)

@@ -8,6 +8,8 @@ from aegis_migrate import migration
 from aegis_migrate.backfill import throttle as controls
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath, open_session
+from aegis_migrate.errors import UsageError
+from aegis_migrate.phases.session import Session
 
 
 def pause(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
@@ -30,7 +32,7 @@ def resume(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
 
 def throttle(
     rows_per_second: Annotated[
-        float, typer.Argument(min=0, max=1e9, help="Over all workers together; 0 lifts the limit.")
+        float, typer.Argument(help="Over all workers together; 0 lifts the limit.")
     ],
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
     dsn: Dsn = "",
@@ -38,12 +40,19 @@ def throttle(
     """Set the rate limit. It stands until it is set again, here or by an edit of the playbook."""
     with open_session(playbook, dsn) as session:
         migration.require_phase(session, 1, "throttle")
-        in_playbook = session.playbook.backfill.max_rows_per_second
-        controls.set_rate_limit(
-            session.db, session.state.name, rows_per_second or None, in_playbook
-        )
-        session.record("throttle", rows_per_second=rows_per_second)
-        limit = f"{rows_per_second:,g} rows a second" if rows_per_second else "lifted"
+        set_rate_limit(session, rows_per_second)
+        limit = f"{rows_per_second:,.10g} rows a second" if rows_per_second else "lifted"
         output.say(
             f"Rate limit: {limit}.\nNext: {output.command(session.playbook, 'status --watch')}"
         )
+
+
+def set_rate_limit(session: Session, rows_per_second: float) -> None:
+    if rows_per_second != 0 and not 0.01 <= rows_per_second <= 1e9:
+        raise UsageError(
+            f"{rows_per_second:g} rows a second is no rate limit.",
+            "Give a number from 0.01 to 1000000000, or 0 for none. `pause` stops the workers.",
+        )
+    in_playbook = session.playbook.backfill.max_rows_per_second
+    controls.set_rate_limit(session.db, session.state.name, rows_per_second or None, in_playbook)
+    session.record("throttle", rows_per_second=rows_per_second)

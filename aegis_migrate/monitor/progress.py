@@ -1,5 +1,6 @@
 """One look at a migration's progress. It reads only our small tables, never the user's."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
@@ -7,20 +8,55 @@ from uuid import UUID
 
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
+from aegis_migrate.playbook import durations
 
 RATE_WINDOW_SECONDS = 30
+# A longer standstill was a pause or a restart, and says nothing about the rate to come.
+_BREAK_SECONDS = 5
 _ALIVE = "interval '5 seconds'"
 
+Samples = list[tuple[float, int]]  # age in seconds and rows seen by then, oldest first
 
-@dataclass(frozen=True)
-class TableProgress:
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    rows_done: int = 0
+    rows_total: int = 0
+    rows_rejected: int = 0
+    rows_per_second: float = 0.0
+    trend: list[float] = field(default_factory=list)  # a rate for each second, oldest first
+    finished: bool = False
+
+    @property
+    def rows_left(self) -> int:
+        return self.rows_total - self.rows_done - self.rows_rejected
+
+    @property
+    def eta_seconds(self) -> float | None:
+        if self.finished or (self.rows_total and not self.rows_left):
+            return 0.0
+        return self.rows_left / self.rows_per_second if self.rows_per_second else None
+
+    def figures(self) -> dict[str, object]:
+        return {
+            "rows_done": self.rows_done,
+            "rows_total": self.rows_total,
+            "rows_rejected": self.rows_rejected,
+            "rows_per_second": round(self.rows_per_second, 1),
+            "eta_seconds": None if self.eta_seconds is None else round(self.eta_seconds, 1),
+        }
+
+    def __str__(self) -> str:
+        text = f"{self.rows_done:,} of {self.rows_total:,} rows"
+        if self.rows_per_second and self.eta_seconds:
+            eta = durations.show(max(1, self.eta_seconds))
+            text += f", {self.rows_per_second:,.0f} rows/s, ETA {eta}"
+        return text + (f", {self.rows_rejected:,} rejected" if self.rows_rejected else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableProgress(Counts):
     table: str
-    rows_done: int
-    rows_total: int
-    rows_rejected: int
-    rows_per_second: float
-    eta_seconds: float | None
-    trend: list[float]  # rows a second, about one figure a second, oldest first
 
 
 @dataclass(frozen=True)
@@ -31,12 +67,11 @@ class WorkerView:
     rows_done: int
 
 
-@dataclass(frozen=True)
-class Progress:
+@dataclass(frozen=True, kw_only=True)
+class Progress(Counts):
     """Of the job that is under way; with none, of the back-fill."""
 
     job: str | None = None
-    finished: bool = False
     tables: list[TableProgress] = field(default_factory=list)
     workers: list[WorkerView] = field(default_factory=list)
     last_progress_at: datetime | None = None
@@ -46,91 +81,92 @@ class Progress:
     waiting_for: str | None = None  # what keeps a command from its lock
 
     @property
-    def rows_done(self) -> int:
-        return sum(table.rows_done for table in self.tables)
-
-    @property
-    def rows_total(self) -> int:
-        return sum(table.rows_total for table in self.tables)
-
-    @property
-    def rows_rejected(self) -> int:
-        return sum(table.rows_rejected for table in self.tables)
-
-    @property
-    def rows_per_second(self) -> float:
-        return sum(table.rows_per_second for table in self.tables)
-
-    @property
-    def eta_seconds(self) -> float | None:
-        if self.finished:
-            return 0.0
-        left = self.rows_total - self.rows_done - self.rows_rejected
-        return left / self.rows_per_second if self.rows_per_second else None
+    def is_under_way(self) -> bool:
+        return self.job is not None and not self.finished
 
     def summary(self) -> dict[str, object]:
-        return {
-            "job": self.job,
-            "rows_done": self.rows_done,
-            "rows_total": self.rows_total,
-            "rows_rejected": self.rows_rejected,
-            "rows_per_second": round(self.rows_per_second, 1),
-            "eta_seconds": None if self.eta_seconds is None else round(self.eta_seconds, 1),
-        }
+        return {"job": self.job, **self.figures()}
 
 
-def load(db: Database, migration: str, job: str | None = None) -> Progress:
+def load(
+    db: Database, migration: str, job: str | None = None, *, other_than: str | None = None
+) -> Progress:
     if not state_store.exists(db):
         return Progress()
     # One snapshot, since a sweep moves counts from the chunks to the tallies.
     with db.transaction(isolation="REPEATABLE READ"):
         controls = db.rows(
             """SELECT paused, rate_limit, CASE WHEN waiting_at > now() - interval '12 seconds'
-                AND waiting_at > (SELECT coalesce(max(at), '-infinity') FROM aegis_migrate.history)
+                AND waiting_at > (SELECT coalesce(max(at), '-infinity') FROM aegis_migrate.history
+                    WHERE migration = $1)
                 THEN waiting_for END FROM aegis_migrate.controls WHERE migration = $1""",
             migration,
         )
         paused, rate_limit, waiting_for = controls[0] if controls else (False, None, None)
         runs = db.rows(
             """SELECT id, job, finished_at IS NOT NULL, progress_at,
-                CASE WHEN hold_until > now() THEN hold END
-            FROM aegis_migrate.runs WHERE migration = $1
+                CASE WHEN hold_until > now() AND finished_at IS NULL THEN hold END
+            FROM aegis_migrate.runs WHERE migration = $1 AND job IS DISTINCT FROM $3
               AND CASE WHEN $2::text IS NULL THEN finished_at IS NULL OR job = 'fill'
                   ELSE job = $2 END
             ORDER BY finished_at IS NOT NULL, progress_at DESC LIMIT 1""",
             migration,
             job,
+            other_than,
         )
-        if not runs:
-            return Progress(paused=paused, rate_limit=rate_limit, waiting_for=waiting_for)
-        run, job, finished, progress_at, hold = runs[0]
-        workers = db.rows(
-            "SELECT host, pid, doing, rows_done FROM aegis_migrate.workers"
-            f" WHERE run = $1 AND seen_at > now() - {_ALIVE} AND NOT $2 ORDER BY host, pid",
-            run,
-            finished,
-        )
-        return Progress(
-            job=job,
-            finished=finished,
-            tables=_tables(db, run, finished, is_moving=bool(workers)),
-            workers=[WorkerView(*row) for row in workers],
-            last_progress_at=progress_at,
-            paused=paused,
-            rate_limit=rate_limit,
-            hold="paused" if paused else hold,
-            waiting_for=waiting_for,
-        )
+        run, job, finished, progress_at, hold = runs[0] if runs else (None, None, False, None, None)
+        workers = _workers(db, run) if run and not finished else []
+        samples = _samples(db, run) if run and not finished else {}
+        is_moving = bool(workers) and not paused
+        tables = _tables(db, run, samples, finished, is_moving) if run else []
+    # Tables take turns, so their rates do not add up to the whole job's.
+    overall: dict[float, int] = defaultdict(int)
+    for of_table in samples.values():
+        for age, rows in of_table:
+            overall[age] += rows
+    history = sorted(overall.items(), reverse=True)
+    done, rejected = sum(t.rows_done for t in tables), sum(t.rows_rejected for t in tables)
+    return Progress(
+        job=job,
+        finished=finished,
+        rows_done=done,
+        rows_total=sum(table.rows_total for table in tables),
+        rows_rejected=rejected,
+        rows_per_second=rate(history, done + rejected) if is_moving else 0.0,
+        trend=_trend(history),
+        tables=tables,
+        workers=workers,
+        last_progress_at=progress_at,
+        paused=paused,
+        rate_limit=rate_limit,
+        hold="paused" if paused else hold,
+        waiting_for=waiting_for,
+    )
 
 
-def _tables(db: Database, run: UUID, finished: bool, is_moving: bool) -> list[TableProgress]:
-    samples: dict[str, list[tuple[float, int]]] = {}
+def _workers(db: Database, run: UUID) -> list[WorkerView]:
+    found = db.rows(
+        "SELECT host, pid, doing, rows_done FROM aegis_migrate.workers"
+        f" WHERE run = $1 AND seen_at > now() - {_ALIVE} ORDER BY host, pid",
+        run,
+    )
+    return [WorkerView(*row) for row in found]
+
+
+def _samples(db: Database, run: UUID) -> dict[str, Samples]:
+    samples: dict[str, Samples] = {}
     for name, age, rows in db.rows(
         "SELECT table_name, extract(epoch FROM now() - at)::float8, rows_seen"
         " FROM aegis_migrate.samples WHERE run = $1 ORDER BY at",
         run,
     ):
         samples.setdefault(name, []).append((age, rows))
+    return samples
+
+
+def _tables(
+    db: Database, run: UUID, samples: dict[str, Samples], finished: bool, is_moving: bool
+) -> list[TableProgress]:
     tables = []
     for name, done, total, rejected in db.rows(
         """SELECT table_name, (t.rows_done + coalesce(c.done, 0))::bigint, t.rows_total,
@@ -141,21 +177,32 @@ def _tables(db: Database, run: UUID, finished: bool, is_moving: bool) -> list[Ta
         WHERE t.run = $1 ORDER BY 1""",
         run,
     ):
-        total = max(total, done + rejected)  # until the first sweep it is an estimate
-        history = samples.get(name, [])
-        rate = _rate(history, done + rejected) if is_moving else 0.0
-        left = total - done - rejected
-        eta = 0.0 if finished or not left else left / rate if rate else None
-        trend = [max(0.0, (b[1] - a[1]) / (a[0] - b[0])) for a, b in pairwise(history)]
-        tables.append(TableProgress(name, done, total, rejected, rate, eta, trend))
+        seen, history = done + rejected, samples.get(name, [])
+        tables.append(
+            TableProgress(
+                table=name,
+                finished=finished,
+                rows_done=done,
+                rows_total=max(total, seen),  # until the first sweep it is an estimate
+                rows_rejected=rejected,
+                rows_per_second=rate(history, seen) if is_moving and seen != total else 0.0,
+                trend=_trend(history),
+            )
+        )
     return tables
 
 
-def _rate(history: list[tuple[float, int]], rows_now: int) -> float:
-    recent = [sample for sample in history if sample[0] <= RATE_WINDOW_SECONDS]
-    # Start from when this table last began to move, not from a wait that is over.
-    while len(recent) > 2 and recent[0][1] == recent[1][1]:
-        recent.pop(0)
-    if not recent or recent[0][0] < 0.2:
-        return 0.0
-    return max(0.0, (rows_now - recent[0][1]) / recent[0][0])
+def _trend(history: Samples) -> list[float]:
+    return [max(0.0, (b[1] - a[1]) / (a[0] - b[0])) for a, b in pairwise(history) if a[0] > b[0]]
+
+
+def rate(history: Samples, rows_now: int) -> float:
+    """Rows a second over the last half minute, or since the work last began to move."""
+    recent = [*(each for each in history if each[0] <= RATE_WINDOW_SECONDS), (0.0, rows_now)]
+    start = moved = recent[0]
+    for before, sample in pairwise(recent):
+        if sample[1] != before[1] and before[0] - sample[0] <= _BREAK_SECONDS:
+            moved = sample
+        elif sample[1] == start[1] or moved[0] - sample[0] > _BREAK_SECONDS:
+            start = sample
+    return max(0.0, (rows_now - start[1]) / start[0]) if start[0] >= 0.2 else 0.0

@@ -1,0 +1,88 @@
+"""Getting the dropped columns' bytes out of the tables."""
+
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal as size
+
+from aegis_migrate import migration
+from aegis_migrate.cli import output
+from aegis_migrate.cli.options import (
+    DEFAULT_PLAYBOOK,
+    DryRun,
+    Dsn,
+    LogJson,
+    PlaybookPath,
+    Yes,
+    open_session,
+)
+from aegis_migrate.errors import GateError
+from aegis_migrate.phases import reclaim as rewrites
+from aegis_migrate.phases.reclaim import Rewrite
+from aegis_migrate.playbook import durations
+
+# The sample's copy writes no WAL and waits for no disk. The real one does both.
+_SLOWER = 4
+
+
+def reclaim(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    vacuum_full: Annotated[
+        bool,
+        typer.Option(
+            "--vacuum-full",
+            help="Where pg_repack can't be used, use VACUUM FULL, which blocks reads and writes.",
+        ),
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    log_json: LogJson = False,
+) -> None:
+    """After the drop, rewrite the tables: free the space, and remove the old ciphertext."""
+    with open_session(playbook, dsn) as session:
+        migration.require_phase(session, 5, "reclaim")
+        planned = rewrites.plan(session)
+        for each in planned:
+            if dry_run:
+                output.say(f"-- {_describe(each)}")
+                output.say(f"{each.statement};" if each.offline_because else f"-- {each.statement}")
+            else:
+                output.say(_describe(each))
+        if dry_run:
+            if not planned:
+                output.say("-- Nothing to do.")
+            return
+        offline = [each for each in planned if each.offline_because]
+        if offline and not vacuum_full:
+            raise GateError(
+                f"{offline[0].relation} can't be rewritten online: {offline[0].offline_because}.",
+                "Nothing was changed. Mend that, or accept the lock with "
+                f"`{output.command(session.playbook, 'reclaim --vacuum-full')}`.",
+            )
+        if planned:
+            blocking = ", blocking all their queries meanwhile" if offline else ""
+            output.confirm(yes, f"Rewrite these tables, one at a time{blocking}?")
+        freed = rewrites.run(session, planned)
+        happened = f"Reclaimed {size(freed)}:" if planned else "Already done:"
+        output.say(f"{happened} the tables' files no longer hold the old ciphertext.")
+        output.say(
+            "Next: WAL archives and backups hold it until they expire. Once no rollback is wanted, "
+            f"run `{output.command(session.playbook, 'keys forget-legacy')}`."
+        )
+
+
+def _describe(rewrite: Rewrite) -> str:
+    time = "a time that this role could not measure (that takes a temporary table of its rows)"
+    if rewrite.seconds is not None:
+        least, most = (durations.show(rewrite.seconds * factor) for factor in (1, _SLOWER))
+        time = f"{least} to {most}, going by a sample"
+    how = (
+        "VACUUM FULL locks out reads and writes"
+        if rewrite.offline_because
+        else "pg_repack works online"
+    )
+    return (
+        f"{rewrite.relation} ({size(rewrite.bytes_now)}): {how} for {time}. "
+        f"It needs about {size(rewrite.bytes_after)} of free disk, and as much for WAL."
+    )

@@ -1,0 +1,183 @@
+"""After the drop: rewrites each table, since DROP COLUMN leaves the old ciphertext in its files."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from aegis_migrate.database import catalog, ddl
+from aegis_migrate.database.connection import Database, Unreachable, is_contention
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.database.state import State
+from aegis_migrate.database.target import ROW, by_table
+from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
+from aegis_migrate.phases import repack
+from aegis_migrate.phases.session import Session
+from aegis_migrate.playbook import durations
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Of one table, or one partition."""
+
+    relation: Relation
+    bytes_now: int
+    bytes_after: int  # which must be free meanwhile
+    seconds: float | None  # None if no sample could be copied
+    offline_because: str | None  # why pg_repack can't do it
+
+    @property
+    def statement(self) -> str:
+        if self.offline_because:
+            return f"VACUUM (FULL) {self.relation.sql}"
+        return repack.shown(self.relation)
+
+
+def is_done(state: State) -> bool:
+    noted = state.notes.get("reclaimed") or {}
+    return bool(noted.get("epoch") == state.epoch and noted.get("complete"))
+
+
+def _rewritten(state: State) -> list[str]:
+    """A rollback and a second drop leave new ciphertext behind."""
+    noted = state.notes.get("reclaimed") or {}
+    return list(noted["tables"]) if noted.get("epoch") == state.epoch else []
+
+
+def plan(session: Session) -> list[Rewrite]:
+    db, done = session.db, _rewritten(session.state)
+    missing = repack.missing(db)
+    planned = []
+    for table in by_table(session.targets):
+        for leaf in catalog.leaves(db, table):
+            had_the_column, is_ours, size = db.rows(
+                """SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attisdropped),
+                    pg_has_role(relowner, 'USAGE'), pg_total_relation_size(oid)
+                FROM pg_class c WHERE oid = $1::regclass""",
+                leaf.relation.sql,
+            )[0]
+            if str(leaf.relation) in done or not had_the_column:
+                continue
+            if not is_ours:
+                raise GateError(
+                    f"Only its owner can rewrite {leaf.relation}.", "Connect as that role."
+                )
+            obstacle = missing or repack.obstacle(db, leaf.relation)
+            planned.append(Rewrite(leaf.relation, size, *_measure(db, leaf, size), obstacle))
+    return planned
+
+
+def _measure(db: Database, leaf: catalog.Leaf, size: int) -> tuple[int, float | None]:
+    """Copies and indexes a sample, in temporary tables that are rolled back, and scales it up."""
+    table = leaf.relation.sql
+    share = min(1.0, max(_SAMPLE_BYTES / max(1, size), 8 / max(1, leaf.pages)))
+    try:
+        with db.transaction(undo=True, row_security="off"):
+            like = f"LIKE {table} INCLUDING STORAGE"
+            db.execute(f"CREATE TEMP TABLE aegis_sample ({like})")
+            db.execute(f"CREATE TEMP TABLE aegis_indexed ({like} INCLUDING INDEXES)")
+            seconds = _timed(
+                db,
+                f"INSERT INTO pg_temp.aegis_sample SELECT * FROM ONLY {table} AS {ROW}"
+                f" TABLESAMPLE SYSTEM ({100 * share})",
+            )
+            db.execute("INSERT INTO pg_temp.aegis_indexed TABLE pg_temp.aegis_sample")
+            seconds += _timed(db, "REINDEX TABLE pg_temp.aegis_indexed")
+            sampled = db.value("SELECT pg_total_relation_size('pg_temp.aegis_indexed')")
+    except psycopg.errors.InsufficientPrivilege:
+        return size, None
+    return min(size, round(sampled / share)), seconds / share
+
+
+def _timed(db: Database, statement: str) -> float:
+    began = time.monotonic()
+    db.execute(statement)
+    return time.monotonic() - began
+
+
+def run(session: Session, planned: list[Rewrite]) -> int:
+    """One table at a time, each remembered when done. Returns the bytes given back."""
+    db, epoch, freed = session.db, session.state.epoch, 0
+    done = _rewritten(session.state)
+    for rewrite in planned:
+        session.reload()
+        if session.state.epoch != epoch:
+            raise Superseded("Another command rolled the drop back.", "This one has stopped.")
+        relation, began = rewrite.relation, time.monotonic()
+        method = "VACUUM FULL" if rewrite.offline_because else "pg_repack"
+        log.info("Rewriting %s with %s.", relation, method)
+        file = _file(db, relation)
+        said = (_vacuum_full if rewrite.offline_because else repack.run)(session, relation)
+        # Both tools skip a table with a mere warning, so only a new file proves anything.
+        if _file(db, relation) == file:
+            raise AegisMigrateError(
+                f"{method} did not rewrite {relation}. {said}".strip(),
+                "The table is as it was. Run the command again when that is mended.",
+            )
+        size = db.value("SELECT pg_total_relation_size($1::regclass)", relation.sql)
+        freed += max(0, rewrite.bytes_now - size)
+        done.append(str(relation))
+        session.note("reclaimed", {"epoch": epoch, "tables": done})
+        session.record(
+            "reclaim",
+            rewrite.statement,
+            table=str(relation),
+            method=method,
+            bytes_before=rewrite.bytes_now,
+            bytes_after=size,
+            seconds=round(time.monotonic() - began, 1),
+        )
+    session.note("reclaimed", {"epoch": epoch, "tables": done, "complete": True})
+    return freed
+
+
+def _file(db: Database, relation: Relation) -> int:
+    return int(db.value("SELECT pg_relation_filenode($1::regclass)", relation.sql))
+
+
+def _vacuum_full(session: Session, relation: Relation) -> str:
+    cutover = session.playbook.cutover
+    deadline = time.monotonic() + cutover.lock_wait
+    with _with_lock_timeout(session.db.dsn, cutover.lock_timeout) as db:
+        while True:
+            # Makes autovacuum yield, and waits out a long transaction, naming it.
+            ddl.run(session.db, session.playbook, [relation], [], lambda: None, lambda: None)
+            try:
+                db.execute(f"VACUUM (FULL) {relation.sql}")
+                return ""
+            except psycopg.Error as error:
+                if not is_contention(error) or isinstance(error, psycopg.errors.QueryCanceled):
+                    raise
+            if time.monotonic() > deadline:
+                raise GateError(
+                    f"Gave up after {durations.show(cutover.lock_wait)} waiting for a lock on "
+                    f"{relation}.",
+                    "The table is as it was. Run the command again at a quieter time.",
+                )
+            time.sleep(max(0.25, cutover.lock_timeout))
+
+
+def _with_lock_timeout(dsn: str, seconds: float) -> Database:
+    """VACUUM can't run in a transaction, so SET LOCAL won't do: this is a start-up option."""
+    milliseconds = max(1, round(seconds * 1000))
+    given = conninfo_to_dict(dsn).get("options") or os.environ.get("PGOPTIONS", "")
+    db = Database(make_conninfo(dsn, options=f"{given} -c lock_timeout={milliseconds}"))
+    query = "SELECT setting::int FROM pg_settings WHERE name = 'lock_timeout'"
+    try:
+        if db.value(query) == milliseconds:
+            return db
+    except Unreachable:
+        pass
+    db.close()
+    raise GateError(
+        "This connection does not take a lock_timeout at start-up, so queries could queue behind "
+        "VACUUM FULL's wait.",
+        "Connect to PostgreSQL directly, not through a pooler.",
+    )

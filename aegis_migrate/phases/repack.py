@@ -1,0 +1,146 @@
+"""Runs pg_repack, which rewrites a table while it is in use."""
+
+import logging
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+
+import psycopg
+
+from aegis_migrate.database import catalog, ddl
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, literal
+from aegis_migrate.errors import AegisMigrateError, GateError
+from aegis_migrate.phases.session import Session
+
+log = logging.getLogger(__name__)
+
+# pg_repack tries for its lock without a break, for up to a second a time, so this stays short.
+_WAIT_SECONDS = 5
+# Its clean-up would wait for a lock without end, and a policy would hide rows from its copy.
+_SETTINGS = "-c lock_timeout=1500 -c row_security=off"
+_INHERITED = ("PATH", "HOME", "LD_LIBRARY_PATH", "KRB5CCNAME", "KRB5_CONFIG")
+# pg_repack holds this advisory lock on a table while it works.
+_IS_IDLE = "SELECT pg_try_advisory_xact_lock(16185446, (-2147483648 + $1::regclass::bigint)::int)"
+
+
+def missing(db: Database) -> str | None:
+    """Why pg_repack can't be used in this database, from this host."""
+    if catalog.extension_schema(db, "pg_repack") is None:
+        return "the extension pg_repack is not installed in this database"
+    if shutil.which("pg_repack") is None:
+        return "the program pg_repack is not on this host's PATH"
+    if not db.value("SELECT has_schema_privilege('repack', 'CREATE')"):
+        return "this role may not use pg_repack"
+    ours = subprocess.run(["pg_repack", "--version"], capture_output=True, text=True, check=False)
+    program, library = ours.stdout.strip(), db.value("SELECT repack.version()")
+    if program != library:
+        return f"this host has {program or 'a broken pg_repack'}, and the server {library}"
+    return None
+
+
+def obstacle(db: Database, relation: Relation) -> str | None:
+    has_key, is_filtered, is_logged = db.rows(
+        """SELECT EXISTS (SELECT FROM repack.primary_keys WHERE indrelid = c.oid),
+            row_security_active(oid), relpersistence = 'p'
+        FROM pg_class c WHERE oid = $1::regclass""",
+        relation.sql,
+    )[0]
+    if not has_key:
+        return "pg_repack needs a primary key, or a unique index on NOT NULL columns"
+    if is_filtered:
+        return "row security would hide rows from pg_repack"
+    return None if is_logged else "pg_repack does not take unlogged tables"
+
+
+def _command(relation: Relation) -> list[str]:
+    return [
+        "pg_repack",
+        "--no-kill-backend",
+        f"--wait-timeout={_WAIT_SECONDS}",
+        "--no-order",
+        "--no-superuser-check",
+        "--no-password",
+        f"--table={relation.sql}",
+    ]
+
+
+def shown(relation: Relation) -> str:
+    return shlex.join(_command(relation))
+
+
+def run(session: Session, relation: Relation) -> str:
+    """Returns pg_repack's complaints. Its exit code does not tell whether it did the work."""
+    _clear_the_way(session, relation)
+    try:
+        with subprocess.Popen(
+            _command(relation),
+            env=_environment(session.db),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process:
+            try:
+                said, _ = process.communicate()
+            except BaseException:
+                process.send_signal(signal.SIGINT)  # on this one it cleans up after itself
+                with suppress(subprocess.TimeoutExpired):
+                    process.communicate(timeout=10)
+                process.kill()
+                raise
+    finally:
+        _tidy_up(session, relation)
+    # Not its DETAIL lines, which can quote a row.
+    return " ".join(line for line in said.splitlines() if line.startswith(("ERROR", "WARNING")))
+
+
+def _clear_the_way(session: Session, relation: Relation) -> None:
+    """Waits out long transactions our own way, and removes what a killed pg_repack left."""
+    db = session.db
+
+    def refuse_a_second_one() -> None:
+        if not db.value(_IS_IDLE, relation.sql):
+            raise GateError(f"A pg_repack is at work on {relation}.", "Let it finish first.")
+
+    remove = f"SELECT repack.repack_drop({literal(relation.sql)}::regclass, 4)"
+    statements = [remove] if _has_leftovers(db, relation) else []
+    ddl.run(db, session.playbook, [relation], statements, refuse_a_second_one, lambda: None)
+
+
+def _has_leftovers(db: Database, relation: Relation) -> bool:
+    query = "SELECT to_regclass('repack.log_' || $1::regclass::oid) IS NOT NULL"
+    return bool(db.value(query, relation.sql))
+
+
+def _tidy_up(session: Session, relation: Relation) -> None:
+    """A failure here must not hide the first one."""
+    try:
+        if _has_leftovers(session.db, relation):
+            _clear_the_way(session, relation)
+    except (AegisMigrateError, psycopg.Error):
+        log.warning(
+            "pg_repack's trigger may still be on %s, logging every write. "
+            "Run `aegis-migrate reclaim` again: it removes that first.",
+            relation,
+        )
+
+
+def _environment(db: Database) -> dict[str, str]:
+    """Our own connection's parameters, as libpq's variables: argv would show the password."""
+    info = db.connection.info
+    variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    for option in db.connection.pgconn.info:
+        if option.envvar and option.val and option.val != option.compiled:
+            variables[option.envvar.decode()] = os.fsdecode(option.val)
+    variables.pop("PGSERVICE", None)  # it would outrank the variables
+    return variables | {
+        "PGHOST": info.host,
+        "PGPORT": str(info.port),
+        "PGCLIENTENCODING": "UTF8",
+        "PGOPTIONS": f"{info.options} {_SETTINGS}",
+    }

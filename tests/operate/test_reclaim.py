@@ -1,0 +1,194 @@
+"""`reclaim`, judged by the bytes in the server's files."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from aegis_migrate.sandbox import account, install
+from aegis_migrate.sandbox.server import Server
+from support import need, wait_until
+from support.ledger import PASSPHRASE
+from support.project import create_player
+from support.servers import TEMPLATE, VERSION
+
+DEBIAN = Path("/usr/lib/postgresql/15/bin")
+
+
+def dropped(project, table="player", **playbook):
+    """Takes 40 rows, one of them in TOAST, to phase 5. Returns a piece of each old ciphertext."""
+    db = project.db
+    if not db.one("SELECT to_regclass(%s)", (table,)):
+        create_player(db, 40, table=table)
+    large = f"UPDATE {table} SET pii = pgp_sym_encrypt(repeat('x', 50000), %s) WHERE id = 1"
+    db.conn.execute(large, (PASSPHRASE,))
+    pieces = db.one(f"SELECT array_agg(substr(pii, 30, 24)) FROM {table}")
+    project.write({"table": table}, **playbook).to(5)
+    return pieces
+
+
+def found_on_disk(db, pieces):
+    """In any file of the database: heap, TOAST or index."""
+    db.conn.execute("CHECKPOINT")
+    oid = db.one("SELECT oid::text FROM pg_database WHERE datname = current_database()")
+    files = b"".join(f.read_bytes() for f in (db.server.data_directory / "base" / oid).iterdir())
+    return sum(piece in files for piece in pieces)
+
+
+def reclaims(project):
+    return [e["details"] for e in project.run("history", "--json").json if e["event"] == "reclaim"]
+
+
+def test_vacuum_full_only_on_request_and_again_after_a_second_drop(project):
+    db = project.db
+    create_player(db, 40)
+    assert "needs phase 5" in project.run("reclaim", "--yes", expect=3).err
+    pieces = dropped(project)
+    assert project.status()["next_command"] == "aegis-migrate reclaim"
+
+    refused = project.run("reclaim", "--yes", expect=3)
+    assert re.search(r"locks out reads and writes for \d+m?s to .* kB of free disk", refused.out)
+    assert "pg_repack is not installed" in refused.err and "--vacuum-full" in refused.err
+    assert 'VACUUM (FULL) "public"."player";' in project.run("reclaim", "--dry-run").out
+    project.run("reclaim", "--vacuum-full", stdin="n\n", expect=1)
+    assert found_on_disk(db, pieces) == 40
+
+    project.run("reclaim", "--vacuum-full", "--yes")
+    assert found_on_disk(db, pieces) == 0
+    assert db.one("SELECT count(*) FROM player p WHERE p.pii_plain = 'secret ' || id") == 39
+    (entry,) = reclaims(project)
+    assert entry["bytes_after"] < entry["bytes_before"]
+    assert "Already done" in project.run("reclaim").out
+    assert project.status()["next_command"] is None
+
+    project.back_to(4)
+    pieces = dropped(project)
+    project.run("reclaim", "--vacuum-full", "--yes")
+    assert found_on_disk(db, pieces) == 0
+
+
+def test_partitions_go_one_at_a_time_and_queries_pass_while_it_waits(project):
+    db = project.db
+    create_player(db, 40, table="source")
+    db.conn.execute("""CREATE TABLE player (LIKE source) PARTITION BY RANGE (id);
+        CREATE TABLE a PARTITION OF player FOR VALUES FROM (0) TO (21);
+        CREATE TABLE b PARTITION OF player DEFAULT;
+        INSERT INTO player TABLE source; DROP TABLE source""")
+    pieces = dropped(project, lock_timeout="50ms")
+    reader = db.connect()
+    with reader.transaction():
+        reader.execute("TABLE b")
+        reclaim = project.start("reclaim", "--vacuum-full", "--yes")
+        blocked = wait_until(lambda: project.status()["blocked"], "the wait")
+        assert f"pid {reader.info.backend_pid}" in blocked
+        wait_until(lambda: db.one("SELECT count(*) FROM pg_locks WHERE NOT granted"), "a new try")
+        db.conn.execute("SET lock_timeout = '10s'; UPDATE b SET note = 'passed'")
+        reclaim.send_signal(signal.SIGINT)
+        reclaim.finish(1)
+    assert found_on_disk(db, pieces) == 20
+    project.run("reclaim", "--vacuum-full", "--yes")
+    assert found_on_disk(db, pieces) == 0
+    assert [entry["table"] for entry in reclaims(project)] == ["public.a", "public.b"]
+
+
+def test_only_the_owner_may(project):
+    dropped(project)
+    stranger = project.db.dsn_as(project.db.create_role())
+    result = project.run("reclaim", "--vacuum-full", "--yes", "--dsn", stranger, expect=3)
+    assert "Only its owner" in result.err
+
+
+@pytest.fixture(scope="module")
+def debian_server():
+    """Debian's own PostgreSQL, since its pg_repack is built for that. It has no pg_aegis."""
+    need(str(DEBIAN / "pg_repack"))
+    prefix = account.temporary_folder()
+    try:
+        (prefix / "bin").symlink_to(DEBIAN)
+        server = Server(VERSION, {"fsync": "off"})
+        server.extension, server._installation = False, install.Installation(prefix)
+        install._make_empty_cluster(server._installation)
+        with server:
+            server.install_root_keys([bytes(range(32))])
+            with psycopg.connect(server.dsn(), autocommit=True) as conn:
+                conn.execute(f"CREATE DATABASE {TEMPLATE}")
+            yield server
+    finally:
+        shutil.rmtree(prefix)
+
+
+@pytest.fixture
+def repacking(debian_server, make_db, make_project):
+    project = make_project(make_db(server=debian_server))
+    project.db.conn.execute("CREATE EXTENSION pgcrypto; CREATE EXTENSION pg_repack")
+    project.env["PATH"] = f"{DEBIAN}:/usr/bin:/bin"
+    return project
+
+
+def start_and_hold_its_copy(project, table):
+    """pg_repack waits for older transactions before it copies, with its trigger in place."""
+    older = project.db.connect(autocommit=False)
+    older.execute("SELECT pg_current_xact_id()")
+    reclaim = project.start("reclaim", "--yes")
+    waiting = """SELECT count(*) FROM pg_stat_activity
+        WHERE application_name = 'pg_repack' AND query LIKE '%virtualtransaction = ANY%'"""
+    wait_until(lambda: project.db.one(waiting), "pg_repack to begin")
+    project.db.conn.execute(f"UPDATE {table} SET note = 'meanwhile'")
+    return reclaim, older
+
+
+def leftovers(db):
+    return db.one("SELECT count(*) FROM pg_trigger WHERE tgname = 'repack_trigger'")
+
+
+def test_pg_repack_removes_the_bytes_online_also_after_it_was_killed(repacking):
+    db, table = repacking.db, '"Card Holder"'
+    pieces = dropped(repacking, table, dual_write="application")
+    assert "pg_repack works online" in repacking.run("reclaim", "--dry-run").out
+    killed, older = start_and_hold_its_copy(repacking, table)
+    (child,) = Path(f"/proc/{killed.pid}/task/{killed.pid}/children").read_text().split()
+    arguments = Path(f"/proc/{child}/cmdline").read_text()
+    assert "--no-kill-backend" in arguments and db.server.password not in arguments
+    assert "A pg_repack is at work" in repacking.run("reclaim", "--yes", expect=3).err
+    killed.kill_group()
+    older.rollback()
+    wait_until(lambda: not db.one("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"))
+    assert (leftovers(db), found_on_disk(db, pieces)) == (1, 40)
+
+    reclaim, older = start_and_hold_its_copy(repacking, table)
+    db.conn.execute(f"UPDATE {table} SET note = 'again'")
+    older.rollback()
+    reclaim.finish()
+    assert (leftovers(db), found_on_disk(db, pieces)) == (0, 0)
+    assert db.one(f"SELECT count(pii_aegis) FROM {table} WHERE note = 'again'") == 40
+    assert reclaims(repacking)[0]["method"] == "pg_repack"
+
+
+def test_ctrl_c_takes_pg_repacks_trigger_off(repacking):
+    dropped(repacking, dual_write="application")
+    reclaim, _ = start_and_hold_its_copy(repacking, "player")
+    reclaim.send_signal(signal.SIGINT)
+    assert "Stopped" in reclaim.finish(1).err
+    assert leftovers(repacking.db) == 0
+
+    repacking.db.conn.execute("ALTER TABLE player DROP CONSTRAINT player_pkey")
+    assert "needs a primary key" in repacking.run("reclaim", "--yes", expect=3).err
+
+
+@pytest.mark.soak
+def test_pg_repack_gives_way_to_a_long_transaction_and_does_not_end_it(repacking):
+    db = repacking.db
+    dropped(repacking, dual_write="application")
+    reclaim, older = start_and_hold_its_copy(repacking, "player")
+    reader = db.connect()
+    with reader.transaction():
+        reader.execute("TABLE player")
+        older.rollback()
+        wait_until(lambda: repacking.status()["blocked"], "pg_repack to give up")
+        db.conn.execute("SET lock_timeout = '5s'; UPDATE player SET note = 'passed'")
+        assert reader.execute("SELECT count(*) FROM player").fetchone() == (40,)
+    assert "did not rewrite" in reclaim.finish(1).err
+    assert (leftovers(db), reclaims(repacking)) == (0, [])
