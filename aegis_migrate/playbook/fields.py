@@ -1,7 +1,6 @@
 """Typed access to a TOML table, with errors that give the line and never echo a value."""
 
 import difflib
-import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,6 +9,21 @@ from typing import Any
 
 from aegis_migrate.errors import UsageError
 from aegis_migrate.playbook import durations
+
+# Each table's fields, by the prefix that errors give them.
+KNOWN = {
+    "": ("version", "name", "accept", "keys", "columns", "backfill", "cutover"),
+    "keys.": ("root",),
+    "columns.": ("table", "column", "key", "roles", "cipher", "new_column", "reader", "legacy"),
+    "columns.legacy.": ("secret", "password", "form", "storage", "options", "iv", "unencrypted"),
+    "backfill.": ("workers", "batch_rows", "max_rows_per_second", "max_replica_lag"),
+    "cutover.": ("soak", "quiet", "lock_timeout", "lock_wait", "replicas", "dual_write"),
+}
+_PLACES = {
+    "": "at the top, above the first [section]",
+    "columns.": "under [[columns]]",
+    "columns.legacy.": "under [[columns]], as `legacy.{}`",
+}
 
 
 @dataclass(frozen=True)
@@ -26,15 +40,24 @@ class Fields:
     def error(self, name: str, cause: str, remedy: str = "") -> UsageError:
         return UsageError(f"{self.path}, line {self._line(name) + 1}: {cause}", remedy)
 
-    def wrong(self, name: str, expected: str) -> UsageError:
-        return self.error(name, f"`{self.prefix}{name}` must be {expected}.")
+    def wrong(self, name: str, expected: str, remedy: str = "") -> UsageError:
+        return self.error(name, f"`{self.prefix}{name}` must be {expected}.", remedy)
 
     def allow(self, *known: str) -> None:
+        """Refuses any other field. By default, the known ones are this table's in `KNOWN`."""
+        known = known or KNOWN[self.prefix]
         for name in self.values:
-            if name not in known:
-                near = difflib.get_close_matches(name.lower(), known, n=1)
-                hint = f"Did you mean `{near[0]}`?" if near else f"Known here: {', '.join(known)}."
-                raise self.error(name, f"unknown field `{self.prefix}{name}`.", hint)
+            if name in known:
+                continue
+            homes = [prefix for prefix, names in KNOWN.items() if name in names]
+            if homes:
+                place = _PLACES.get(homes[0], f"under [{homes[0][:-1]}]").format(name)
+                raise self.error(name, f"`{name}` is in the wrong place.", f"It belongs {place}.")
+            if near := nearest(name, known):
+                raise self.error(name, f"unknown field `{self.prefix}{name}`.", near)
+            # A pasted secret that ends in = reads as a field's name.
+            label = f" `{self.prefix}{name}`" if re.fullmatch(r"[a-z_-]{1,20}", name) else ""
+            raise self.error(name, f"unknown field{label}.", f"Known here: {', '.join(known)}.")
 
     def require(self, name: str, example: str) -> None:
         if name not in self.values:
@@ -67,7 +90,7 @@ class Fields:
     def choice(self, name: str, choices: Collection[str], default: str) -> str:
         value = self.text(name, default).strip().lower()
         if name in self and value not in choices:
-            raise self.wrong(name, f"one of {', '.join(choices)}")
+            raise self.wrong(name, f"one of {', '.join(choices)}", nearest(value, choices))
         return value
 
     def whole(self, name: str, default: int, least: int, most: int) -> int:
@@ -78,14 +101,16 @@ class Fields:
 
     def positive(self, name: str) -> float | None:
         value = self.values.get(name)
-        if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
-            raise self.wrong(name, "a number above 0, without quotes")
+        if value is not None and (type(value) not in (int, float) or not 0 < value <= 1e9):
+            raise self.wrong(name, "a number above 0 and up to 1e9, without quotes")
         return None if value is None else float(value)
 
     def duration(self, name: str, default: float) -> float:
         if name not in self:
             return default
-        seconds = durations.parse(str(self.values[name]))
+        value = self.values[name]
+        is_zero = type(value) is int and value == 0
+        seconds = durations.parse(value) if isinstance(value, str) else 0.0 if is_zero else None
         if seconds is None:
             raise self.wrong(name, 'a duration with its unit, such as "200ms", "24h" or "1d"')
         return seconds
@@ -94,6 +119,17 @@ class Fields:
         """tomllib keeps no positions, so look for the name from this table's start."""
         key = re.compile(rf"""(^|[\s.{{,\[])["']?{re.escape(name)}["']?\s*[=.\]]""")
         for number in range(self.first_line, len(self.lines) if name else 0):
-            if key.search(self.lines[number].split("#")[0]):
+            if key.search(_without_values(self.lines[number])):
                 return number
         return self.first_line
+
+
+def nearest(given: str, known: Collection[str]) -> str:
+    near = difflib.get_close_matches(given.lower(), known, n=1)
+    return f"Did you mean `{near[0]}`?" if near else ""
+
+
+def _without_values(line: str) -> str:
+    """Leaves the line's keys: a string that is no key, and a comment, could hold anything."""
+    strings = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*')"""
+    return re.sub(rf"({strings})(\s*[=.])?|#.*", lambda m: m[0] if m[2] else "", line)

@@ -30,7 +30,7 @@ class SecretSource:
 
     @property
     def path(self) -> Path:
-        return self.folder / Path(str(self.value)).expanduser()
+        return self.folder / os.path.expanduser(str(self.value))  # noqa: PTH111 (never raises)
 
     def __str__(self) -> str:
         if self.kind == "file":

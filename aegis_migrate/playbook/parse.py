@@ -11,7 +11,7 @@ from aegis_migrate.ciphers.legacy import FORMS, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
 from aegis_migrate.playbook import model
-from aegis_migrate.playbook.fields import Fields
+from aegis_migrate.playbook.fields import Fields, nearest
 
 _SOURCES = ("file", "env", "command")
 _SOURCE_EXAMPLE = '{ env = "NAME" }, { file = "path" } or { command = "..." }'
@@ -19,16 +19,17 @@ _SOURCE_EXAMPLE = '{ env = "NAME" }, { file = "path" } or { command = "..." }'
 
 def load(path: Path) -> model.Playbook:
     top, digest = _read(path)
-    top.allow("version", "name", "accept", "keys", "columns", "backfill", "cutover")
+    top.allow()
     top.require("version", "version = 1")
     if top.values["version"] != 1 or top.values["version"] is True:
         raise top.wrong("version", "1, without quotes; a later one needs a newer aegis-migrate")
     top.require("name", 'name = "player-pii"')
     accept = top.texts("accept")
-    if not set(accept) <= set(model.RISKS):
-        raise top.wrong("accept", f"a list of these risks: {', '.join(model.RISKS)}")
+    if unknown := [name for name in accept if name not in model.RISKS]:
+        risks = f"a list of these risks: {', '.join(model.RISKS)}"
+        raise top.wrong("accept", risks, nearest(unknown[0], model.RISKS))
     keys = top.table("keys")
-    keys.allow("root")
+    keys.allow()
     keys.require("root", '[keys] root = { file = "root.key" }')
     return model.Playbook(
         path=path,
@@ -50,9 +51,8 @@ def _read(path: Path) -> tuple[Fields, str]:
             f"Can't read the playbook {path}: {error.strerror}.",
             "Name one with --playbook, or write one with `aegis-migrate init`.",
         ) from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        text = re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw)).lstrip("\ufeff"))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8.", "Save the file as UTF-8.") from None
@@ -61,6 +61,17 @@ def _read(path: Path) -> tuple[Fields, str]:
         return Fields(tomllib.loads(text), path, lines), hashlib.sha256(raw).hexdigest()
     except tomllib.TOMLDecodeError as error:
         raise _syntax_error(path, lines, str(error)) from None
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"{path} is not a playbook: it has a number too long, or brackets too deep, to read."
+        ) from None
+
+
+def _encoding(raw: bytes) -> str:
+    """Windows tools write UTF-16, not always with its mark."""
+    if raw.startswith(codecs.BOM_UTF16_LE) or raw[1:2] == b"\0":
+        return "utf-16-le"
+    return "utf-16-be" if raw.startswith((codecs.BOM_UTF16_BE, b"\0")) else "utf-8"
 
 
 def _syntax_error(path: Path, lines: list[str], message: str) -> UsageError:
@@ -74,6 +85,8 @@ def _syntax_error(path: Path, lines: list[str], message: str) -> UsageError:
         remedy = "The line holds an invisible character, such as a no-break space: retype it."
     elif "\\" in line:
         remedy = "Put a string with backslashes in single quotes."
+    elif re.match(r"Cannot (overwrite|declare)|Duplicate", message):
+        remedy = "Give each field and [section] once. Each column begins with [[columns]]."
     cause = message.split(" (at ")[0]
     return UsageError(f"{path}, line {number}: not valid TOML: {cause}.", remedy)
 
@@ -148,11 +161,11 @@ def _columns(top: Fields) -> tuple[model.Column, ...]:
 
 
 def _column(fields: Fields) -> model.Column:
-    fields.allow("table", "column", "key", "roles", "cipher", "new_column", "reader", "legacy")
+    fields.allow()
     fields.require("table", 'table = "public.player"')
     fields.require("column", 'column = "pii"')
     legacy = fields.table("legacy")
-    legacy.allow("secret", "password", "form", "storage", "options", "iv", "unencrypted")
+    legacy.allow()
     legacy.require("secret", 'legacy.secret = { env = "PII_PASSPHRASE" }')
     form = _form(legacy)
     listed = legacy.values["secret"]
@@ -201,7 +214,7 @@ def _form(legacy: Fields) -> LegacyForm:
 
 
 def _backfill(fields: Fields) -> model.Backfill:
-    fields.allow("workers", "batch_rows", "max_rows_per_second", "max_replica_lag")
+    fields.allow()
     default = model.Backfill()
     return model.Backfill(
         workers=fields.whole("workers", min(default.workers, 256), 1, 256),
@@ -212,13 +225,13 @@ def _backfill(fields: Fields) -> model.Backfill:
 
 
 def _cutover(fields: Fields) -> model.Cutover:
-    fields.allow("soak", "quiet", "lock_timeout", "lock_wait", "replicas", "dual_write")
+    fields.allow()
     default = model.Cutover()
     lock_timeout = fields.duration("lock_timeout", default.lock_timeout)
     if not 0.001 <= lock_timeout <= 600:
         raise fields.wrong("lock_timeout", "from 1ms to 10m: the application may wait this long")
     replicas = fields.texts("replicas")
-    if any(re.search(r"\bpassword\s*=|://[^/@]*:[^/@]+@", dsn) for dsn in replicas):
+    if any(re.search(r"password\s*=|://[^/@]*:[^/@]+@", dsn) for dsn in replicas):
         raise fields.wrong("replicas", "free of passwords: use ~/.pgpass or a service file")
     return model.Cutover(
         soak=fields.duration("soak", default.soak),

@@ -1,0 +1,146 @@
+"""Writes a commented playbook. It is given where secrets are, and never the secrets."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from aegis_migrate.ciphers.legacy import LegacyForm
+from aegis_migrate.playbook.model import SecretSource
+
+ROOT_KEY_FILE = "root.key"
+PASSWORD_VARIABLE = "PII_KEY_PASSWORD"
+
+_TUNING = """
+[backfill]
+# workers = 4                     # on each host; by default, one a core
+# max_rows_per_second = 5000      # over all hosts; by default, no limit
+# max_replica_lag = "10s"         # workers wait for a replica that is further behind
+
+[cutover]
+# soak = "24h"                    # from the flip until a drop is allowed
+# quiet = "1h"                    # how long the old way of writing must have been out of use
+# lock_timeout = "200ms"          # the longest that the application queues behind us
+# replicas = ["host=replica-1 dbname=app"]    # standbys that serve reads"""
+_APPLICATION_MODE = (
+    "pg_aegis is not available on this server, so the application seals values itself and writes "
+    "both columns. If you can run `aegis-migrate extension install` on the database host, do "
+    "that and remove the next line: triggers then do this work."
+)
+
+
+@dataclass
+class Section:
+    """One [[columns]] section, with the reasons for it."""
+
+    table: str
+    column: str
+    form: LegacyForm
+    usual_storage: str  # the default for the column's type
+    evidence: str = ""
+    notes: list[str] = field(default_factory=list)
+    doubt: str = ""  # why it is written commented out
+    secrets: list[SecretSource] = field(default_factory=list)
+    is_confirmed: bool = False  # these secrets are known to fit
+    needs_password: bool = False
+    roles: list[str] = field(default_factory=list)
+    role_notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.table}.{self.column}"
+
+    @property
+    def kind(self) -> str:
+        options = f" ({self.form.options})" if self.form.options else ""
+        return f"{self.form.form} in {self.form.storage}{options}"
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    sections: list[Section]
+    by_application: bool
+
+    @property
+    def sure(self) -> list[Section]:
+        return [section for section in self.sections if not section.doubt]
+
+    @property
+    def doubtful(self) -> list[Section]:
+        return [section for section in self.sections if section.doubt]
+
+
+def render(draft: Draft) -> str:
+    lines = [
+        "# Written by `aegis-migrate init` from a sample. Check it with `aegis-migrate plan`.",
+        "# It holds no secret. Paths are relative to this file.",
+        "version = 1",
+        f"name = {_string(draft.name)}",
+        "",
+        "[keys]",
+        "# `aegis-migrate keys init` makes it. Back it up: no AEGIS value opens without it.",
+        f"root = {{ file = {_string(ROOT_KEY_FILE)} }}",
+    ]
+    for section in (*draft.sure, *draft.doubtful):
+        lines += ["", *_section(section)]
+    lines.append(_TUNING)
+    if draft.by_application:
+        lines += [*_comment(_APPLICATION_MODE), 'dual_write = "application"']
+    return "\n".join(lines) + "\n"
+
+
+def _section(section: Section) -> Iterator[str]:
+    if section.doubt:
+        yield from _comment(f"Left out, because {section.doubt}. Uncomment it if it is pgcrypto's.")
+    yield from _comment(" ".join([f"{section.kind}: {section.evidence}.", *section.notes]))
+    for line in _fields(section):
+        yield f"# {line}" if section.doubt else line
+
+
+def _fields(section: Section) -> Iterator[str]:
+    form = section.form
+    yield "[[columns]]"
+    yield f"table = {_string(section.table)}"
+    yield f"column = {_string(section.column)}"
+    yield '# key = "pii"    # the name in aegis_encrypt(value, name); default: schema.table.column'
+    advice = (
+        "These can read the column today, and would read plaintext with no passphrase. Remove "
+        "any that should see only ciphertext."
+        if section.roles
+        else "Name the application's roles. By default, only the migrating role has the key."
+    )
+    yield from _comment(" ".join([advice, *section.role_notes]))
+    listed = ", ".join(map(_string, section.roles))
+    yield f"roles = [{listed}]" if section.roles else '# roles = ["app"]'
+    sources = ", ".join(map(_source, section.secrets))
+    yield f"legacy.secret = {f'[{sources}]' if len(section.secrets) > 1 else sources}"
+    if form.is_public:
+        line = f"legacy.password = {{ env = {_string(PASSWORD_VARIABLE)} }}"
+        yield line if section.needs_password else f"# {line}    # if the private key has one"
+    yield f"legacy.form = {_string(form.form)}"
+    if form.form == "raw_iv":
+        yield '# legacy.iv = "<hex digits>"    # required: the IV given to encrypt_iv'
+    if form.storage != section.usual_storage:
+        yield f"legacy.storage = {_string(form.storage)}"
+    if form.options:
+        yield f"legacy.options = {_string(form.options)}"
+    if form.unencrypted != "reject":
+        yield f"legacy.unencrypted = {_string(form.unencrypted)}"
+
+
+def _source(source: SecretSource) -> str:
+    encoding = f", encoding = {_string(source.encoding)}" if source.encoding else ""
+    return f"{{ {source.kind} = {_string(str(source.value))}{encoding} }}"
+
+
+def _string(text: str) -> str:
+    if '"' in text and "'" not in text and text.isprintable():
+        return f"'{text}'"
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _comment(text: str) -> list[str]:
+    """A name may hold a line break, which must not end the comment."""
+    plain = re.sub(r"[\x00-\x1f\x7f]", " ", text)
+    return [f"# {line}" for line in textwrap.wrap(plain, 96, break_on_hyphens=False)]
