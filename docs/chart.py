@@ -8,7 +8,7 @@ import sys
 from html import escape
 from pathlib import Path
 
-WIDTH, LEFT, BAR_WIDTH, ROW_HEIGHT = 760, 190, 400, 26
+WIDTH, LEFT, BAR_WIDTH, ROW_HEIGHT = 800, 190, 400, 26
 INK, FAINT, THEIRS, OURS = "#1f2328", "#59636e", "#afb8c1", "#0969da"
 
 # A panel's bars: the figure, its label, and for one of ours the figure of its gain.

@@ -46,6 +46,7 @@ def test_backfill_in_a_database_that_has_nothing_of_ours(project):
 
 
 def start_and_wait(project):
+    project.env["TMPDIR"] = str(project.folder)  # a killed benchmark leaves its playbook there
     running = project.start(*arguments(project, "sql", "--case", "trigger"), "--runs", 100)
     assert any("Run 2 of" in line for line in running.stderr)
     return running
