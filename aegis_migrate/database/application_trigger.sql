@@ -4,7 +4,10 @@ DECLARE
     names_master boolean := coalesce(pg_catalog.current_setting({named_master}, true) = here, false);
     names_copy boolean := coalesce(pg_catalog.current_setting({named_copy}, true) = here, false);
     copy_changed boolean;
+    emptied jsonb;
     alone boolean := false;
+    refusal CONSTANT text := {copy_name} || ' can''t be written without ' || {master_name};
+    remedy CONSTANT text := 'In application mode, write both columns in one statement.';
 BEGIN
     IF pg_catalog.current_setting('aegis_migrate.worker', true) = 'on' THEN
         IF pg_catalog.pg_has_role(
@@ -16,11 +19,15 @@ BEGIN
     copy_changed := NEW.{copy} IS DISTINCT FROM OLD.{copy};
     IF NEW.{master} IS DISTINCT FROM OLD.{master} THEN
         IF NEW.{master} IS NULL OR NOT (copy_changed OR names_copy AND {copy_repeats}) THEN
-            alone := NEW.{master} IS NOT NULL OR NEW.{copy} IS NOT NULL;
+            alone := NOT names_copy OR NEW.{copy} IS NOT NULL;
             NEW.{copy} := NULL;
         END IF;
         alone := alone OR NEW.{master} IS NOT NULL AND NEW.{copy} IS NULL;
     ELSIF names_copy AND NOT names_master AND NEW.{copy} IS NULL THEN
+        IF NOT copy_changed AND NEW.{master} IS NOT NULL THEN
+            -- The row has no copy yet, so "= NULL" can't be told from "= coalesce(NULL, itself)".
+            RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;
+        END IF;
         NEW.{master} := NULL;  -- an erasure
     ELSIF NOT copy_changed THEN
         RETURN NEW;
@@ -28,12 +35,21 @@ BEGIN
         NEW.{copy} := OLD.{copy};  -- an ORM saves a row that it loaded before a worker wrote it
         RETURN NEW;
     ELSIF NOT (names_master AND {master_repeats} AND NEW.{master} IS NOT NULL) THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = {copy_name} || ' can''t be written without ' || {master_name},
-            HINT = 'In application mode, write both columns in one statement.';
+        RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;
     END IF;
     PERFORM aegis_migrate.note_write(CASE WHEN alone THEN {master_clock} ELSE {copy_clock} END);
     RETURN NEW;
 EXCEPTION WHEN undefined_column THEN
-    RETURN NEW;  -- a column was renamed: our gates refuse to go on, but the application must
+    -- A column was renamed. Our gates refuse to go on, but the application must, and it must leave
+    -- no stale copy behind. The helper trigger knows the copy by its position.
+    IF names_master THEN
+        SELECT pg_catalog.jsonb_build_object(a.attname, NULL) INTO emptied
+        FROM pg_catalog.pg_trigger t
+        JOIN pg_catalog.pg_attribute a ON a.attrelid = t.tgrelid AND a.attnum = t.tgattr[0]
+        WHERE t.tgrelid = TG_RELID AND t.tgname = {copy_trigger};
+        RETURN pg_catalog.jsonb_populate_record(NEW, emptied);
+    ELSIF names_copy THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;
+    END IF;
+    RETURN NEW;
 END

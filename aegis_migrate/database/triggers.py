@@ -100,6 +100,7 @@ def _code(target: Target, state: State) -> str:
         copy=ident(columns[copy]),
         master_name=literal(columns[master]),
         copy_name=literal(columns[copy]),
+        copy_trigger=literal(target.trigger(copy)),
         named_master=_flag(target, master),
         named_copy=_flag(target, copy),
         master_clock=literal(target.clock(master)),

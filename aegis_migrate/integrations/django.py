@@ -1,0 +1,249 @@
+"""Model fields in place of django-pgcrypto-fields' symmetric ones, and their migration operation.
+
+In a query a field stands for its plaintext, which the reader gives. A value is sealed only as it
+is assigned to the column.
+"""
+
+# Django ships no type hints.
+# mypy: allow-subclassing-any
+
+from typing import Any
+
+from django.conf import settings
+from django.db import migrations, models
+from django.db.models.expressions import Col
+
+from aegis_migrate.database.quoting import fitted
+from aegis_migrate.errors import GateError, UsageError
+from aegis_migrate.integrations import _schema
+
+__all__ = [
+    "AegisBigIntegerField",
+    "AegisCharField",
+    "AegisDateField",
+    "AegisDateTimeField",
+    "AegisDecimalField",
+    "AegisEmailField",
+    "AegisFloatField",
+    "AegisIntegerField",
+    "AegisTextField",
+    "AegisTimeField",
+    "SwitchField",
+]
+_Sql = tuple[str, list[Any]]
+
+
+class _Plaintext(Col):
+    def as_sql(self, compiler: Any, connection: Any) -> _Sql:
+        field, quote = self.target, connection.ops.quote_name
+        if self.alias is None:  # in a constraint, where the row has no name
+            return f"aegis_decrypt({quote(field.column)}, %s::text)::{field.plain_type}", [
+                field.key
+            ]
+        row = compiler.quote_name_unless_alias(self.alias)
+        return f"{row}.{quote(field.reader_name)}::{field.plain_type}", []
+
+
+class _Sealed:
+    """A value or a resolved expression, on its way into the column."""
+
+    def __init__(self, field: "_AegisField", value: Any) -> None:
+        self.field = field
+        self.value = value
+
+    def as_sql(self, compiler: Any, connection: Any) -> _Sql:
+        is_expression = hasattr(self.value, "as_sql")
+        sql, params = compiler.compile(self.value) if is_expression else ("%s", [self.value])
+        # Django prepares each Value inside an expression for saving too, as in bulk_update.
+        params = [each.value if isinstance(each, _Sealed) else each for each in params]
+        return f"aegis_encrypt({self.field.as_text(sql)}, %s::text)", [*params, self.field.key]
+
+
+class _AegisField(models.Field):
+    """`key`, `new_column` and `reader` are the playbook's. `db_column` stays the legacy name."""
+
+    def __init__(
+        self,
+        *args: Any,
+        key: str,
+        new_column: str | None = None,
+        reader: str | None = None,
+        **options: Any,
+    ) -> None:
+        if "db_default" in options:
+            raise TypeError("An encrypted field can't have a db_default: use default.")
+        self.key, self.new_column, self.reader = key, new_column, reader
+        super().__init__(*args, **options)
+
+    @property
+    def plain_type(self) -> str:
+        return "text"
+
+    def as_text(self, sql: str) -> str:
+        # By way of its own type, so that nothing is stored that could not be read again.
+        return f"({sql})::{self.plain_type}::text"
+
+    @property
+    def legacy_column(self) -> str:
+        return str(self.db_column or self.name)
+
+    @property
+    def reader_name(self) -> str:
+        return self.reader or fitted("", self.legacy_column, "_plain")
+
+    def get_attname_column(self) -> tuple[str, str]:
+        return self.get_attname(), self.new_column or fitted("", self.legacy_column, "_aegis")
+
+    def deconstruct(self) -> Any:
+        name, path, args, options = super().deconstruct()
+        ours = {"key": self.key, "new_column": self.new_column, "reader": self.reader}
+        return name, path, args, options | {k: v for k, v in ours.items() if v is not None}
+
+    def db_type(self, connection: Any) -> str:
+        return "bytea"
+
+    def cast_db_type(self, connection: Any) -> str:
+        return self.plain_type
+
+    def get_col(self, alias: str | None, output_field: Any = None) -> _Plaintext:
+        return _Plaintext(alias, self, output_field)
+
+    def get_db_prep_save(self, value: Any, connection: Any) -> _Sealed | None:
+        if not hasattr(value, "as_sql"):
+            value = super().get_db_prep_save(value, connection)
+        return None if value is None else _Sealed(self, value)
+
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
+        """RETURNING and raw() name the column itself, and so bring the sealed value."""
+        if not isinstance(value, bytes | memoryview):
+            return value
+        with connection.cursor() as cursor:
+            query = f"SELECT aegis_decrypt(%s::bytea, %s::text)::{self.plain_type}"
+            cursor.execute(query, [value, self.key])
+            return cursor.fetchone()[0]
+
+
+class AegisTextField(_AegisField, models.TextField):
+    pass
+
+
+class AegisCharField(_AegisField, models.CharField):
+    pass
+
+
+class AegisEmailField(_AegisField, models.EmailField):
+    pass
+
+
+class AegisIntegerField(_AegisField, models.IntegerField):
+    plain_type = "integer"
+
+
+class AegisBigIntegerField(_AegisField, models.BigIntegerField):
+    plain_type = "bigint"
+
+
+class AegisDecimalField(_AegisField, models.DecimalField):
+    @property
+    def plain_type(self) -> str:
+        return f"numeric({self.max_digits:d}, {self.decimal_places:d})"
+
+
+class AegisFloatField(_AegisField, models.FloatField):
+    plain_type = "float8"
+
+    # No cast to float8 on the way in: django-pgcrypto-fields stores 2.0, which that would make 2.
+    def as_text(self, sql: str) -> str:
+        return f"({sql})::text"
+
+    def cast_db_type(self, connection: Any) -> str:
+        return "text"
+
+
+class AegisDateField(_AegisField, models.DateField):
+    plain_type = "date"
+
+
+class AegisDateTimeField(_AegisField, models.DateTimeField):
+    @property
+    def plain_type(self) -> str:
+        return "timestamptz" if settings.USE_TZ else "timestamp"
+
+
+class AegisTimeField(_AegisField, models.TimeField):
+    plain_type = "time"
+
+    def get_internal_type(self) -> str:
+        # Django casts a CASE of a "TimeField" to the column's own type, which is bytea here.
+        return "AegisTimeField"
+
+
+class SwitchField(migrations.AlterField):
+    """In place of the AlterField that makemigrations writes for a field that became ours."""
+
+    def __init__(
+        self,
+        model_name: str,
+        name: str,
+        field: Any,
+        preserve_default: bool = True,
+        playbook: _schema.PlaybookPath = "aegis-migrate.toml",
+    ) -> None:
+        super().__init__(model_name, name, field, preserve_default)
+        self.playbook = playbook
+
+    reduces_to_sql = False  # it looks at the database first, so sqlmigrate must not run it
+
+    def deconstruct(self) -> Any:
+        name, args, options = super().deconstruct()
+        return name, args, options | {"playbook": str(self.playbook)}
+
+    def describe(self) -> str:
+        return f"Switch field {self.name} on {self.model_name} to AEGIS"
+
+    def reduce(self, operation: Any, app_label: str) -> bool:
+        """A squash must keep this step, which makes the reader and the key."""
+        return False
+
+    def references_field(self, model_name: str, name: str, app_label: str) -> bool:
+        return bool(self.references_model(model_name, app_label))
+
+    def database_forwards(self, app_label: str, editor: Any, _: Any, to_state: Any) -> None:
+        model = to_state.apps.get_model(app_label, self.model_name)
+        if self.allow_migrate_model(editor.connection.alias, model):
+            _schema.prepare(_runner(editor), self._entry(editor, model))
+
+    def database_backwards(self, app_label: str, editor: Any, from_state: Any, _: Any) -> None:
+        model = from_state.apps.get_model(app_label, self.model_name)
+        if not self.allow_migrate_model(editor.connection.alias, model):
+            return
+        run, legacy = _runner(editor), model._meta.get_field(self.name).legacy_column
+        table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
+        if table and not _schema.has_column(run, table, legacy):
+            raise GateError(
+                f"{table} has no column {legacy}, which the old field needs.",
+                "`aegis-migrate rollback --to 4` brings it back. Make a test database anew.",
+            )
+
+    def _entry(self, editor: Any, model: Any) -> _schema.Entry:
+        run, field = _runner(editor), model._meta.get_field(self.name)
+        table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
+        for entry in _schema.entries(self.playbook):
+            if table and _schema.find_table(run, entry.column.table) == table:
+                target = entry.target(table)
+                listed = (target.column, target.new_column, target.reader, target.key)
+                if listed == (field.legacy_column, field.column, field.reader_name, field.key):
+                    return entry
+        raise UsageError(
+            f"No column of {self.playbook} fits the field {self.model_name}.{self.name}.",
+            "The field's db_column (or name), key, new_column and reader must be the playbook's.",
+        )
+
+
+def _runner(editor: Any) -> _schema.Run:
+    def run(statement: str) -> Any:
+        with editor.connection.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.fetchone() if cursor.description else None
+
+    return run

@@ -1,0 +1,163 @@
+"""A column type in place of the `PGPString` recipe, and what Alembic needs to go along.
+
+In a query the column stands for its plaintext, which the reader gives. A Python value is sealed
+only as it is assigned to the column.
+"""
+
+from collections.abc import Callable
+from operator import eq, ne
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import BYTEA
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.types import TypeEngine
+
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.errors import UsageError
+from aegis_migrate.integrations import _schema
+
+__all__ = ["AegisType", "prepare_schema", "skip_migrated"]
+
+
+class AegisType(sa.TypeDecorator[Any]):
+    """For the new column. `plain` is the plaintext's type; `key` and `reader` the playbook's."""
+
+    impl = BYTEA
+    cache_ok = True
+
+    def __init__(
+        self,
+        key: str,
+        plain: TypeEngine[Any] | type[TypeEngine[Any]] = sa.Text,
+        reader: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.key = key
+        self.plain = plain() if isinstance(plain, type) else plain
+        self.reader = reader
+
+    def __repr__(self) -> str:
+        return f"AegisType({self.key!r}, sa.{self.plain!r}, reader={self.reader!r})"
+
+    @property
+    def python_type(self) -> type[Any]:
+        return self.plain.python_type
+
+    class Comparator(sa.TypeDecorator.Comparator[Any]):
+        """Operators work on the plain type, so that what is compared is not sealed."""
+
+        def operate(self, op: Any, *other: Any, **options: Any) -> Any:
+            # SQLAlchemy finds a column in its own sets by ==, which must see the column itself.
+            if op in (eq, ne) and not isinstance(other[0], sa.BindParameter):
+                return super().operate(op, *other, **options)
+            return op(self._plain(), *other, **options)
+
+        def reverse_operate(self, op: Any, other: Any, **options: Any) -> Any:
+            return op(other, self._plain(), **options)
+
+        def _plain(self) -> sa.ColumnElement[Any]:
+            kind: Any = self.type
+            return sa.type_coerce(self.expr, kind.plain)
+
+    comparator_factory = Comparator
+
+    def coerce_compared_value(self, op: Any, value: Any) -> Any:
+        return self.plain.coerce_compared_value(op, value)
+
+    def bind_expression(self, bindvalue: Any) -> sa.ColumnElement[Any]:
+        text = sa.cast(_cast(sa.type_coerce(bindvalue, self.plain), self.plain), sa.Text)
+        # In the SQL's text, since a bound parameter would be repeated for each row of a batch.
+        key = sa.literal_column(_string(self.key), sa.Text)
+        return sa.func.aegis_encrypt(text, sa.cast(key, sa.Text))
+
+    def column_expression(self, column: Any) -> sa.ColumnElement[Any]:
+        return sa.type_coerce(column, self.plain)
+
+
+def _string(text: str) -> str:
+    """A literal with no character that a driver could take for a placeholder."""
+    if text.replace("_", "").replace(".", "").replace("-", "").isalnum():
+        return f"'{text}'"
+    return "E'" + "".join(f"\\U{ord(character):08x}" for character in text) + "'"
+
+
+def _is_text(plain: TypeEngine[Any]) -> bool:
+    return isinstance(plain, sa.String)
+
+
+def _cast(value: sa.ColumnElement[Any], plain: TypeEngine[Any]) -> sa.ColumnElement[Any]:
+    # A cast to varchar(n) would cut the text short without a word.
+    return value if _is_text(plain) else sa.cast(value, plain)
+
+
+@sa.event.listens_for(sa.Column, "after_parent_attach")
+def _refuse_legacy_column(column: sa.Column[Any], table: sa.Table) -> None:
+    """Nothing in the database would stop AEGIS values from going into the legacy column."""
+    kind = column.type
+    if isinstance(kind, AegisType) and not kind.reader and not column.name.endswith("_aegis"):
+        raise UsageError(
+            f"AegisType is for the new column, and {table.name}.{column.name} is not named so.",
+            f'Name it, as in mapped_column("{column.name}_aegis", AegisType(...)). If the playbook '
+            "has another new_column, give `reader=` too.",
+        )
+
+
+@compiles(sa.Column, "postgresql")
+def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **options: Any) -> str:
+    """A type's own hook sees only the outermost SELECT, where the table may be out of reach."""
+    sql, kind = compiler.visit_column(column, **options), column.type
+    if not isinstance(kind, AegisType) or not options.get("include_table", True):
+        return sql
+    source: Any = column.table
+    while isinstance(source, sa.Alias | sa.TableSample):
+        if source.name == "excluded":  # ON CONFLICT copies the sealed value
+            return sql
+        source = source.element
+    if not isinstance(source, sa.Table):  # a subquery, which has read it already
+        return sql
+    quote = compiler.preparer.quote
+    reader = kind.reader or f"{column.name.removesuffix('_aegis')}_plain"
+    sql = sql.removesuffix(quote(column.name)) + quote(reader)
+    if not _is_text(kind.plain):
+        sql = f"CAST({sql} AS {kind.plain.compile(compiler.dialect)})"
+    # In a CTE, RETURNING gives a column no label, and the query around it asks by name.
+    is_bare = options.get("within_columns_clause") and not options.get("within_label_clause")
+    if is_bare and compiler.stack and compiler.stack[-1]["selectable"].is_dml:
+        sql += f" AS {quote(column.name)}"
+    return sql
+
+
+def prepare_schema(connection: sa.Connection, playbook: _schema.PlaybookPath) -> None:
+    """For an Alembic revision, or after `create_all`: gives a fresh database the final schema."""
+
+    def run(statement: str) -> Any:
+        result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+        return result.first() if result.returns_rows else None
+
+    for entry in _schema.entries(playbook):
+        _schema.prepare(run, entry)
+
+
+def skip_migrated(playbook: _schema.PlaybookPath) -> Callable[..., bool]:
+    """Alembic's `include_object`, which hides from autogenerate what aegis-migrate manages."""
+    entries = _schema.entries(playbook)
+
+    def include_object(item: Any, name: str | None, kind: str, *_: Any) -> bool:
+        if kind == "table":
+            return item.schema not in ("aegis", "aegis_migrate")
+        if kind not in ("column", "check_constraint"):
+            return True
+        return not any(name in _managed(entry, item.table) for entry in entries)
+
+    return include_object
+
+
+def _managed(entry: _schema.Entry, table: sa.Table) -> tuple[str, ...]:
+    schema, name = entry.table
+    if name != table.name or (schema and table.schema and schema != table.schema):
+        return ()
+    target = entry.target(Relation(schema or "", name))
+    columns = (target.column, target.new_column, target.rehearsal_column)
+    return (*columns, target.proof_check, target.format_check)
