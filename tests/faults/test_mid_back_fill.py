@@ -13,7 +13,8 @@ from support.project import create_player
 ROWS = 1500
 SLOW = {"workers": 2, "batch_rows": 25, "max_rows_per_second": 200}
 DONE = "SELECT coalesce(sum(rows_done), 0) FROM aegis_migrate.chunks"
-OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'aegis-migrate'"
+OURS = """FROM pg_stat_activity
+    WHERE datname = current_database() AND application_name = 'aegis-migrate'"""
 
 
 def begin(project, **options):
@@ -44,7 +45,8 @@ def finish(project, ledger, *running):
 def worker_with_a_chunk(db):
     return wait_until(
         lambda: db.one(
-            """SELECT pid FROM aegis_migrate.workers w JOIN aegis_migrate.chunks c ON c.worker = w.id
+            """SELECT pid FROM aegis_migrate.workers w
+            JOIN aegis_migrate.chunks c ON c.worker = w.id
             WHERE NOT c.done AND c.rows_done = 0"""
         )
     )

@@ -27,7 +27,7 @@ def test_in_phase_1_the_new_column_stays_empty_and_no_write_vanishes(player, rea
         f"UPDATE player SET pii_aegis = {SEALED} WHERE id = 1",
         "UPDATE player SET pii_aegis = NULL WHERE id = 1",
         f"INSERT INTO player (id, pii_aegis) VALUES (100, {SEALED})",
-        f"UPDATE player SET pii = pii WHERE id = 1; UPDATE player SET pii_aegis = {SEALED} WHERE id = 1",
+        f"UPDATE player SET pii = pii; UPDATE player SET pii_aegis = {SEALED} WHERE id = 1",
     ):
         with pytest.raises(psycopg.Error, match="before dual-write is on"):
             db.conn.execute(lone)
@@ -39,7 +39,8 @@ def test_a_change_made_by_an_earlier_trigger_is_followed(player):
     db.conn.execute(
         f"""CREATE FUNCTION encrypt_note() RETURNS trigger LANGUAGE plpgsql AS $$
         BEGIN NEW.pii := pgp_sym_encrypt(NEW.note, '{PASSPHRASE}'); RETURN NEW; END $$;
-        CREATE TRIGGER zz_encrypt BEFORE UPDATE ON player FOR EACH ROW EXECUTE FUNCTION encrypt_note()"""
+        CREATE TRIGGER zz_encrypt BEFORE UPDATE ON player
+        FOR EACH ROW EXECUTE FUNCTION encrypt_note()"""
     )
     player.to(3)
     db.conn.execute("UPDATE player SET note = 'from the note' WHERE id = 1")

@@ -191,8 +191,8 @@ def test_no_secret_reaches_the_log_a_dump_or_the_output(make_server, make_db, ma
     project = make_project(db := make_db(server=server))
     create_player(db)
     db.conn.execute(  # these go to pgcrypto, not to the native opener
-        "UPDATE player SET pii = pgp_sym_encrypt('secret ' || id, %s, 'cipher-algo=3des') WHERE id < 9",
-        (PASSPHRASE,),
+        "UPDATE player SET pii = pgp_sym_encrypt('secret ' || id, %s, %s) WHERE id < 9",
+        (PASSPHRASE, "cipher-algo=3des"),
     )
     db.conn.execute("INSERT INTO player VALUES (99, 'stray', 'secret in the clear')")
     for setting in (

@@ -131,7 +131,8 @@ def test_an_interrupted_drop_is_withdrawn_or_can_be(player, killed):
     # Holds the validation up, at a moment when the CHECK is on the table.
     db.conn.execute(
         """CREATE FUNCTION stall() RETURNS event_trigger LANGUAGE plpgsql AS $$
-        BEGIN IF current_query() LIKE 'ALTER%VALIDATE%' THEN PERFORM pg_advisory_xact_lock(7); END IF;
+        BEGIN
+            PERFORM pg_advisory_xact_lock(7) WHERE current_query() LIKE 'ALTER%VALIDATE%';
         END $$;
         CREATE EVENT TRIGGER stall ON ddl_command_start EXECUTE FUNCTION stall();
         SELECT pg_advisory_lock(7)"""

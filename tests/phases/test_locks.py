@@ -104,7 +104,8 @@ def test_a_step_outwaits_autovacuum_without_blocking_writers(make_server, make_d
     project = make_project(db := make_db(server=server))
     create_player(db, 5000)
     db.conn.execute(
-        """ALTER TABLE player SET (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
+        """ALTER TABLE player
+            SET (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
         UPDATE player SET note = 'dead'; SELECT pg_stat_force_next_flush()"""
     )
     wait_until(
