@@ -32,7 +32,9 @@ groups:
           description: "`aegis-migrate history` shows who paused it."
 
       - alert: AegisMigrateRejectsRows
-        expr: max by (migration, task, table) (aegis_migrate_rows_rejected) > 0
+        expr: |
+          max by (migration, task, table) (aegis_migrate_rows_rejected) > 0
+          and on (migration, task) aegis_migrate_under_way == 1
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -47,6 +47,13 @@ def _size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def _rows(tables: list[Report], name: str) -> str:
+    count = sum(table[name] for table in tables)
+    if not count or all(table["is_counted"] for table in tables):
+        return f"{count:,}"
+    return f"about {round(count, 2 - len(str(count))):,}"
+
+
 def _time(tables: list[Report], name: str) -> str:
     if any(table[name] is None for table in tables):
         return "unknown until the sample decrypts"
@@ -68,10 +75,9 @@ def _estimates(report: Report) -> Iterator[str]:
 
     yield from _heading("Rows, time and space")
     for table in tables:
-        about = "" if table["is_counted"] else "about "
         yield (
-            f"  {table['table']}: {about}{table['rows']:,} rows in {_size(table['table_bytes'])}; "
-            f"{about}{table['rows_to_convert']:,} to convert"
+            f"  {table['table']}: {_rows([table], 'rows')} rows in {_size(table['table_bytes'])}; "
+            f"{_rows([table], 'rows_to_convert')} to convert"
         )
     workers = f"{estimates['workers']} worker{'s' * (estimates['workers'] != 1)}"
     yield f"  Back-fill: {_time(tables, 'backfill_seconds')}, with {workers} on this host"
@@ -119,8 +125,8 @@ def _verdict(report: Report) -> Iterator[str]:
     parts = [f"{n} {names.get(name, name)}{'s' * (n != 1)}" for name, n in counts.items()]
     yield f"  {', '.join(parts) or 'No findings'}. Nothing was changed."
     if tables := report["estimates"]["tables"]:
-        rows = sum(table["rows_to_convert"] for table in tables)
-        yield f"  {rows:,} rows to convert; time: {_time(tables, 'backfill_seconds')}."
+        rows = _rows(tables, "rows_to_convert")
+        yield f"  Rows to convert: {rows}. Time: {_time(tables, 'backfill_seconds')}."
     if report["ready"]:
         yield f"  Ready. Next: {report['next']}" if report["next"] else "  Every phase is done."
         return

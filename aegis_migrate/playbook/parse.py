@@ -83,6 +83,8 @@ def _syntax_error(path: Path, lines: list[str], message: str) -> UsageError:
         remedy = "Replace the curly quotes with straight ones."
     elif re.search("[\u00a0\u200b\ufeff]", line):
         remedy = "The line holds an invisible character, such as a no-break space: retype it."
+    elif line.lstrip().startswith("```"):
+        remedy = "Remove the ``` lines that came with the pasted text."
     elif "\\" in line:
         remedy = "Put a string with backslashes in single quotes."
     elif re.match(r"Cannot (overwrite|declare)|Duplicate", message):

@@ -1,6 +1,7 @@
 """Drafts a whole playbook from a survey of the database."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -80,4 +81,5 @@ def _name(db: Database, columns: Sequence[Sampled]) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", text.lower())
+    plain = unicodedata.normalize("NFKD", text.lower()).encode("ascii", "ignore").decode()
+    return re.findall(r"[a-z0-9]+", plain)

@@ -64,11 +64,13 @@ def aes(where: str, in_use: str, available: list[str]) -> Check:
 
 
 def sha(where: str, in_use: str, available: list[str]) -> Check:
+    if not available:  # a server names only the path that it chose
+        return Check(where, "sha", Status.OK, f"using {in_use}")
     has_instructions = bool({"sha-ni", "armv8"} & {in_use, *available})
     detail = (
         f"{'' if has_instructions else 'no '}SHA instructions; using {_among(in_use, available)}"
     )
-    if in_use == "portable" and where == HOST:
+    if in_use == "portable":
         remedy = "Key derivation is most of a back-fill's time: prefer another host for workers."
         return Check(where, "sha", Status.WARNING, detail, remedy)
     return Check(where, "sha", Status.OK, detail)

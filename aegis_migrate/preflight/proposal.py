@@ -64,15 +64,17 @@ def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource
     options = recognition.pgp_options([parsed[value] for value in values])
     form = LegacyForm("pgp_pub" if is_public else "pgp_sym", name)
     section = _section(found, form)
-    section.evidence = f"{len(values)} of {len(found.values)} sampled values are such messages"
+    times = Counter(found.values)
+    total = sum(times[value] for value in values)
+    section.evidence = f"{total} of {times.total()} sampled values are such messages"
 
     as_bytes = replace(form, form=f"{form.form}_bytea")
     trials = [_try(db, as_bytes, source, values) for source in sources]
     fitting = sorted((each for each in trials if each.opened), key=lambda each: -len(each.opened))
-    opened = {value for each in fitting for value in each.opened}
+    opened = sum(times[value] for value in values if any(value in t.opened for t in fitting))
     section.secrets = [each.source for each in fitting]
     if fitting:
-        section.evidence += f", and {len(opened)} of them decrypt"
+        section.evidence += f", and {opened} of them decrypt"
         options += _look_inside(db, section, fitting)
     elif locked := [t.source for t in trials if any("Need password" in c for c in t.causes)]:
         section.secrets, section.needs_password = locked[:1], True
@@ -80,20 +82,20 @@ def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource
         section.notes.append(
             "With no secret that opens them, compression and text or bytea could not be seen."
         )
-    if fitting and len(opened) < len(values):
+    if fitting and opened < total:
         section.notes.append(
-            f"{len(values) - len(opened)} did not decrypt. If there is another secret, make "
+            f"{total - opened} did not decrypt. If there is another secret, make "
             "legacy.secret a list."
         )
     if is_public:
         section.notes.append("These don't show their cipher: copy the application's options.")
-    elif len({parsed[value].header for value in values}) > 1:
+    elif len({parsed[value].style for value in values}) > 1:
         section.notes.append("Their options vary. All are read; legacy.options is for writing.")
     section.form = replace(section.form, options=", ".join(options))
 
     others = [value for value in found.values if value not in parsed]
     _judge_strays(section, others)
-    if not fitting and len(values) < sum(bool(value.strip()) for value in others):
+    if not fitting and total < sum(bool(value.strip()) for value in others):
         section.doubt = "most of its values are not encrypted"
     return section
 
@@ -158,9 +160,9 @@ def _raw(
     ciphers = [each for each in _RAW_CIPHERS if is_aes or not each.startswith("aes")]
     section = _section(found, LegacyForm("raw", name, ciphers[0]))
     lengths = set(sizes.values())
-    section.evidence = f"{len(values)} different sampled values are whole blocks of random bytes"
+    section.evidence = "its values are whole blocks of random bytes"
     if len(lengths) == 1:
-        section.evidence += f" (all {min(lengths)} bytes long, as hashes and tokens also are)"
+        section.evidence += f" (always {min(lengths)}, as with hashes and tokens)"
     _judge_strays(section, [value for value in found.values if value not in sizes])
 
     tried = values[:_RAW_TRIAL_VALUES]

@@ -4,14 +4,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aegis_migrate.ciphers import openpgp, storage
 
 START_BYTES = 64  # whole in hex, in base64 before its first line break, and in cipher blocks
 _ENCODED = re.compile(rb"(\\x)?[A-Za-z0-9+/=]{12,}\s*")
 _WITHOUT_MDC, _WITH_MDC = 9, 18
-_DEFAULT_COUNT_CODES = range(0x60, 0x80)  # pgcrypto draws one of these for each value
+_DEFAULT_COUNTS = range(65536, 253952 + 1)  # pgcrypto draws one of these for each value
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,11 @@ class Message:
 
     header: openpgp.Header
     has_mdc: bool
-    count_code: int | None
+
+    @property
+    def style(self) -> "Message":
+        """Without what varies from value to value under the same options."""
+        return replace(self, header=replace(self.header, s2k_count=0))
 
 
 def is_promising(starts: Sequence[bytes], is_bytea: bool) -> bool:
@@ -54,8 +58,7 @@ def message(storage_name: str, stored: bytes) -> Message | None:
     tag = following[0] & 0x3F if following[0] & 0x40 else following[0] >> 2 & 0x0F
     if tag not in (_WITHOUT_MDC, _WITH_MDC):
         return None
-    is_iterated = not header.public and header.s2k_mode == 3 and len(body) > 12
-    return Message(header, tag == _WITH_MDC, body[12] if is_iterated else None)
+    return Message(header, tag == _WITH_MDC)
 
 
 def pgp_storage(values: Sequence[bytes]) -> str | None:
@@ -67,19 +70,18 @@ def pgp_storage(values: Sequence[bytes]) -> str | None:
 
 def pgp_options(messages: Sequence[Message]) -> list[str]:
     """The options that make pgcrypto write what most of these are, as far as that shows."""
-    header, has_mdc = Counter((each.header, each.has_mdc) for each in messages).most_common(1)[0][0]
+    usual = Counter(each.style for each in messages).most_common(1)[0][0]
+    header = usual.header
     options = {
         f"cipher-algo={header.cipher}": header.cipher not in ("", "aes128"),
         f"s2k-mode={header.s2k_mode}": header.s2k_mode != 3,
         "s2k-digest-algo=md5": not header.sha1,
         "sess-key=1": header.session_key,
-        "disable-mdc=1": not has_mdc,
+        "disable-mdc=1": not usual.has_mdc,
     }
-    codes = Counter(each.count_code for each in messages)
-    code, count = codes.most_common(1)[0]
-    if code is not None and count * 2 > len(messages):
-        is_chosen = count >= 8 or code not in _DEFAULT_COUNT_CODES
-        options[f"s2k-count={(16 + code % 16) << (code // 16 + 6)}"] = is_chosen
+    count, times = Counter(each.header.s2k_count for each in messages).most_common(1)[0]
+    if count and times * 2 > len(messages):
+        options[f"s2k-count={count}"] = times >= 8 or count not in _DEFAULT_COUNTS
     return [option for option, applies in options.items() if applies]
 
 

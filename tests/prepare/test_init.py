@@ -162,6 +162,13 @@ def test_each_column_gets_the_secrets_that_open_it(blank):
     assert plan_with_the_servers_key(blank)["ready"]
 
 
+def test_default_options_and_repeated_values_raise_no_doubt(blank):
+    fill(blank.db, rows=12, c=sym(""))
+    blank.db.conn.execute("INSERT INTO t SELECT * FROM t")
+    out = blank.run("init").out
+    assert "24 of 24 sampled values are such messages, and 24 of them decrypt.\n\n" in out
+
+
 def test_a_wrong_passphrase_is_said_to_be(blank):
     create_player(blank.db)
     blank.env["PII_PASSPHRASE"] = "not it"

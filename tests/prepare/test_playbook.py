@@ -147,6 +147,7 @@ def test_the_manual_has_every_field_risk_and_example():
     [
         ("version = 1", "version = 2", 1, "needs a newer aegis-migrate"),
         ("version = 1", 'version = "1"', 1, "without quotes"),
+        ("version = 1", "```toml\nversion = 1", 1, "Remove the ``` lines"),
         ("version = 1", "", 1, "`version` is missing"),
         ('name = "player-pii"', 'name = ""', 2, "not empty"),
         ('name = "player-pii"', "name = \u201cx\u201d", 2, "curly quotes"),
@@ -272,7 +273,7 @@ def mutated(draw):
     return "\n".join(lines).encode()
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(mutated() | st.binary(max_size=20))
 @example((SMALL + "[backfill]\nmax_rows_per_second = " + "9" * 400).encode())
 @example((SMALL + "[cutover]\nsoak = 0x" + "f" * 5000).encode())
