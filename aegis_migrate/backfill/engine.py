@@ -14,7 +14,7 @@ from aegis_migrate.backfill.crew import Crew
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.tooling import Assignment, Tooling
 from aegis_migrate.backfill.vacuum import PacedVacuum
-from aegis_migrate.database import catalog, connection
+from aegis_migrate.database import catalog, connection, ddl
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import by_table
@@ -139,8 +139,11 @@ class _Supervisor:
         pending = sum(count.pending for count in counts.values())
         if pending and written == 0:
             self._stuck_rounds += 1
+            locked = f"{pending:,} rows that other transactions hold locked"
             if self._stuck_rounds == 3:
-                log.info("Waiting for %d rows that other transactions hold locked.", pending)
+                log.info("Waiting for %s.", locked)
+            if self._stuck_rounds >= 3:
+                ddl.publish_wait(self._db, self._job.migration, locked)
             pause = max(time.monotonic() - began, min(2.0, 0.05 * 2 ** min(self._stuck_rounds, 6)))
             self._next_sweep = time.monotonic() + pause
         elif pending:

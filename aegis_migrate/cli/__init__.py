@@ -1,5 +1,6 @@
 """The command line: each file parses, calls and renders. No SQL is written here."""
 
+import io
 import signal
 import sys
 
@@ -25,6 +26,8 @@ def _interrupt(*_: object) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a table's name need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     output.start_logging()
     try:
         app(prog_name="aegis-migrate")

@@ -6,11 +6,17 @@ import typer
 
 from aegis_migrate import __version__
 from aegis_migrate.cli import (
+    bench,
+    demo,
+    doctor,
     drop,
     extension,
     forward,
     history,
+    init,
     keys,
+    plan,
+    reclaim,
     rejects,
     rollback,
     status,
@@ -48,8 +54,13 @@ def _main(
 
 PREPARE, MIGRATE, OPERATE = "Prepare", "Migrate", "Watch and steer"
 
+app.command("demo", rich_help_panel=PREPARE)(demo.demo)
+app.command("init", rich_help_panel=PREPARE)(init.init)
+app.command("plan", rich_help_panel=PREPARE)(plan.plan)
+app.command("doctor", rich_help_panel=PREPARE)(doctor.doctor)
 app.add_typer(keys.app, name="keys", rich_help_panel=PREPARE)
 app.add_typer(extension.app, name="extension", rich_help_panel=PREPARE)
+app.add_typer(bench.app, name="bench", rich_help_panel=PREPARE)
 
 app.command("add-columns", rich_help_panel=MIGRATE)(forward.add_columns)
 app.command("dual-write", rich_help_panel=MIGRATE)(forward.dual_write)
@@ -59,6 +70,7 @@ app.command("flip", rich_help_panel=MIGRATE)(forward.flip)
 app.command("drop", rich_help_panel=MIGRATE)(drop.drop)
 app.command("run", rich_help_panel=MIGRATE)(forward.run)
 app.command("rollback", rich_help_panel=MIGRATE)(rollback.rollback)
+app.command("reclaim", rich_help_panel=MIGRATE)(reclaim.reclaim)
 app.add_typer(rejects.app, name="rejects", rich_help_panel=MIGRATE)
 
 app.command("status", rich_help_panel=OPERATE)(status.status)

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from aegis_migrate import migration
 from aegis_migrate.errors import AegisMigrateError, UsageError
-from aegis_migrate.phases import steps
+from aegis_migrate.monitor import progress
+from aegis_migrate.phases import reclaim, steps
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Step
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
@@ -84,9 +85,12 @@ def command(playbook: Playbook, words: str) -> str:
 
 def conclude(session: Session, happened: str) -> None:
     say(f"{happened} {session.state.name} is in {session.state}.")
-    if words := migration.next_command(session.state):
+    words = migration.next_command(session.state)
+    if words == "flip" and progress.load(session.db, session.state.name, "fill").rows_rejected:
+        words = "rejects"
+    if words:
         say(f"Next: {command(session.playbook, words)}")
-    else:
+    elif not reclaim.is_done(session.state):
         say(f"Next: {command(session.playbook, 'reclaim')}, to get the old column's space back.")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.locks import SESSION_FACTS, Blocker
@@ -20,7 +21,7 @@ _HOLDING_A_SNAPSHOT = f"""SELECT l.virtualxid, a.pid, {SESSION_FACTS}
     ORDER BY a.xact_start"""
 
 
-def wait_for_older(db: Database, limit: float) -> None:
+def wait_for_older(db: Database, limit: float, tell: Callable[[str], None] | None = None) -> None:
     began = time.monotonic()
     old = {row[0] for row in db.rows(_HOLDING_A_SNAPSHOT)}
     told = False
@@ -36,4 +37,6 @@ def wait_for_older(db: Database, limit: float) -> None:
         if waited > 1 and not told:
             log.info("Waiting for the old snapshot of %s.", blocker)
             told = True
+        if told and tell:
+            tell(f"the old snapshot of {blocker}")
         time.sleep(min(0.5, 0.02 + waited / 4))

@@ -1,10 +1,11 @@
 """PostgreSQL's own proof that a column is complete: a CHECK, added NOT VALID and then validated."""
 
 import time
+from functools import partial
 
 import psycopg
 
-from aegis_migrate.database import snapshots
+from aegis_migrate.database import ddl, snapshots
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident
@@ -53,10 +54,11 @@ def validation(session: Session, checks: dict[Target, list[str]], remedy: str) -
 def outlast_snapshots(session: Session) -> Task:
     def wait() -> None:
         cutover = session.playbook.cutover
-        snapshots.wait_for_older(session.db, cutover.lock_wait)
+        tell = partial(ddl.publish_wait, session.db, session.state.name)
+        snapshots.wait_for_older(session.db, cutover.lock_wait, tell)
         for dsn in () if "replicas" in session.overrides else cutover.replicas:
             with Database(dsn) as replica:
-                snapshots.wait_for_older(replica, cutover.lock_wait)
+                snapshots.wait_for_older(replica, cutover.lock_wait, tell)
 
     return Task("Waiting for transactions that began before the last row was filled.", wait)
 
@@ -80,6 +82,7 @@ def await_application(session: Session, side: str, habit: str) -> Task:
                     "It must follow `writes` in aegis_migrate.migrations, as our client does. Mend "
                     "that, then run this command again.",
                 )
+            ddl.publish_wait(session.db, session.state.name, f"an application that still {habit}")
             time.sleep(0.25)
 
     return Task(f"Waiting until the application no longer {habit}.", wait)
