@@ -24,7 +24,7 @@ REFRESH = 1.0  # an older view is read again, while callers go on
 FRESH = 2.0  # for an older one they wait,
 PATIENCE = 1.0  # but no longer than this after the reading began
 USABLE = 30.0  # an older one is never used
-GIVE_UP = 15.0  # the longest wait of a caller that has nothing to go on with
+GIVE_UP = 15.0  # the longest wait for a reading; then the next takes a new connection
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ _NOT_BEGUN = Flags("legacy", "legacy")
 
 @dataclass
 class _Reading:
+    db: Database
     began: float
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -47,7 +48,7 @@ class _Reading:
 class Watch:
     def __init__(self, dsn: str, keyring: Keyring, migration: str | None) -> None:
         self.flags = _NOT_BEGUN
-        self._db = Database(dsn)
+        self._dsn = dsn
         self._keyring = keyring
         self._migration = migration
         self._lock = threading.Lock()
@@ -75,56 +76,61 @@ class Watch:
                 raise type(self._problem)(self._problem.cause, self._problem.remedy)
             reading = self._start()
             if not reading.done.wait(min(deadline, reading.began + GIVE_UP) - now):
-                raise AegisMigrateError(
-                    f"PostgreSQL did not give the keys and flags in {GIVE_UP:.0f} seconds.",
-                    "Check the server, and the network to it.",
-                )
+                raise _too_slow()
 
     def close(self) -> None:
         with self._lock:
-            if self._reading is None or self._reading.done.wait(GIVE_UP):
-                self._db.close()
+            if self._reading and self._reading.done.wait(GIVE_UP):
+                self._reading.db.close()
 
     def _start(self) -> _Reading:
         """The reading under way, or else a new one."""
         with self._lock:
-            if self._reading is None or self._reading.done.is_set():
-                reading = _Reading(time.monotonic())
-                threading.Thread(
-                    target=self._run, args=(reading,), name="aegis-migrate", daemon=True
-                ).start()
-                self._reading = reading
-            return self._reading
+            last, now = self._reading, time.monotonic()
+            is_idle = last is not None and last.done.is_set()
+            if last and not is_idle and now - last.began < GIVE_UP:
+                return last
+            # A frozen server keeps its connections open, and its successor must still be found.
+            reading = _Reading(last.db if last and is_idle else Database(self._dsn), now)
+            thread = threading.Thread(
+                target=self._run, args=(reading,), name="aegis-migrate", daemon=True
+            )
+            thread.start()
+            self._reading = reading
+            return reading
 
     def _run(self, reading: _Reading) -> None:
         try:
             try:
-                self._read()
+                flags = self._read(reading.db)
             except psycopg.Error:  # the connection may only have died while it was idle
-                self._db.close()
-                self._read()
-            self._as_of, self._problem = reading.began, None
+                reading.db.close()
+                flags = self._read(reading.db)
+            if time.monotonic() - reading.began >= GIVE_UP:
+                raise _too_slow()
+            self.flags, self._as_of, self._problem = flags, reading.began, None
         except Exception as error:
-            self._db.close()
-            self._note_failure(error)
+            reading.db.close()
+            if self._as_of < reading.began:
+                self._note_failure(error)
         finally:
             reading.done.set()
 
-    def _read(self) -> None:
+    def _read(self, db: Database) -> Flags:
         # One transaction, so that a pooler gives it one server and the timeout ends with it.
-        with self._db.transaction(statement_timeout="5s"):
+        with db.transaction(statement_timeout="5s"):
             found = []
-            if self._migration and self._db.has_relation("aegis_migrate", "migrations"):
+            if self._migration and db.has_relation("aegis_migrate", "migrations"):
                 query = "SELECT reads, writes FROM aegis_migrate.migrations WHERE name = $1"
-                found = self._db.rows(query, self._migration)
+                found = db.rows(query, self._migration)
             # Keys second: a flag that asks for the new column never comes before its key.
-            self._keyring.refresh(self._db)
+            self._keyring.refresh(db)
         # Unwrapped now, a key outlives a rewrap under a root key that this process lacks.
         for row in self._keyring.rows:
             if row.is_data_key and row.retired_at is None:
                 with suppress(AegisMigrateError):
                     self._keyring.key(row)
-        self.flags = Flags(*found[0]) if found else _NOT_BEGUN
+        return Flags(*found[0]) if found else _NOT_BEGUN
 
     def _note_failure(self, error: Exception) -> None:
         if isinstance(error, psycopg.Error):
@@ -136,3 +142,10 @@ class Watch:
         if self._problem is None:
             log.warning("The keys and flags were not refreshed. %s", problem.cause)
         self._failed_at, self._problem = time.monotonic(), problem
+
+
+def _too_slow() -> AegisMigrateError:
+    return AegisMigrateError(
+        f"PostgreSQL did not give the keys and flags in {GIVE_UP:.0f} seconds.",
+        "Check the server, and the network to it.",
+    )

@@ -1,0 +1,119 @@
+"""What the shop does with its players. The deploy leaves this file as it is."""
+
+import os
+
+import django
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "settings"
+django.setup()
+
+from django.db.models import Count, F, Max, OuterRef, Subquery, Sum, Value  # noqa: E402
+from django.db.models.functions import Concat, Upper  # noqa: E402
+from kinds.models import Record  # noqa: E402
+from shop.models import Player, Team  # noqa: E402
+
+
+def put(name, email):
+    Player.objects.update_or_create(name=name, defaults={"email": email})
+
+
+def resave(name):
+    Player.objects.get(name=name).save()
+
+
+def emails(prefix):
+    """Through a join, an alias and a subquery, which must all agree."""
+    players = Player.objects.filter(name__startswith=prefix)
+    found = {player.name: player.email for player in players.select_related("mentor")}
+    inner = Subquery(Player.objects.filter(pk=OuterRef("pk")).values("email"))
+    assert dict(players.annotate(inner=inner).values_list("name", "inner")) == found
+    return found
+
+
+def everyday(tag):
+    team = Team.objects.create(name=tag)
+    mine = Player.objects.filter(team=team)
+    ann = Player.objects.create(name=f"{tag} ann", team=team, email="ann@é.example")
+    Player.objects.bulk_create(
+        [
+            Player(name=f"{tag} bob", team=team, mentor=ann, email="100%s'@b.example"),
+            Player(name=f"{tag} cy", team=team, mentor=ann),
+        ]
+    )
+    assert mine.get(email="ann@é.example") == ann
+    assert mine.filter(email__icontains="B.EX").count() == 1
+    assert mine.filter(email__in=["ann@é.example", "nobody"]).count() == 1
+    assert mine.get(email__isnull=True).name == f"{tag} cy"
+    ordered = mine.order_by("email").values_list("email", flat=True)
+    assert list(ordered) == ["100%s'@b.example", "ann@é.example", None]
+
+    mentored = mine.select_related("mentor", "team").order_by("name")
+    assert [p.mentor and p.mentor.email for p in mentored] == [None, ann.email, ann.email]
+    assert mine.filter(mentor__email=ann.email).count() == 2
+    assert Team.objects.get(name=tag, player__email=ann.email) == team
+    assert mine.annotate(pupils=Count("player")).get(pupils=2).email == ann.email
+    assert mine.order_by("name")[:2].aggregate(last=Max("email")) == {"last": ann.email}
+
+    ann.email = "ann@new.example"
+    ann.save()
+    mine.filter(name=f"{tag} cy").update(email="")
+    mine.filter(name=f"{tag} bob").update(email=None)
+    assert list(emails(tag).items()).count((f"{tag} ann", "ann@new.example")) == 1
+    assert list(ordered.all()) == ["", "ann@new.example", None]
+    ann.email = None
+    ann.save(update_fields=["email"])
+    ann.refresh_from_db()
+    assert ann.email is None
+    team.delete()
+
+
+def advanced(tag):
+    """What django-pgcrypto-fields can't do."""
+    mine = Player.objects.filter(name__startswith=tag).order_by("name")
+    ann = Player.objects.create(name=f"{tag} ann", email=Concat(Value("a"), Value("@x")))
+    bob = Player.objects.create(name=f"{tag} bob", email="b@x")
+    assert [player.email for player in mine.defer("email")] == ["a@x", "b@x"]
+    ann.email, bob.email = "c@x", None
+    Player.objects.bulk_update([ann, bob], ["email"])
+    mine.update(email=Upper("email"))
+    assert [player.email for player in mine.all()] == ["C@X", None]
+    Player.objects.bulk_create(
+        [Player(name=ann.name), Player(name=bob.name, email="d@x")],
+        update_conflicts=True,
+        update_fields=["email"],
+        unique_fields=["name"],
+    )
+    assert [player.email for player in mine.all()] == [None, "d@x"]
+    for select in ("email_aegis", "p.email_plain AS email_aegis"):
+        query = f"SELECT id, {select} FROM shop_player p WHERE id = %s"
+        assert Player.objects.raw(query, [bob.pk])[0].email == "d@x"
+    mine.delete()
+
+
+def bulk_put(changes):
+    players = list(Player.objects.filter(name__in=changes))
+    for player in players:
+        player.email = changes[player.name]
+    Player.objects.bulk_update(players, ["email"])
+
+
+def add_record(values, in_bulk=False):
+    if not in_bulk:
+        return Record.objects.create(**values).pk
+    pk = Record.objects.create(char="").pk
+    Record.objects.bulk_update([Record(pk=pk, **values)], list(values))
+    return pk
+
+
+def record(pk, names):
+    found = Record.objects.get(pk=pk)
+    return {name: getattr(found, name) for name in names}
+
+
+def count_records(**lookups):
+    return Record.objects.filter(**lookups).count()
+
+
+def divide_integers(by):
+    Record.objects.update(integer=F("integer") / by)
+    return Record.objects.aggregate(total=Sum("integer"))["total"]

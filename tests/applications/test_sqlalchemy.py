@@ -1,0 +1,125 @@
+"""A SQLAlchemy project crosses from PGPString, by the manual's recipe."""
+
+import shutil
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import psycopg
+import pytest
+import sqlalchemy as sa
+
+from aegis_migrate.integrations import AegisMigrateError
+from aegis_migrate.integrations.sqlalchemy import AegisType, prepare_schema
+from applications.helpers import apply_diff, copy_project, cross
+
+
+def test_the_project_crosses_and_a_fresh_database_works(
+    project, start_version, tmp_path, make_db, make_project
+):
+    project.write({"table": "player", "column": "email"})
+    before, after = copy_project("sqlalchemy", project.folder), tmp_path / "new"
+    old = start_version(before)
+    old.alembic("upgrade", "head")
+    apply_diff(before, "migrations/env.py")
+    shutil.copytree(before, after, ignore=shutil.ignore_patterns("__pycache__"))
+    apply_diff(after, "models.py")
+    new = start_version(after)
+    new.alembic("revision", "aegis", rev_id="0002")
+    apply_diff(after, "migrations/versions/0002_aegis.py")
+    checked = [old]
+
+    def deploy():
+        new.alembic("upgrade", "head")
+        checked[0] = new
+        return new
+
+    def nothing_is_proposed():
+        assert checked[0].proposals() == []
+
+    old.put("first", "in use")
+    with pytest.raises(AssertionError, match="run --to 2"):
+        new.alembic("upgrade", "head")
+    cross(project, old, deploy, nothing_is_proposed)
+
+    tested = start_version(after, make_project(make_db()).env)
+    tested.alembic("upgrade", "head")
+    tested.everyday("fresh")
+    tested.advanced("fresh")
+    assert tested.proposals() == []
+
+    # Without the recipe, autogenerate does want to drop things.
+    project.back_to(4)
+    shutil.copy(
+        copy_project("sqlalchemy", tmp_path / "bare") / "migrations/env.py", after / "migrations"
+    )
+    assert any("remove_column" in each for each in new.proposals())
+
+
+@pytest.fixture
+def connection(db):
+    engine = sa.create_engine("postgresql+psycopg://", creator=lambda: psycopg.connect(db.dsn))
+    with engine.begin() as connection:
+        yield connection
+    engine.dispose()
+
+
+def test_plain_types_and_odd_names_after_create_all(project, connection):
+    key = "it's 100%: a key"
+    kinds = {
+        "short": (sa.String(3), "longer than three", "longer than three"),
+        "number": (sa.Integer, -7, "-7"),
+        "amount": (sa.Numeric(8, 2), Decimal("12.5"), "12.50"),
+        "ratio": (sa.Double, 0.1, "0.1"),
+        "day": (sa.Date, date(1999, 12, 31), "1999-12-31"),
+        "moment": (sa.DateTime(True), datetime(2024, 7, 1, tzinfo=UTC), "2024-07-01 00:00:00+00"),
+    }
+    table = sa.Table(
+        "Card Holder",
+        sa.MetaData(schema="billing"),
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("Sealed", AegisType(key, reader="Opened"), default="by default"),
+        *(sa.Column(f"{n}_aegis", AegisType(key, it[0]), key=n) for n, it in kinds.items()),
+    )
+    listed = {"table": 'billing."Card Holder"', "key": key}
+    odd = {"column": "odd", "new_column": "Sealed", "reader": "Opened"}
+    project.write(listed | odd, *(listed | {"column": name} for name in kinds))
+    connection.exec_driver_sql(
+        "CREATE SCHEMA billing; SET search_path = public, billing; SET TimeZone = UTC"
+    )
+    table.create(connection)
+    for _ in range(2):
+        prepare_schema(connection, project.playbook)
+
+    values = {name: value for name, (_, value, _) in kinds.items()}
+    returning = table.insert().returning(table, sort_by_parameter_order=True)
+    full, empty = connection.execute(returning, [values, dict.fromkeys(values)])
+    assert full == (1, "by default", *values.values())
+    assert list(map(type, full[2:])) == list(map(type, values.values()))
+    assert set(empty[2:]) == {None}
+    assert (
+        connection.execute(sa.select(table.select().filter_by(**values).subquery())).one() == full
+    )
+    assert connection.scalar(sa.select(sa.func.sum(1 - table.c.number))) == 8
+    assert connection.execute(sa.select(table.c.day).limit(1)).one().day == values["day"]
+    texts = ", ".join(f"t.{name}_plain" for name in kinds)
+    stored = connection.exec_driver_sql(f'SELECT {texts} FROM "Card Holder" t WHERE id = 1').one()
+    assert list(stored) == [text for _, _, text in kinds.values()]
+
+
+def test_the_type_refuses_the_legacy_column():
+    with pytest.raises(AegisMigrateError, match=r'mapped_column\("pii_aegis"'):
+        sa.Table("player", sa.MetaData(), sa.Column("pii", AegisType("pii")))
+
+
+@pytest.mark.parametrize(
+    ("column", "cutover", "message"),
+    [
+        ({}, {}, "no table public.player"),
+        ({"reader": False}, {}, "no reader"),
+        ({}, {"dual_write": "application"}, "use the client"),
+    ],
+)
+def test_prepare_schema_says_why_it_cannot(project, connection, column, cutover, message):
+    project.write(column, **cutover)
+    with pytest.raises(AegisMigrateError, match=message):
+        prepare_schema(connection, project.playbook)
