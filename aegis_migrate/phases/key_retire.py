@@ -45,7 +45,8 @@ def retire(session: KeySession, row: KeyRow) -> bool:
     def before() -> None:
         nonlocal changed
         newest = session.keyring.newest_row(row.name)
-        key_waits.for_clients(db, newest)
+        by_application = any(use.state.by_application for use in key_columns.uses(db, row.name))
+        key_waits.for_clients(db, newest, cut_off_too=by_application)
         key_waits.for_transactions(db, limit)  # so that the scan sees what they sealed
         if held := _holders(session, row):
             raise GateError(

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # Application clients and workers both look for a new version several times within this.
 REFRESH_SECONDS = 5.0
+# A client that can't reach the database goes on with what it knows for 30 seconds.
+CUT_OFF_SECONDS = 35.0
 
 # Every transaction, with a snapshot or not: an idle one may hold a write that is not committed.
 _OPEN = f"""SELECT l.virtualxid, a.pid, {SESSION_FACTS}
@@ -34,10 +36,11 @@ def known_to_all_at(newest: KeyRow) -> datetime:
     return newest.created_at + timedelta(seconds=REFRESH_SECONDS)
 
 
-def for_clients(db: Database, newest: KeyRow) -> None:
-    left = min(REFRESH_SECONDS, known_to_all_at(newest).timestamp() - state_store.now(db))
-    if left > 0:
-        log.info("Giving every client time to see version %d.", newest.version)
+def for_clients(db: Database, newest: KeyRow, cut_off_too: bool = False) -> None:
+    assert newest.created_at is not None
+    age = max(0.0, state_store.now(db) - newest.created_at.timestamp())
+    if (left := (CUT_OFF_SECONDS if cut_off_too else REFRESH_SECONDS) - age) > 0:
+        log.info("Giving clients %s to see version %d.", durations.show(left), newest.version)
         time.sleep(left)
 
 

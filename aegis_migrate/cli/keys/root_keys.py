@@ -34,7 +34,7 @@ def init(
         how = f"wrapped by {wrapped.describe(hsm)}" if hsm else "mode 0600"
         output.say(f"Wrote the root key {names} to {made.file}, {how}.")
     else:
-        output.say(f"Already done: the root key {names} is in {made.file or source}.")
+        output.say(f"Already done: {made.file or source} has the root key {names}.")
     if _warn_of_other_roots(loaded, dsn, made.fingerprints):
         return
     if out and made.file:
