@@ -115,7 +115,7 @@ class Observer:
         words = migration.next_command(state) or (None if reclaim.is_done(state) else "reclaim")
         if converting.paused:
             words = "resume"
-        elif state.height == 3 and converting.rows_rejected:
+        elif state.height == 3 and converting.rows_rejected and not state.notes.get("verified"):
             words = "rejects"
         return words and output.command(self.playbook, words)
 

@@ -45,6 +45,7 @@ class Snapshot:
             "phase": self.state.phase,
             "activity": self.state.activity or ("rehearsal" if self.state.renamed else None),
             "reads": self.state.reads,
+            "writes": self.state.writes,
             "job": self.progress.job,
             **self.progress.figures(),
             "tables": [{"table": each.table, **each.figures()} for each in self.progress.tables],

@@ -4,7 +4,6 @@ import logging
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 from contextlib import suppress
 
@@ -19,12 +18,12 @@ from aegis_migrate.phases.session import Session
 log = logging.getLogger(__name__)
 
 # pg_repack tries for its lock without a break, for up to a second a time, so this stays short.
-_WAIT_SECONDS = 5
-# Its clean-up would wait for a lock without end, and a policy would hide rows from its copy.
-_SETTINGS = "-c lock_timeout=1500 -c row_security=off"
+_WAIT_SECONDS = 3
+# No wait of its own may be long, no policy may hide rows from it, and its copy must end with it.
+_SETTINGS = "-c lock_timeout=1500 -c row_security=off -c client_connection_check_interval=500"
 _INHERITED = ("PATH", "HOME", "LD_LIBRARY_PATH", "KRB5CCNAME", "KRB5_CONFIG")
 # pg_repack holds this advisory lock on a table while it works.
-_IS_IDLE = "SELECT pg_try_advisory_xact_lock(16185446, (-2147483648 + $1::regclass::bigint)::int)"
+_ITS_LOCK = "SELECT pg_advisory_xact_lock(16185446, (-2147483648 + $1::regclass::bigint)::int)"
 
 
 def missing(db: Database) -> str | None:
@@ -76,27 +75,39 @@ def run(session: Session, relation: Relation) -> str:
     """Returns pg_repack's complaints. Its exit code does not tell whether it did the work."""
     _clear_the_way(session, relation)
     try:
-        with subprocess.Popen(
-            _command(relation),
-            env=_environment(session.db),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as process:
-            try:
-                said, _ = process.communicate()
-            except BaseException:
-                process.send_signal(signal.SIGINT)  # on this one it cleans up after itself
-                with suppress(subprocess.TimeoutExpired):
-                    process.communicate(timeout=10)
-                process.kill()
-                raise
-    finally:
-        _tidy_up(session, relation)
-    # Not its DETAIL lines, which can quote a row.
-    return " ".join(line for line in said.splitlines() if line.startswith(("ERROR", "WARNING")))
+        complaints = _run_until_it_fails(session.db, relation)
+    except BaseException:
+        with suppress(AegisMigrateError, psycopg.Error):  # it must not hide the first failure
+            _tidy_up(session, relation)
+        raise
+    _tidy_up(session, relation)
+    return " ".join(complaints)
+
+
+def _run_until_it_fails(db: Database, relation: Relation) -> list[str]:
+    """Its own clean-up after a failure queues for a lock without end, so it never gets to it."""
+    complaints = []
+    with subprocess.Popen(
+        _command(relation),
+        env=_environment(db),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        assert process.stderr
+        try:
+            for line in process.stderr:
+                if line.startswith("WARNING: timed out"):
+                    return [f"Another session held the table for over {_WAIT_SECONDS} seconds."]
+                if line.startswith(("WARNING", "ERROR")):  # not DETAIL, which can quote a row
+                    complaints.append(line.strip())
+                if line.startswith("ERROR"):
+                    break
+        finally:
+            process.kill()
+    return complaints
 
 
 def _clear_the_way(session: Session, relation: Relation) -> None:
@@ -104,8 +115,13 @@ def _clear_the_way(session: Session, relation: Relation) -> None:
     db = session.db
 
     def refuse_a_second_one() -> None:
-        if not db.value(_IS_IDLE, relation.sql):
-            raise GateError(f"A pg_repack is at work on {relation}.", "Let it finish first.")
+        try:
+            # The backend of one that was just killed needs a moment, which this wait gives it.
+            db.execute(_ITS_LOCK, relation.sql)
+        except psycopg.errors.LockNotAvailable:
+            raise GateError(
+                f"A pg_repack is at work on {relation}.", "Let it finish first."
+            ) from None
 
     remove = f"SELECT repack.repack_drop({literal(relation.sql)}::regclass, 4)"
     statements = [remove] if _has_leftovers(db, relation) else []
@@ -118,16 +134,16 @@ def _has_leftovers(db: Database, relation: Relation) -> bool:
 
 
 def _tidy_up(session: Session, relation: Relation) -> None:
-    """A failure here must not hide the first one."""
     try:
         if _has_leftovers(session.db, relation):
             _clear_the_way(session, relation)
-    except (AegisMigrateError, psycopg.Error):
+    except BaseException:
         log.warning(
             "pg_repack's trigger may still be on %s, logging every write. "
             "Run `aegis-migrate reclaim` again: it removes that first.",
             relation,
         )
+        raise
 
 
 def _environment(db: Database) -> dict[str, str]:

@@ -55,8 +55,7 @@ def test_the_eta_is_within_a_fifth_from_a_quarter_of_the_way_on(project):
         if share >= 0.25 and truth > 0:
             eta = look["eta_seconds"]
             print(f"{share:5.0%} {eta:7.1f}s {truth:7.1f}s {eta / truth - 1:+6.0%}")
-            # In the last seconds, a fifth is less than the closing sweep takes.
-            if truth >= 10:
-                errors.append(abs(eta / truth - 1))
+            # In the last ten seconds a fifth is less than the closing sweep: allow two seconds.
+            errors.append(abs(eta - truth) / max(truth, 10))
     print(f"{rows:,} rows: the worst of {len(errors)} ETAs was off by {max(errors):.0%}")
     assert max(errors) <= 0.2

@@ -152,10 +152,8 @@ def test_pg_repack_removes_the_bytes_online_also_after_it_was_killed(repacking):
     (child,) = Path(f"/proc/{killed.pid}/task/{killed.pid}/children").read_text().split()
     arguments = Path(f"/proc/{child}/cmdline").read_text()
     assert "--no-kill-backend" in arguments and db.server.password not in arguments
-    assert "A pg_repack is at work" in repacking.run("reclaim", "--yes", expect=3).err
     killed.kill_group()
     older.rollback()
-    wait_until(lambda: not db.one("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"))
     assert (leftovers(db), found_on_disk(db, pieces)) == (1, 40)
 
     reclaim, older = start_and_hold_its_copy(repacking, table)
@@ -186,9 +184,10 @@ def test_pg_repack_gives_way_to_a_long_transaction_and_does_not_end_it(repacking
     reader = db.connect()
     with reader.transaction():
         reader.execute("TABLE player")
+        assert "A pg_repack is at work" in repacking.run("reclaim", "--yes", expect=3).err
         older.rollback()
         wait_until(lambda: repacking.status()["blocked"], "pg_repack to give up")
         db.conn.execute("SET lock_timeout = '5s'; UPDATE player SET note = 'passed'")
         assert reader.execute("SELECT count(*) FROM player").fetchone() == (40,)
-    assert "did not rewrite" in reclaim.finish(1).err
+    assert "did not rewrite public.player. Another session" in reclaim.finish(1).err
     assert (leftovers(db), reclaims(repacking)) == (0, [])
