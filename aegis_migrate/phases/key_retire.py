@@ -1,6 +1,7 @@
 """Takes keys out of use: a data key's old version, or a finished migration's legacy secrets."""
 
 import logging
+import shlex
 from dataclasses import replace
 
 from aegis_migrate.backfill.jobs import Kind
@@ -51,7 +52,7 @@ def retire(session: KeySession, row: KeyRow) -> bool:
         if held := _holders(session, row):
             raise GateError(
                 f"Version {row.version} of {row.name} is still in use: {held}.",
-                "Run `keys reencrypt` first.",
+                f"Run `aegis-migrate keys reencrypt {shlex.quote(row.name)}` first.",
             )
         key_waits.for_transactions(db, limit)  # their snapshots may hold values that are gone now
         key_waits.for_replicas(session)

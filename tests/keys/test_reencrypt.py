@@ -85,3 +85,14 @@ def test_years_after_drop_with_the_legacy_secrets_forgotten(migrated):
     assert sqlstate(db.conn, "SELECT aegis_decrypt(%s, 'pii')", (old_copy,)) == "55000"
     migrated.run("keys", "retire", "pii", 1, "--undo")
     assert db.one("SELECT aegis_decrypt(%s, 'pii')", (old_copy,)) == "secret 1"
+
+
+def test_in_application_mode_with_no_extension(project):
+    db = project.db
+    create_player(db)
+    project.write(dual_write="application").to(3)
+    rotate(project)
+    project.run("keys", "reencrypt", "pii")
+    project.run("keys", "retire", "pii", 1)
+    assert versions_in(db) == {2: 50}
+    project.run("verify")
