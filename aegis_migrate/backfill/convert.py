@@ -9,6 +9,7 @@ from aegis_migrate.backfill.opener import Opener
 from aegis_migrate.ciphers import envelope
 from aegis_migrate.ciphers.envelope import KEPT
 from aegis_migrate.ciphers.legacy import Cause, LegacySecrets
+from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.target import Target
@@ -55,6 +56,8 @@ class Converter:
         self._keyring = keyring
         self._opener = Opener(db, target.legacy, secrets, encoding)
         self._pgcrypto = Pgcrypto(db, target.legacy, secrets)
+        is_base64 = target.legacy.storage == "base64"
+        self._base64_limit = catalog.length_limit(target.column_type) if is_base64 else None
 
     def convert(self, sources: Values, extras: Values) -> Iterator[Outcome]:
         """An extra is the copy to compare for verify, and an oversized value's digest for fill."""
@@ -131,7 +134,13 @@ class Converter:
             elif sealed[:1] == KEPT:
                 yield self._restored(plaintext)
             else:
-                yield next(encrypted)
+                yield self._fitted(next(encrypted))
+
+    def _fitted(self, stored: bytes | str) -> bytes | str:
+        """A varchar that was sized for base64 on one line has no room for PostgreSQL's breaks."""
+        if isinstance(stored, bytes) and self._base64_limit and len(stored) > self._base64_limit:
+            return stored.replace(b"\n", b"")
+        return stored
 
     def _restored(self, stored: bytes) -> Outcome:
         # Anyone can put 0x00 before a sealed value; restoring that would publish its plaintext.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.legacy import (
     Cause,
     Compressed,
@@ -41,18 +42,32 @@ class Opener:
         blanks_are_clear = self._form.unencrypted != "reject"
         asked = [value for value in stored if value.strip() or not blanks_are_clear]
         answers = self._pgcrypto.decrypt(asked)
+        strays = self._strays(asked) if self._form.unencrypted == "any" else {}
         for value in stored:
             if blanks_are_clear and not value.strip():
                 yield value
+            elif isinstance(answer := next(answers), bytes):
+                yield answer
             else:
-                answer = next(answers)
-                yield self._unopened(value, answer) if isinstance(answer, str) else answer
+                yield strays[value] if value in strays else self._cause(value, answer)
 
-    def _unopened(self, stored: bytes, cause: str) -> bytes | str:
-        if self._form.looks_encrypted(stored) or cause == Cause.INFLATES_TOO_FAR:
-            return cause
-        if self._form.unencrypted != "any":
-            return Cause.NOT_CIPHERTEXT if stored.strip() else Cause.BLANK
-        if not self._form.is_text:
-            return stored
-        return to_utf8(stored, self._encoding) or next(self._pgcrypto.to_utf8([stored]))
+    def _cause(self, stored: bytes, answer: str) -> str:
+        if self._form.looks_encrypted(stored) or answer == Cause.INFLATES_TOO_FAR:
+            return answer
+        return Cause.NOT_CIPHERTEXT if stored.strip() else Cause.BLANK
+
+    def _strays(self, stored: Sequence[bytes]) -> dict[bytes, bytes | str]:
+        """The values that are in the clear unless they open, each as it would be sealed."""
+        form = self._form
+        messages = {value: storage.decode(form.storage, value) for value in stored}
+        # The trigger uses the server's decoders, which are more lenient than ours.
+        undecoded = [value for value, message in messages.items() if message is None]
+        for value, message in zip(undecoded, self._pgcrypto.decode(undecoded), strict=True):
+            messages[value] = message if isinstance(message, bytes) else None
+        clear = [value for value in messages if not form.is_ciphertext(value, messages[value])]
+        texts = {
+            value: to_utf8(value, self._encoding) if form.is_text else value for value in clear
+        }
+        unconverted = [value for value, text in texts.items() if text is None]
+        converted = self._pgcrypto.to_utf8(unconverted)
+        return {value: next(converted) if text is None else text for value, text in texts.items()}

@@ -53,7 +53,10 @@ class LegacyForm:
 
     def looks_encrypted(self, stored: bytes) -> bool:
         """The trigger draws the same line, so both treat a stray value alike."""
-        message = storage.decode(self.storage, stored)
+        return self.is_ciphertext(stored, storage.decode(self.storage, stored))
+
+    def is_ciphertext(self, stored: bytes, message: bytes | None) -> bool:
+        """`looks_encrypted`, for a value whose storage has been decoded already."""
         if self.is_raw:
             return bool(message) and len(message or b"") % 8 == 0
         if stored.startswith((b"-----BEGIN PGP", b"\\xc30", b"\\xc1c")):

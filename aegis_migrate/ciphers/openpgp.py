@@ -19,6 +19,7 @@ class Header:
     s2k_mode: int = 3
     sha1: bool = True
     session_key: bool = False
+    s2k_count: int = 0  # the bytes hashed to derive its key
 
 
 def packets(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -69,7 +70,9 @@ def header(message: bytes) -> Header | None:
         return None
     specifier_len = {0: 4, 1: 12}.get(body[2], 13)
     cipher = CIPHER_NAMES.get(body[1], "")
-    return Header(False, cipher, body[2], body[3] == 2, len(body) > specifier_len)
+    is_iterated = body[2] == 3 and len(body) > 12
+    count = (16 + (body[12] & 15)) << ((body[12] >> 4) + 6) if is_iterated else 0
+    return Header(False, cipher, body[2], body[3] == 2, len(body) > specifier_len, count)
 
 
 def public_key(private_key: bytes) -> bytes:

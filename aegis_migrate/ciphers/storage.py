@@ -6,15 +6,19 @@ import re
 STORAGES = ("bytea", "text", "hex", "base64", "armor")
 
 _ARMOR = re.compile(
-    rb"-----BEGIN [A-Z ]+-----\r?\n(?:[^\r\n]+\r?\n)*?\r?\n"
-    rb"([A-Za-z0-9+/=\r\n]*?)\r?\n=([A-Za-z0-9+/]{4})\r?\n-----END [A-Z ]+-----\s*"
+    rb"-----BEGIN [A-Z ]+-----\r?\n(?:[A-Za-z][ -~]*\r?\n)*\r?\n"
+    rb"([A-Za-z0-9+/=\r\n]*?)\r?\n=([A-Za-z0-9+/]{4})\r?\n-----END [A-Z ]+-----(?:\r?\n)*"
 )
-_ESCAPED = re.compile(rb"(?:[^\\]|\\\\|\\[0-3][0-7]{2})*+", re.DOTALL)
+# Whether a high byte is text depends on the database's encoding, so only the server can tell.
+_ESCAPED = re.compile(rb"(?:[^\\\x00\x80-\xff]++|\\\\|\\[0-3][0-7]{2})*+")
 _ESCAPE = re.compile(rb"\\(\\|[0-3][0-7]{2})")
 
 
 def decode(storage: str, stored: bytes) -> bytes | None:
-    """The message in a stored value, or None if it is not plainly in this encoding."""
+    """The message in a stored value, or None if it is not plainly in this encoding.
+
+    The server's decoders accept more than this does, but never give other bytes.
+    """
     try:
         match storage:
             case "bytea":
@@ -22,7 +26,7 @@ def decode(storage: str, stored: bytes) -> bytes | None:
             case "text":
                 return _from_cast(stored)
             case "hex":
-                return _from_hex(stored.removeprefix(b"\\x"))
+                return _from_hex(stored[2:] if stored[:2] in (b"\\x", b"\\X") else stored)
             case "base64":
                 return _from_base64(stored)
             case _:
@@ -32,11 +36,16 @@ def decode(storage: str, stored: bytes) -> bytes | None:
 
 
 def _from_hex(digits: bytes) -> bytes:
+    if b"\v" in digits or b"\f" in digits:  # white space to Python alone
+        raise ValueError
     return bytes.fromhex(digits.decode("ascii"))
 
 
 def _from_base64(text: bytes) -> bytes:
-    return binascii.a2b_base64(text.translate(None, b" \t\r\n"), strict_mode=True)
+    digits = text.translate(None, b" \t\r\n")
+    if len(digits) % 4 or digits.endswith(b"==="):
+        raise ValueError
+    return binascii.a2b_base64(digits, strict_mode=True)
 
 
 def _from_cast(text: bytes) -> bytes | None:

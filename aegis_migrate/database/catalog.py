@@ -1,8 +1,9 @@
 """Facts about the user's tables."""
 
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psycopg
@@ -13,7 +14,16 @@ from aegis_migrate.database.target import ROW, Target
 
 # The table $1 and all its partitions, as a subquery.
 TREE = "(SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass))"
-_COLUMN = sql_file(__file__, "column.sql")
+# An SQL_ASCII database can hold bytes that are not UTF-8, and refuses to send those as text.
+_UTF8_BYTES = """pg_catalog.convert_to({}, CASE pg_catalog.getdatabaseencoding()
+    WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)"""
+_COLUMN = sql_file(__file__, "column.sql").replace(
+    "{comment}", _UTF8_BYTES.format("col_description(a.attrelid, a.attnum)")
+)
+_ESCAPED_LITERAL = """CASE WHEN {0}::text COLLATE "C" ~ '^[ -~]*$'
+    THEN pg_catalog.quote_literal({0})
+    ELSE 'E''' || pg_catalog.replace(pg_catalog.encode(
+        pg_catalog.convert_to({0}::text, 'SQL_ASCII'), 'escape'), '''', '''''') || '''' END"""
 _DEPENDENTS = sql_file(__file__, "dependents.sql").replace("{tree}", TREE)
 
 
@@ -48,6 +58,18 @@ class Dependent:
         return f"{self.kind} {self.name}"
 
 
+def prose_sql(expression: str) -> str:
+    """SQL for text that people wrote, such as a function's body. `prose` reads the result."""
+    return _UTF8_BYTES.format(expression)
+
+
+def prose(raw: bytes | None) -> str:
+    try:
+        return (raw or b"").decode()
+    except UnicodeDecodeError:
+        return (raw or b"").decode("cp1252", "replace")
+
+
 def leaves(db: Database, table: Relation) -> list[Leaf]:
     found = db.rows(
         f"""SELECT n.nspname, c.relname, c.oid, pg_relation_filenode(c.oid),
@@ -61,7 +83,14 @@ def leaves(db: Database, table: Relation) -> list[Leaf]:
 
 def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
     found = db.rows(_COLUMN, table.sql, name)
-    return ColumnFacts(*found[0]) if found else None
+    if not found:
+        return None
+    return replace(ColumnFacts(*found[0]), comment=prose(found[0][4]) or None)
+
+
+def length_limit(column_type: str) -> int | None:
+    found = re.fullmatch(r"character varying\((\d+)\)", column_type)
+    return int(found[1]) if found else None
 
 
 def column_names(db: Database, table: Relation) -> list[str]:
@@ -89,6 +118,11 @@ def function_dependents(db: Database, signature: str) -> list[Dependent]:
         Dependent("view", name.split(" on ", 1)[-1]) if kind == "rule" else Dependent(kind, name)
         for kind, name in found
     ]
+
+
+def typed_name(db: Database, name: str | None = None) -> str:
+    """A name, or else the current role's, for SQL that a person will run: keywords are quoted."""
+    return str(db.value("SELECT quote_ident(coalesce($1::text, current_user::text))", name))
 
 
 def extension_schema(db: Database, name: str) -> str | None:
@@ -122,8 +156,13 @@ def row_key_sql(db: Database, table: Relation) -> str:
         ORDER BY i.indisprimary DESC, i.indexrelid LIMIT 1""",
         table.sql,
     )
-    pattern = " AND ".join(["%I = %L"] * len(names or ["ctid"]))
-    pairs = ", ".join(f"{literal(name)}, {ROW}.{ident(name)}" for name in names or ["ctid"])
+    placeholder, value = "%L", "{}"
+    if db.encoding == "SQL_ASCII":
+        placeholder, value = "%s", _ESCAPED_LITERAL
+    pattern = " AND ".join([f"%I = {placeholder}"] * len(names or ["ctid"]))
+    pairs = ", ".join(
+        f"{literal(name)}, {value.format(f'{ROW}.{ident(name)}')}" for name in names or ["ctid"]
+    )
     return f"pg_catalog.format('{pattern}', {pairs})"
 
 

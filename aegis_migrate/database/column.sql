@@ -5,7 +5,7 @@ SELECT format_type(a.atttypid, a.atttypmod),
              AND NOT k.convalidated),
        a.atthasdef AND a.attgenerated = '',
        a.attgenerated <> '',
-       col_description(a.attrelid, a.attnum),
+       {comment},
        (SELECT format('%s.%I', c.collnamespace::regnamespace, c.collname)
         FROM pg_collation c WHERE c.oid = a.attcollation AND c.oid <> t.typcollation),
        CASE nullif(a.attstorage, t.typstorage)

@@ -1,8 +1,10 @@
 -- What depends on column $2 of table $1, apart from our triggers and our constraints ($3).
 -- What a partition merely inherits is reported once, on its parent.
 SELECT DISTINCT
-       CASE WHEN r.rulename = '_RETURN' THEN 'view' ELSE o.type END,
-       CASE WHEN r.rulename = '_RETURN' THEN r.ev_class::regclass::text ELSE o.identity END
+       CASE WHEN r.rulename = '_RETURN' THEN 'view'
+            WHEN g.oid IS NOT NULL THEN 'generated column' ELSE o.type END,
+       CASE WHEN r.rulename = '_RETURN' THEN r.ev_class::regclass::text
+            WHEN g.oid IS NOT NULL THEN substr(o.identity, length('for ') + 1) ELSE o.identity END
 FROM pg_attribute a
 JOIN pg_depend d
   ON d.refclassid = 'pg_class'::regclass AND d.refobjid = a.attrelid AND d.refobjsubid = a.attnum
@@ -11,10 +13,13 @@ LEFT JOIN pg_rewrite r ON d.classid = 'pg_rewrite'::regclass AND r.oid = d.objid
 LEFT JOIN pg_trigger t ON d.classid = 'pg_trigger'::regclass AND t.oid = d.objid
 LEFT JOIN pg_constraint k ON d.classid = 'pg_constraint'::regclass AND k.oid = d.objid
 LEFT JOIN pg_class i ON d.classid = 'pg_class'::regclass AND i.oid = d.objid
+LEFT JOIN pg_attrdef g ON d.classid = 'pg_attrdef'::regclass AND g.oid = d.objid
 WHERE a.attrelid IN {tree} AND a.attname = $2
   AND (t.oid IS NULL OR (t.tgname NOT LIKE '~aegis%' AND t.tgparentid = 0))
   AND (k.oid IS NULL OR (k.contype <> 'n' AND k.conname <> ALL ($3) AND k.conislocal))
   AND (i.oid IS NULL OR NOT i.relispartition)
+  -- Its own DEFAULT, which some frameworks declare as NULL, is no loss.
+  AND g.adnum IS DISTINCT FROM a.attnum
 UNION
 -- A partition key depends on nothing: the column depends on the table.
 SELECT 'partition key of', d.refobjid::regclass::text

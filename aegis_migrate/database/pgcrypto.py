@@ -10,10 +10,12 @@ from aegis_migrate.ciphers import openpgp
 from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Cause, LegacyForm, LegacySecrets
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import ident, sql_file
+from aegis_migrate.database.quoting import body, ident, sql_file
 from aegis_migrate.errors import GateError
 
-_FUNCTION = sql_file(__file__, "pgcrypto.sql").replace("{limit}", str(MAX_VALUE_BYTES))
+_FUNCTION = """CREATE FUNCTION pg_temp.aegis_each() RETURNS TABLE (result bytea, cause text)
+    LANGUAGE plpgsql AS """
+_CODE = sql_file(__file__, "pgcrypto.sql").replace("{limit}", str(MAX_VALUE_BYTES))
 _TABLES = """
     CREATE TEMP TABLE aegis_secrets (secrets bytea[], password bytea, options text, iv bytea);
     CREATE TEMP TABLE aegis_values (n integer, value bytea)"""
@@ -23,7 +25,7 @@ _TEXT = "convert_from(value, encoding)"
 _DECODE = {
     "bytea": "value",
     "text": f"{_TEXT}::bytea",
-    "hex": rf"decode(regexp_replace({_TEXT}, E'^\\\\x', ''), 'hex')",
+    "hex": rf"decode(regexp_replace({_TEXT}, E'^\\\\[xX]', ''), 'hex')",
     "base64": f"decode({_TEXT}, 'base64')",
     "armor": f"@.dearmor({_TEXT})",
 }
@@ -77,6 +79,13 @@ class Pgcrypto:
     def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | str]:
         return self._each("convert(value, encoding, unicode)", texts, [b""])
 
+    def from_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | str]:
+        return self._each("convert(value, unicode, encoding)", texts, [b""])
+
+    def decode(self, stored: Sequence[bytes]) -> Iterator[bytes | str]:
+        """Undoes the storage alone."""
+        return self._each(_DECODE[self._form.storage], stored, [b""])
+
     def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | str]:
         """The extension's answer with a caller's key, for a role that has no grant."""
         call = "@.aegis_decrypt_bytea(value, secret, NULL::bytea)"
@@ -112,6 +121,7 @@ class Pgcrypto:
                 copy.set_types(["int4", "bytea"])
                 for numbered in enumerate(values):
                     copy.write_row(numbered)
-            db.execute(_FUNCTION.replace("{expression}", call.replace("@", ident(schema))))
+            expression = call.replace("@", ident(schema))
+            db.execute(_FUNCTION + body(_CODE.replace("{expression}", expression)))
             found = db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True)
         return [(result, cause) for result, cause in found]

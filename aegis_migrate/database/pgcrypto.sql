@@ -1,6 +1,5 @@
--- Makes pgcrypto's errors into results, row by row, and stops once it has returned 8 MB.
-CREATE FUNCTION pg_temp.aegis_each() RETURNS TABLE (result bytea, cause text)
-LANGUAGE plpgsql AS $each$
+-- The body of pg_temp.aegis_each(). It makes pgcrypto's errors into results, row by row, and
+-- stops once it has returned 8 MB.
 DECLARE
     encoding name := getdatabaseencoding();
     unicode name := CASE encoding WHEN 'SQL_ASCII' THEN encoding ELSE 'UTF8' END;
@@ -33,7 +32,7 @@ BEGIN
                 WHEN program_limit_exceeded OR out_of_memory OR internal_error THEN
                     cause := 'size';
                 WHEN data_exception THEN
-                    cause := 'data';
+                    cause := CASE WHEN SQLERRM LIKE 'Cannot use "%' THEN SQLERRM ELSE 'data' END;
             END;
         END LOOP;
         IF octet_length(result) > {limit} THEN
@@ -44,4 +43,4 @@ BEGIN
         returned := returned + coalesce(octet_length(result), 0);
         EXIT WHEN returned > 8000000;
     END LOOP;
-END $each$
+END

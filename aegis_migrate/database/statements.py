@@ -44,7 +44,8 @@ def application_statements(db: Database) -> Seen:
     try:
         with db.transaction(undo=True):
             found = db.rows(
-                f"""SELECT queryid, userid::regrole::text, sum(calls)::bigint, min(query)
+                f"""SELECT queryid, userid::regrole::text, sum(calls)::bigint,
+                    {catalog.prose_sql("min(query)")}
                 FROM {ident(schema)}.pg_stat_statements
                 WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
                 GROUP BY 1, 2"""
@@ -56,9 +57,9 @@ def application_statements(db: Database) -> Seen:
         r"(?s)(\s|/\*.*?\*/|--[^\n]*\n|\()*+(?i:select|insert|update|delete|merge|with|copy|table|declare|prepare)\b"
     )
     statements = [
-        Statement(*row)
-        for row in found
-        if row[0] and is_dml.match(row[3] or "") and not ours.search(row[3])
+        Statement(number, role, calls, text)
+        for number, role, calls, raw in found
+        if number and is_dml.match(text := catalog.prose(raw)) and not ours.search(text)
     ]
     hidden = any(row[0] is None for row in found)
     return Seen(statements, "other roles' statements need pg_read_all_stats" if hidden else None)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
-from aegis_migrate.database import statements
+from aegis_migrate.database import catalog, statements
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.database.statements import mentions
@@ -36,15 +36,16 @@ _GENERAL = (
 def findings(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
     seen = statements.application_statements(db)
     functions = db.rows(
-        """SELECT p.oid::regprocedure::text, p.prosrc,
+        f"""SELECT p.oid::regprocedure::text, {catalog.prose_sql("p.prosrc")},
                ARRAY(SELECT DISTINCT c.relname::text FROM pg_trigger t
                      JOIN pg_class c ON c.oid = t.tgrelid WHERE t.tgfoid = p.oid)
         FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
         JOIN pg_namespace n ON n.oid = p.pronamespace
         WHERE l.lanname NOT IN ('c', 'internal')
-          AND p.prosrc !~ 'aegis_(legacy_)?decrypt.*\\(\\$1\\.'
+          AND p.prosrc !~ 'aegis_(legacy_)?decrypt.*[(][$]1[.]'
           AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'aegis_migrate')"""
     )
+    functions = [(name, catalog.prose(source), on) for name, source, on in functions]
     for target in targets:
         table = target.table.name
         sources = [

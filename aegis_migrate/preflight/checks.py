@@ -84,7 +84,11 @@ def _table(db: Database, state: State, target: Target) -> Iterator[Finding]:
         yield from tables.shape(db, target.table)
         yield from tables.legacy_column(db, target)
         yield from tables.dependents(db, target)
-        yield from user_triggers.against_workers(db, target)
+        # Once the back-fill is over, the user's triggers may be put back as they were.
+        if state.phase < 3:
+            yield from user_triggers.against_workers(db, target)
+        else:
+            yield from user_triggers.row_security(db, target.table)
         yield from user_triggers.against_ours(db, target)
         yield from replication.logical(db, target.table)
 
@@ -103,7 +107,7 @@ def _values(
         not_kept = f"substr({ROW}.{target.new_sql}, 1, 1) IS DISTINCT FROM decode('00', 'hex')"
     sample = [row[0] for row in values.sample_rows(db, target, where=not_kept)]
     try:
-        given = secrets.read(db, column, target.legacy, sample)
+        given = secrets.read(db, column, target.legacy, sample, stored)
     except SecretUnavailable as error:
         if state.phase == 0:
             raise

@@ -24,7 +24,10 @@ def logical(db: Database, table: Relation) -> Iterator[Finding]:
         table.sql,
     )
     for name, _, all_tables in publications:
-        ours = " It also publishes our tables in aegis and aegis_migrate." if all_tables else ""
+        ours = (
+            " Being FOR ALL TABLES, it also publishes ours, in aegis and aegis_migrate: a "
+            "subscriber that lacks those stops too, so list your tables by name instead."
+        ) * all_tables
         yield risk(
             "publication",
             f"{table} is in the publication {shown(name)}. A subscriber without the new column "
@@ -81,7 +84,7 @@ def standbys(db: Database, playbook: Playbook, wanted: Collection[str]) -> Itera
         yield warning(
             "replica-lag",
             "This role can't see how far the replicas lag, so the back-fill won't slow for them.",
-            f"Run: GRANT pg_read_all_stats TO {shown(db.value('SELECT current_user'))};",
+            f"Run: GRANT pg_read_all_stats TO {catalog.typed_name(db)};",
         )
     if playbook.cutover.dual_write != "trigger":
         return

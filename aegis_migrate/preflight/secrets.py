@@ -1,79 +1,99 @@
 """Reads a column's legacy secrets, and settles by trial how each one is meant to be read."""
 
 import binascii
-import codecs
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from aegis_migrate.backfill.opener import Opener
 from aegis_migrate.ciphers import openpgp, storage
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, to_utf8
+from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.errors import UsageError
 from aegis_migrate.keys import providers
 from aegis_migrate.playbook.model import Column, SecretSource
 
 
-def read(db: Database, column: Column, form: LegacyForm, sample: Sequence[bytes]) -> LegacySecrets:
+def read(
+    db: Database,
+    column: Column,
+    form: LegacyForm,
+    sample: Sequence[bytes],
+    stored: LegacySecrets | None = None,
+) -> LegacySecrets:
+    """Where the sample can't tell two readings of a secret apart, the stored one stands."""
     password = b""
     if column.password:
-        password = _passphrase(providers.read(column.password), db.encoding) or b""
+        password = next(iter(_passphrases(db, [providers.read(column.password)])), b"")
+    known = stored.keys if stored else ()
+    unopened = [value for value in sample if value.strip()]
     keys: list[bytes] = []
     for source in column.secrets:
-        readings = _readings(source, form, db.encoding)
-        if len(readings) > 1:
-            opened = {key: _count_opened(db, form, key, password, sample) for key in readings}
-            readings.sort(key=lambda key: -opened[key])
-            # A raw form would take a wrong key for right, now and then.
-            readings[1:] = [] if form.is_raw else [key for key in readings[1:] if opened[key]]
-        keys += readings
+        likely, unlikely = _readings(db, source, form)
+        readings = list(dict.fromkeys([key for key in known if key in likely + unlikely] + likely))
+        opened: Counter[bytes] = Counter()
+        candidates = dict.fromkeys(readings + unlikely)
+        for key in candidates if len(candidates) > 1 else ():
+            failed = _failing(db, form, LegacySecrets((key,), password), unopened)
+            opened[key] = len(unopened) - len(failed)
+            # A raw form takes a wrong key for right now and then, so each must see every value.
+            if not form.is_raw or not failed:
+                unopened = failed
+        proved = [key for key, count in opened.most_common() if count]
+        keys += (proved or readings)[: 1 if form.is_raw else None]
     return LegacySecrets(tuple(dict.fromkeys(keys)), password)
 
 
-def _count_opened(
-    db: Database, form: LegacyForm, key: bytes, password: bytes, sample: Sequence[bytes]
-) -> int:
-    encrypted = [value for value in sample if form.looks_encrypted(value)]
-    opener = Opener(db, form, LegacySecrets((key,), password), db.encoding)
-    return sum(isinstance(result, bytes) for result in opener.open(encrypted))
+def _failing(
+    db: Database, form: LegacyForm, secrets: LegacySecrets, values: Sequence[bytes]
+) -> list[bytes]:
+    results = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding).open(values)
+    return [value for value, result in zip(values, results, strict=True) if isinstance(result, str)]
 
 
-def _readings(source: SecretSource, form: LegacyForm, encoding: str) -> list[bytes]:
-    """Likeliest first. A final newline is usually an editor's, but may be part of the secret."""
+def _readings(
+    db: Database, source: SecretSource, form: LegacyForm
+) -> tuple[list[bytes], list[bytes]]:
+    """The likely readings, and those that count only if they open something.
+
+    A final newline is usually an editor's, but may be part of the secret.
+    """
     exact = providers.read_exact(source)
     tidy = providers.tidy(exact)
     if not tidy:
         raise UsageError(f"The legacy secret in {source} is empty.", "Put the secret there.")
     if source.encoding:
-        return [_decoded(source, tidy)]
+        return [_decoded(source, tidy)], []
     if form.is_public:
-        return [_private_key(source, exact, tidy)]
-    readings = [tidy, exact, tidy.strip(), exact.removesuffix(b"\n"), tidy + b"\n"]
-    if not form.is_raw:
-        converted = [_passphrase(reading, encoding) for reading in readings]
-        readings = [reading for reading in converted if reading]
-    if not readings:
+        return [_private_key(source, exact, tidy)], []
+    likely = [tidy, exact]
+    unlikely = [tidy.strip(), exact.removesuffix(b"\n"), tidy + b"\n"]
+    if form.is_raw:  # text that the application casts to bytea
+        unlikely += [*_passphrases(db, [tidy]), storage.decode("text", tidy) or b""]
+        return likely, [reading for reading in unlikely if reading]
+    if not (likely := _passphrases(db, likely)):
         raise UsageError(
-            f"The passphrase in {source} is not text that this {encoding} database can hold.",
+            f"The passphrase in {source} is not text that this {db.encoding} database can hold.",
             "Save it as UTF-8.",
         )
-    return list(dict.fromkeys(reading for reading in readings if reading))
+    return likely, _passphrases(db, unlikely)
 
 
-def _passphrase(raw: bytes, encoding: str) -> bytes | None:
-    """pgcrypto hashes the passphrase as the database encodes it, not as the client sent it."""
-    if b"\0" in raw:
-        return None
-    if encoding == "SQL_ASCII" or raw.isascii():
-        return raw
-    try:
-        text = raw.decode()
-    except UnicodeDecodeError:  # saved in an older encoding: the database's own, or Windows'
-        return raw.decode("cp1252", "replace").encode() if encoding == "UTF8" else raw
-    codec = encoding.replace("WIN", "cp").replace("KOI8", "koi8_")
-    try:
-        return codecs.encode(text, codec)
-    except (LookupError, UnicodeEncodeError):
-        return None
+def _passphrases(db: Database, readings: list[bytes]) -> list[bytes]:
+    """pgcrypto hashes a passphrase as the database encodes it, not as the client sent it."""
+    encoded: list[bytes | str] = []
+    for raw in dict.fromkeys(readings):
+        if db.encoding == "SQL_ASCII" or raw.isascii():
+            encoded.append(raw)
+        elif db.encoding == "UTF8":
+            encoded.append(catalog.prose(raw).encode())  # it may be saved in Windows' encoding
+        elif to_utf8(raw, "UTF8") is None:
+            encoded.append(raw)  # saved in the database's own
+        else:
+            encoded += Pgcrypto(db, LegacyForm(), LegacySecrets(())).from_utf8([raw])
+    return [each for each in encoded if isinstance(each, bytes) and each and 0 not in each]
 
 
 def _decoded(source: SecretSource, text: bytes) -> bytes:

@@ -98,41 +98,47 @@ def extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
 
 def reach(db: Database, target: Target) -> Iterator[Finding]:
     """What we need even to look at the table."""
-    role, schema = shown(db.value("SELECT current_user")), target.table.schema
+    role, schema = catalog.typed_name(db), target.table.schema
     if not db.value("SELECT has_schema_privilege($1, 'USAGE')", schema):
         yield _privilege(
             f"use the schema {shown(schema)}", f"USAGE ON SCHEMA {shown(schema)} TO {role}"
         )
         return
-    for owner in db.column(
-        f"SELECT DISTINCT relowner::regrole::text FROM pg_class WHERE oid IN {TREE}"
-        " AND NOT pg_has_role(relowner, 'USAGE')",
+    for table, owner, is_superuser in db.rows(
+        f"""SELECT c.oid::regclass::text, quote_ident(r.rolname), r.rolsuper
+        FROM pg_class c JOIN pg_roles r ON r.oid = c.relowner
+        WHERE c.oid IN {TREE} AND NOT pg_has_role(r.oid, 'USAGE') ORDER BY 1""",
         target.table.sql,
     ):
+        # A member of a superuser's role could become that superuser.
+        way = f"ALTER TABLE {table} OWNER" if is_superuser else f"GRANT {owner}"
         yield blocker(
             "privilege",
             f"Only the owner of {target.table} can alter it.",
-            f"Connect as {owner}, or have a superuser run: GRANT {owner} TO {role};",
+            f"Connect as {owner}, or have a superuser run: {way} TO {role};",
         )
 
 
 def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
-    role, database = map(shown, db.rows("SELECT current_user, current_database()")[0])
+    role, database = catalog.typed_name(db), db.value("SELECT quote_ident(current_database())")
     for schema, table in (("aegis", "keys"), ("aegis_migrate", "migrations")):
-        owner, is_ours = next(
-            iter(
-                db.rows(
-                    "SELECT nspowner::regrole::text, pg_has_role(nspowner, 'USAGE')"
-                    " FROM pg_namespace WHERE nspname = $1",
-                    schema,
-                )
-            ),
-            (None, False),
+        owners = db.rows(
+            """SELECT quote_ident(r.rolname), pg_has_role(r.oid, 'USAGE'), r.rolsuper
+            FROM pg_namespace n JOIN pg_roles r ON r.oid = n.nspowner WHERE n.nspname = $1""",
+            schema,
         )
+        owner, is_ours, is_superuser = owners[0] if owners else (None, False, False)
         if owner is None and not db.value(
             "SELECT has_database_privilege(current_database(), 'CREATE')"
         ):
             yield _privilege("create our schemas", f"CREATE ON DATABASE {database} TO {role}")
+        elif is_superuser and not is_ours:
+            yield blocker(
+                "privilege",
+                f"This role may not change {schema}.{table}, which belongs to {owner}.",
+                f"Connect as {owner}, or have it make {role} the owner of the schema {schema} and "
+                "of each table, sequence and function in it.",
+            )
         elif owner and not is_ours:
             yield _privilege(
                 f"change {schema}.{table}, which belongs to {owner}", f"{owner} TO {role}"
@@ -146,7 +152,8 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
     if schema := catalog.extension_schema(db, "pgcrypto") or "":
         needed.append((schema, "USAGE", "call pgcrypto"))
     for schema, privilege, purpose in needed:
-        if not db.value("SELECT has_schema_privilege($1, $2)", schema, privilege):
+        lacks = "SELECT NOT has_schema_privilege(oid, $2) FROM pg_namespace WHERE nspname = $1"
+        if db.value(lacks, schema, privilege):
             yield _privilege(purpose, f"{privilege} ON SCHEMA {shown(schema)} TO {role}")
 
 

@@ -70,6 +70,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
     facts = catalog.column(db, target.table, target.legacy_column)
     if facts is None:
         return
+    column = catalog.typed_name(db, target.column)
     is_text = facts.type == "text" or facts.type.startswith("character varying")
     if facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
         yield blocker(
@@ -87,7 +88,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         yield blocker(
             "generated-column",
             f"{target} is a generated column, which no trigger can follow.",
-            f"Run: ALTER TABLE {target.table} ALTER {shown(target.column)} DROP EXPRESSION; and "
+            f"Run: ALTER TABLE {target.table} ALTER {column} DROP EXPRESSION; and "
             "have the application write it.",
         )
     for table in db.column(
@@ -102,7 +103,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
             "column-default",
             f"{target} has a DEFAULT, which would replace a value inserted into the new column.",
             f"Have the application give the value, then run: ALTER TABLE {table} ALTER "
-            f"{shown(target.column)} DROP DEFAULT;",
+            f"{column} DROP DEFAULT;",
         )
     if target.legacy.is_raw:
         yield warning(

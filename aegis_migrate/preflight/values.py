@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median_low
 
 from aegis_migrate.backfill.opener import Opener
 from aegis_migrate.backfill.reading import READ_SETTINGS
 from aegis_migrate.ciphers import openpgp, storage
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import Cause, LegacyForm, LegacySecrets
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -16,6 +18,8 @@ from aegis_migrate.preflight.finding import Finding, blocker, note, risk, warnin
 SAMPLE_ROWS = 200
 _SAMPLE_PAGES = 100
 _SAMPLE_BYTES = 8_000_000
+_LOOKED_AT_BYTES = 65_536  # a small compressed value can open to a huge one
+_USUAL_S2K_COUNT = 253_952  # the most that pgcrypto picks by itself
 _NOT_ENCRYPTED_AT_ALL = (
     "Values written with bf or cast5 on a server without OpenSSL's legacy provider were never "
     "really encrypted (CVE-2026-14663): treat backups of them as plaintext."
@@ -25,18 +29,19 @@ _NOT_ENCRYPTED_AT_ALL = (
 def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -> list[Row]:
     """Stored values from all over the table, each with the further columns asked for."""
     pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
-    size = f"octet_length({ROW}.{target.legacy_sql})"
+    stored = f"octet_length({ROW}.{target.legacy_sql})"
+    size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
     found: list[Row] = []
     with db.transaction(undo=False, **READ_SETTINGS):
         # The second try is for a column that is NULL nearly everywhere.
         for percent in dict.fromkeys((min(100, 100 * _SAMPLE_PAGES / max(1, pages)), 100)):
             found = db.rows(
                 f"""SELECT {", ".join([target.stored_bytes(), *more])} FROM (
-                    SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - {size} AS aegis_bytes
+                    SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - ({size}) AS aegis_bytes
                     FROM (SELECT * FROM (
                         SELECT {ROW}.* FROM {target.table.sql} AS {ROW}
                         TABLESAMPLE SYSTEM ({percent})
-                        WHERE {size} <= {4 * _SAMPLE_BYTES} AND {where} LIMIT 20000
+                        WHERE {stored} <= {4 * _SAMPLE_BYTES} AND {where} LIMIT 20000
                     ) some_rows ORDER BY random() LIMIT {SAMPLE_ROWS}) {ROW}
                 ) {ROW} WHERE aegis_bytes < {_SAMPLE_BYTES}""",
                 binary=True,
@@ -58,14 +63,11 @@ def findings(
             "Have the application write one row, then run `aegis-migrate plan` again.",
         )
         return
-    results = list(Opener(db, form, secrets, db.encoding).open(sample))
-    pairs = list(zip(sample, results, strict=True))
-    encrypted = [result for value, result in pairs if form.looks_encrypted(value)]
-    plaintexts = [result for result in encrypted if isinstance(result, bytes)]
-    causes = Counter(result for result in results if isinstance(result, str))
+    plaintexts, causes, strays = _try(db, target, secrets, sample)
     found = "; ".join(f"{count} {cause}" for cause, count in causes.most_common(4))
     # Blanks and strays say nothing about the secret, unless there is nothing else.
-    if len(plaintexts) * 2 < len(encrypted) or (not encrypted and any(map(bytes.strip, sample))):
+    encrypted = len(sample) - len(strays)
+    if len(plaintexts) * 2 < encrypted or (not encrypted and any(map(bytes.strip, sample))):
         yield risk(
             "unreadable-sample",
             f"Only {len(plaintexts)} of {len(sample)} sampled values of {target} decrypt"
@@ -81,13 +83,65 @@ def findings(
             "legacy.secret list; blanks and clear text need legacy.unencrypted.",
         )
     else:
-        clear = len(sample) - len(encrypted)
-        also = (
-            f"; {clear} of them are in the clear, and will be sealed as they are" if clear else ""
+        also = f"; {len(strays)} of them are in the clear, and will be sealed as they are"
+        yield note(
+            "sample", f"All {len(sample)} sampled values of {target} open{also * bool(strays)}."
         )
-        yield note("sample", f"All {len(sample)} sampled values of {target} open{also}.")
+    if form.unencrypted == "any" and (wrapped := sum(map(_is_a_message, strays))):
+        yield warning(
+            "other-storage",
+            f"{wrapped} sampled values of {target} look like pgcrypto messages in another storage "
+            "than legacy.storage, and could be sealed as if they were plaintext.",
+            "Rewrite such rows in the column's usual storage first.",
+        )
     yield from _is_plausible(target, plaintexts)
     yield from _options_fit(target, sample)
+    yield from _fits_column(db, target, secrets, plaintexts, strays)
+
+
+def _try(
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes]
+) -> tuple[list[bytes], Counter[str], list[bytes]]:
+    """The starts of the plaintexts, the causes of rejects, and the values that are in the clear."""
+    form = target.legacy
+    strict = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding)
+    plaintexts, causes, strays = [], Counter[str](), []
+    for value, result in zip(sample, strict.open(sample), strict=True):
+        if isinstance(result, bytes):
+            plaintexts.append(result[:_LOOKED_AT_BYTES])
+        elif result in (Cause.BLANK, Cause.NOT_CIPHERTEXT):
+            strays.append(value)
+        else:
+            causes[result] += 1
+    results = Opener(db, form, secrets, db.encoding).open(strays)
+    causes.update(result for result in results if isinstance(result, str))
+    return plaintexts, causes, strays
+
+
+def _fits_column(
+    db: Database,
+    target: Target,
+    secrets: LegacySecrets,
+    plaintexts: Sequence[bytes],
+    strays: Sequence[bytes],
+) -> Iterator[Finding]:
+    """Ours can be longer than the application's: with line breaks, in hex, or uncompressed."""
+    facts = catalog.column(db, target.table, target.legacy_column)
+    limit = catalog.length_limit(facts.type) if facts else None
+    values = [*plaintexts, *(strays if target.legacy.unencrypted == "any" else ())]
+    if not limit or not values:
+        return
+    written = next(Pgcrypto(db, target.legacy, secrets).encrypt([max(values, key=len)]))
+    if isinstance(written, bytes) and len(written) > limit:
+        yield warning(
+            "column-length",
+            f"Written anew, a sampled value of {target} takes {len(written)} characters, and the "
+            f"column holds {limit}. Such a write through the new column would fail, and so "
+            "could a rebuild.",
+            "Widening it rewrites nothing, but our triggers pin its type. So before `add-columns`, "
+            f"or after `rollback --to 0`, run: ALTER TABLE {target.table} ALTER "
+            f"{catalog.typed_name(db, target.column)} TYPE varchar;",
+        )
 
 
 def _can_write(db: Database, target: Target, secrets: LegacySecrets) -> Iterator[Finding]:
@@ -107,11 +161,17 @@ def _likely_remedy(target: Target, sample: Sequence[bytes], causes: Counter[str]
     form = target.legacy
     if any("Cipher cannot be initialized" in cause for cause in causes):
         return f'{_NOT_ENCRYPTED_AT_ALL} They open with legacy.options = "ignore-cipher-failure=1".'
+    if Cause.BAD_TEXT in causes and form.is_text:
+        return (
+            "They were written in another encoding than this database's. To migrate their bytes "
+            f'as they are, set legacy.form = "{form.form}_bytea".'
+        )
     if "Not text data" in causes:
         return f'They were written as bytes: set legacy.form = "{form.form}_bytea".'
+    typical = max(sample[:20], key=len)
     for name in storage.STORAGES:
-        header = openpgp.header(storage.decode(name, sample[0]) or b"")
-        if header and not any(map(form.looks_encrypted, sample)):
+        header = openpgp.header(storage.decode(name, typical) or b"")
+        if header and (form.is_raw or name != form.storage):
             return f'They look like OpenPGP messages: try legacy.storage = "{name}" and a pgp form.'
         if header and header.public != form.is_public:
             return f'Try legacy.form = "{"pgp_pub" if header.public else "pgp_sym"}".'
@@ -127,13 +187,19 @@ def _is_text(data: bytes) -> bool:
     return odd * 8 <= len(text)  # an older encoding's accents are no sign of garbage
 
 
+def _is_a_message(data: bytes) -> bool:
+    """In any storage. The start is enough, and is cut where hex and base64 both stay whole."""
+    start = b"".join(data[:256].split())[:64]
+    return data.startswith(b"-----BEGIN PGP") or any(
+        LegacyForm(storage=name).looks_encrypted(value)
+        for name in storage.STORAGES
+        for value in (start, data[:4096])
+    )
+
+
 def _is_plausible(target: Target, plaintexts: Sequence[bytes]) -> Iterator[Finding]:
     form = target.legacy
-    nested = sum(
-        any(LegacyForm(storage=name).looks_encrypted(text[:4096]) for name in storage.STORAGES)
-        for text in plaintexts
-    )
-    if nested:
+    if nested := sum(map(_is_a_message, plaintexts)):
         yield warning(
             "double-encryption",
             f"{nested} sampled values of {target} decrypt to another pgcrypto message.",
@@ -175,6 +241,14 @@ def _options_fit(target: Target, sample: Sequence[bytes]) -> Iterator[Finding]:
     ciphers = Counter(each.cipher for each in headers if each and each.cipher and not form.is_raw)
     if ciphers.keys() & {"bf", "cast5"} or "ignore-cipher-failure" in form.options:
         yield warning("weak-cipher", f"{target} has bf or cast5 values.", _NOT_ENCRYPTED_AT_ALL)
+    count = median_low([each.s2k_count for each in headers if each] or [0])
+    if count > 4 * _USUAL_S2K_COUNT and not form.is_raw:
+        yield warning(
+            "slow-values",
+            f"Opening a typical value of {target} hashes {count:,} bytes (s2k-count), against "
+            f"pgcrypto's default of at most {_USUAL_S2K_COUNT:,}.",
+            "The back-fill and verify will be slower by as much: give them more workers and hosts.",
+        )
     usual = ciphers.most_common(1)[0][0] if ciphers else "aes128"
     if usual != "aes128" and "cipher-algo" not in form.options.lower():
         yield warning(
