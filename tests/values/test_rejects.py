@@ -1,0 +1,158 @@
+"""Rows that will not convert are listed, hold the flip, and are retried or kept."""
+
+import psycopg
+import pytest
+
+from schemas.helpers import BLOCKED, assert_says, column, decrypted, encrypted, rejected, rows
+from support.ledger import PASSPHRASE
+from support.project import create_player
+
+WRONG_KEY = "Wrong key or corrupt data"
+NOT_ENCRYPTED = "not encrypted, or not in this form and storage"
+
+
+def test_mixed_columns_and_tables_are_listed_retried_kept_and_restored(project):
+    db = project.db
+    create_player(db, 20)
+    create_player(db, 20, table="staff")
+    db.conn.execute(f"""
+        ALTER TABLE player ADD card text;
+        UPDATE player SET card = {encrypted("'card ' || id")};
+        UPDATE player SET pii = NULL WHERE id IN (1, 3);
+        UPDATE player SET card = NULL WHERE id IN (2, 3);
+        UPDATE player SET pii = {encrypted("'secret ' || id", "older")} WHERE id IN (4, 5);
+        UPDATE player SET pii = substr(pii, 1, 40) WHERE id = 6;
+        UPDATE player SET card = 'in the clear: é\\' WHERE id IN (1, 5);
+        UPDATE player SET card = '' WHERE id = 7;
+        UPDATE staff SET pii = '' WHERE id = 8;
+        UPDATE staff SET pii = '\\x00ff' WHERE id = 9""")
+    others = [{"column": "card", "key": "card"}, {"table": "staff", "legacy.unencrypted": "blank"}]
+    project.write({}, *others)
+    project.to(2)
+    assert_says(project.run("rejects"), "No row is rejected")
+    assert_says(project.run("rejects", "keep", "--yes", expect=BLOCKED), "needs phase 3")
+    project.run("backfill")
+    lasting = {
+        ("public.player.pii", "id = '6'"): WRONG_KEY,
+        ("public.player.card", "id = '1'"): NOT_ENCRYPTED,
+        ("public.player.card", "id = '5'"): NOT_ENCRYPTED,
+        ("public.player.card", "id = '7'"): "blank, not encrypted",
+        ("public.staff.pii", "id = '9'"): NOT_ENCRYPTED,
+    }
+    older = {("public.player.pii", f"id = '{n}'"): WRONG_KEY for n in (4, 5)}
+    assert rejected(project) == lasting | older
+    listing = project.run("rejects", "--limit", 2)
+    assert_says(listing, "7 values were not converted (2 are listed)", "rejects retry")
+    assert_says(project.run("flip", expect=BLOCKED), "rejected rows have no AEGIS value")
+
+    (project.folder / "older").write_text("older\n")
+    project.write({"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"file": "older"}]}, *others)
+    assert_says(project.run("rejects", "retry", expect=BLOCKED), "still rejected")
+    assert rejected(project) == lasting
+
+    def stored():
+        return [
+            db.one(f"SELECT {name.split('.')[2]} FROM {name.split('.')[1]} WHERE {row}")
+            for name, row in lasting
+        ]
+
+    before = stored()
+    assert_says(project.run("rejects", "keep", stdin="n\n", expect=1), "Keep 5 values")
+    assert rejected(project) == lasting
+    project.run("rejects", "keep", stdin="y\n")
+    project.to(5)
+    with pytest.raises(psycopg.errors.ExternalRoutineInvocationException):
+        db.one("SELECT p.pii_plain FROM player p WHERE id = 6")
+    assert db.one("SELECT s.pii_plain FROM staff s WHERE id = 8") == ""
+    assert "in the clear" not in project.dump("--data-only")
+
+    project.back_to(4)
+    assert stored() == before
+    assert rows(db, f"SELECT id, {decrypted('pii')} FROM player WHERE id <> 6 ORDER BY id") == [
+        (n, None if n in (1, 3) else f"secret {n}") for n in range(1, 21) if n != 6
+    ]
+    cards = f"SELECT {decrypted('card::bytea')} FROM player WHERE id IN (2, 3, 4, 6) ORDER BY id"
+    assert column(db, cards) == [None, None, "card 4", "card 6"]
+
+
+def test_a_value_forged_to_look_kept_is_not_restored_in_the_clear(project):
+    db = project.db
+    create_player(db, 5)
+    project.to(5)
+    db.conn.execute("UPDATE player SET pii_aegis = '\\x00' || pii_aegis WHERE id = 2")
+    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "1 rows could not be rebuilt")
+    assert rejected(project) == {
+        ("public.player.pii", "id = '2'"): "marked as kept, but not by `rejects keep`"
+    }
+    assert db.one("SELECT pii FROM player WHERE id = 2") is None
+    db.conn.execute("UPDATE player SET pii_aegis = substr(pii_aegis, 2) WHERE id = 2")
+    project.back_to(4)
+    assert db.one(f"SELECT {decrypted('pii')} FROM player WHERE id = 2") == "secret 2"
+
+
+def test_a_kept_value_converts_once_its_passphrase_turns_up(project):
+    db = project.db
+    create_player(db, 5)
+    db.conn.execute(f"UPDATE player SET pii = {encrypted('$$found$$', 'lost')} WHERE id = 2")
+    project.to(2)
+    project.run("backfill")
+    project.run("rejects", "keep", "--yes")
+    project.env["LOST"] = "lost"
+    project.write({"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"env": "LOST"}]})
+    project.run("rejects", "retry")
+    # As docs/legacy-forms.md says.
+    db.conn.execute(
+        "UPDATE player SET pii = pii, pii_aegis = NULL WHERE get_byte(pii_aegis, 0) = 0"
+    )
+    assert db.one("SELECT aegis_decrypt(pii_aegis, 'pii') FROM player WHERE id = 2") == "found"
+
+
+def test_values_past_the_limits_are_rejected_and_stop_no_other_row(project):
+    db = project.db
+    create_player(db, 6)
+    huge = "repeat(repeat('x', 1024), 129 * 1024)"
+    bomb = encrypted(huge, options="compress-algo=1, compress-level=1")
+    slowest = f"pgp_sym_encrypt('secret 4', '{PASSPHRASE}', 's2k-count=65011712')"
+    db.conn.execute(f"""
+        ALTER TABLE player ALTER pii SET COMPRESSION lz4;
+        UPDATE player SET pii = {bomb} WHERE id = 2;
+        UPDATE player SET pii = convert_to({huge}, 'UTF8') WHERE id = 3;
+        UPDATE player SET pii = {slowest} WHERE id = 4""")
+    assert_says(project.to(1), "1 decompresses to more than the 128 MB limit")
+    project.to(2)
+    project.run("backfill")
+    assert rejected(project) == {
+        ("public.player.pii", "id = '2'"): "decompresses to more than the 128 MB limit",
+        ("public.player.pii", "id = '3'"): "larger than the 128 MB limit",
+    }
+    converted = "SELECT id FROM player WHERE aegis_decrypt(pii_aegis, 'pii') = 'secret ' || id"
+    assert sorted(column(db, converted)) == [1, 4, 5, 6]
+
+
+def test_no_secret_reaches_the_log_when_pgcrypto_does_the_work(project):
+    db = project.db
+    passphrase, plaintext, stray = "a-passphrase-to-hide", "a-plaintext-to-hide", "a-stray-to-hide"
+    project.env["PII_PASSPHRASE"] = passphrase
+    value = encrypted(f"'{plaintext}'", passphrase, "cipher-algo=3des")
+    db.conn.execute(f"""
+        CREATE TABLE player AS SELECT n AS id, {value} AS pii FROM generate_series(1, 5) n;
+        INSERT INTO player VALUES (6, '{stray}');
+        ALTER DATABASE {db.name} SET log_min_duration_statement = 0;
+        ALTER DATABASE {db.name} SET log_statement = 'all';
+        ALTER DATABASE {db.name} SET log_parameter_max_length_on_error = -1""")
+    start = db.server.log_path.stat().st_size
+    commands = [
+        "run --to 2 --yes",
+        "backfill",
+        "rejects keep --yes",
+        "run --to 5 --yes",
+        "rollback --yes",
+    ]
+    said = "".join(project.run(*command.split()).text for command in commands)
+    log = db.server.log_path.read_bytes()[start:].decode(errors="replace")
+    assert "pgp_sym_decrypt(" in log
+    assert "pgp_sym_encrypt(" in log
+    ours = project.dump("--schema=aegis", "--schema=aegis_migrate")
+    for secret in (passphrase.encode(), plaintext.encode(), stray.encode(), db.server.root_key):
+        for spelling in (secret.decode("latin-1"), secret.hex()):
+            assert spelling not in log + said + ours
