@@ -19,6 +19,7 @@ from aegis_migrate.keys.keyring import Keyring
 NOT_CONVERTED = "not converted"
 DIFFERENT = "the two plaintexts differ"
 ONLY_A_COPY = "a value remains after an erasure"
+OPENS_NOW = "kept unreadable, but it opens now"
 BAD_SEAL = "the AEGIS value does not open"
 BAD_LEGACY = "the legacy value does not open"
 
@@ -172,6 +173,8 @@ class Converter:
 
     def _difference(self, stored: bytes, plaintext: bytes | str, sealed: bytes) -> str | None:
         unsealed = self._unseal(sealed)
+        if sealed[:1] == KEPT and isinstance(plaintext, bytes) and not self._job.mirrored:
+            return OPENS_NOW
         if unsealed == (stored if sealed[:1] == KEPT else plaintext):
             return None
         if isinstance(plaintext, str):

@@ -25,6 +25,13 @@ _GENERAL = (
         "Such transactions must retry on SQLSTATE 40001, as for any other writer.",
     ),
     note(
+        "stale-legacy-write",
+        "An ORM that twice saves a new value along with the legacy one that it loaded brings the "
+        "old plaintext back: the second save changes the legacy column, which wins.",
+        'Unless dual_write is "application", the new version must not write the legacy column, '
+        "not even unchanged.",
+    ),
+    note(
         "old-ciphertext",
         "After the drop, pgcrypto ciphertext stays in the heap until a rewrite, and in WAL "
         "archives and backups until they expire.",

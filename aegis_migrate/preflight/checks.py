@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import ROW, Target, by_table
 from aegis_migrate.errors import SecretUnavailable
@@ -48,6 +49,7 @@ def inspect(
     if playbook.cutover.dual_write == "trigger":
         found += server.extension(db, wanted)
     found += replication.standbys(db, playbook, wanted)
+    by_relation: dict[Relation, list[Finding]] = {}
     for target, column in columns.items():
         found += server.keys(db, keyring, target, column)
         # Each of these makes the questions after it unanswerable.
@@ -56,7 +58,9 @@ def inspect(
         if basic:
             found += basic
             continue
-        found += (about_table := list(_table(db, state, target)))
+        if target.table not in by_relation:
+            by_relation[target.table] = list(_table(db, state, target.table))
+        found += (about_table := [*by_relation[target.table], *_column(db, state, target)])
         is_readable = not {each.name for each in about_table if each.blocks} & _UNREADABLE
         if can_sample and is_readable and not state.new_is_master:
             found += _values(db, state, target, column, keyring, result)
@@ -76,21 +80,24 @@ def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -
     return judged(found, playbook.accept)
 
 
-def _table(db: Database, state: State, target: Target) -> Iterator[Finding]:
+def _table(db: Database, state: State, table: Relation) -> Iterator[Finding]:
+    if state.has_legacy_column:
+        yield from tables.shape(db, table)
+        yield from user_triggers.row_security(db, table)
+        yield from replication.logical(db, table)
+
+
+def _column(db: Database, state: State, target: Target) -> Iterator[Finding]:
     yield from (
         drift.repairable(db, state, target) if state.phase else tables.names_are_free(db, target)
     )
     if state.has_legacy_column:
-        yield from tables.shape(db, target.table)
         yield from tables.legacy_column(db, target)
         yield from tables.dependents(db, target)
         # Once the back-fill is over, the user's triggers may be put back as they were.
         if state.phase < 3:
             yield from user_triggers.against_workers(db, target)
-        else:
-            yield from user_triggers.row_security(db, target.table)
         yield from user_triggers.against_ours(db, target)
-        yield from replication.logical(db, target.table)
 
 
 def _adds_nothing(given: LegacySecrets, stored: LegacySecrets) -> bool:

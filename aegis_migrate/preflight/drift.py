@@ -20,8 +20,9 @@ def missing_parts(db: Database, state: State, target: Target) -> Iterator[Findin
         yield blocker(
             "drift",
             f"The table {target.table} was renamed or dropped.",
-            "Give it its name back. If it is gone for good, run `aegis-migrate rollback --to 0 "
-            "--override drift --reason ...`.",
+            "Give it its name back. If it is gone for good, take its columns out of the playbook; "
+            "if it was the only one, run `aegis-migrate rollback --to 0 --override drift "
+            "--reason ...`.",
         )
         return
     expected = {target.new_column: "bytea"}

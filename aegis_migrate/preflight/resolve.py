@@ -40,11 +40,12 @@ def resolve(db: Database, playbook: Playbook, state: State) -> dict[Target, Colu
         found.append((known or target, column))
     _refuse_clashes([target for target, _ in found])
     targets = dict(found)
-    if missing := [target for target in stored if target not in targets]:
-        raise _edited(state, f"{missing[0]} is no longer in it")
+    for target in stored:  # only one whose table is gone may be left out
+        if target not in targets and db.has_relation(target.table.schema, target.table.name):
+            raise _edited(state, f"{target} is no longer in it")
     if state.phase and playbook.cutover.dual_write != state.dual_write:
         raise _edited(state, f"dual_write was {state.dual_write!r}")
-    return {target: targets[target] for target in stored} or targets
+    return {target: targets[target] for target in stored if target in targets} or targets
 
 
 def _edited(state: State, what: str) -> GateError:

@@ -69,3 +69,15 @@ def test_a_frameworks_rename_or_drop_is_refused_and_never_fails_the_application(
     project.back_to(0)
     plaintexts = column(db, f"SELECT {decrypted('pii')} FROM app.player ORDER BY id")
     assert plaintexts == [f"secret {n}" for n in range(1, 51)]
+
+
+def test_only_a_table_that_is_gone_can_be_taken_out_of_the_playbook(project):
+    create_player(project.db)
+    create_player(project.db, table="staff")
+    project.write({}, {"table": "staff"}).to(2)
+    assert_says(project.write().run("backfill", expect=BLOCKED), "staff.pii is no longer in it")
+    project.db.conn.execute("DROP TABLE staff CASCADE")
+    refusal = project.write({}, {"table": "staff"}).run("backfill", expect=BLOCKED)
+    assert_says(refusal, "take its columns out of the playbook")
+    project.write().run("backfill")
+    assert project.db.one("SELECT count(pii_aegis) FROM player") == 50

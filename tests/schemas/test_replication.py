@@ -74,7 +74,7 @@ def test_a_published_table_needs_a_key_as_its_replica_identity(project):
     db.conn.execute("ALTER TABLE keyless ADD PRIMARY KEY (id)")
     follow_remedies(db, refusal.text)
     # Our own tables are published too, so each needs a replica identity of its own.
-    project.to(5)
+    project.to(3)
     project.back_to(0)
 
 

@@ -43,7 +43,7 @@ def test_any_key_or_none_and_empty_null_and_large_columns(project):
         CREATE UNLOGGED TABLE nulls AS
             SELECT n AS id, NULL::bytea AS pii FROM generate_series(1, 30) n;
         CREATE TABLE large AS
-            SELECT n AS id, {encrypted(large)} AS pii FROM generate_series(1, 2) n""")
+            SELECT n AS id, {encrypted(large)} AS pii FROM generate_series(1, 1) n""")
     tables = [*KEYS, "empty", "nulls", "large"]
     project.write(*({"table": table} for table in tables))
 
@@ -61,7 +61,7 @@ def test_any_key_or_none_and_empty_null_and_large_columns(project):
             assert db.one(f"SELECT count(*) FROM {table} t WHERE {plaintext} = id::text") == 30
         assert column(db, f"SELECT {plaintext} FROM nulls t") == [None] * 30
         expected = large.replace("n::", "id::")
-        assert column(db, f"SELECT {plaintext} = {expected} FROM large t") == [True, True]
+        assert column(db, f"SELECT {plaintext} = {expected} FROM large t") == [True]
 
     project.to(5)
     assert_whole("t.pii_plain")

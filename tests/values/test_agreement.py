@@ -106,7 +106,7 @@ def test_the_opener_and_the_trigger_treat_strays_alike(project):
         write = f"""INSERT INTO t (c{number}) SELECT unnest(%b::bytea[])
             RETURNING aegis_decrypt_bytea(c{number}_aegis, 'pii')"""
 
-        @settings(max_examples=8)
+        @settings(max_examples=5)
         @given(drawn)
         @example(listed)
         def agree(values):

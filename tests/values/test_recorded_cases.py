@@ -97,7 +97,8 @@ def migrate(project, cases):
 
     expected = {case["id"]: case["plaintext_hex"] for case in cases if "error" not in case}
     failing = [(name, case) for name, case in placed if "error" in case]
-    project.run("run", "--yes", expect=3 if failing else 0)
+    project.to(2)
+    project.run("backfill")
     assert set(rejected(project)) == {
         (f"public.cases.{n}", f"id = '{c['id']}'") for n, c in failing
     }

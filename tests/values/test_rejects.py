@@ -99,11 +99,8 @@ def test_a_kept_value_converts_once_its_passphrase_turns_up(project):
     project.run("rejects", "keep", "--yes")
     project.env["LOST"] = "lost"
     project.write({"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"env": "LOST"}]})
-    project.run("rejects", "retry")
-    # As docs/legacy-forms.md says.
-    db.conn.execute(
-        "UPDATE player SET pii = pii, pii_aegis = NULL WHERE get_byte(pii_aegis, 0) = 0"
-    )
+    assert_says(project.run("flip", expect=BLOCKED), "id = '2': kept unreadable, but it opens now")
+    project.run("verify", "--repair")
     assert db.one("SELECT aegis_decrypt(pii_aegis, 'pii') FROM player WHERE id = 2") == "found"
 
 
