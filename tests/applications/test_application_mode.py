@@ -131,7 +131,7 @@ def test_the_gates_show_what_the_application_writes(hosted, client):
         (PASSPHRASE, client.encrypt("another", "pii")),
     )
     hosted.run("flip", expect=3)
-    hosted.run("verify", "--repair")
+    hosted.run("verify", "--repair", "--yes")
     assert client.decrypt(db.one("SELECT pii_aegis FROM player WHERE id = 3"), "pii") == "one"
     hosted.run("flip")
     assert "`quiet` is shut" in hosted.run("drop", "--yes", expect=3).text
