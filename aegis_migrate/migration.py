@@ -13,7 +13,7 @@ import psycopg
 from aegis_migrate.backfill import rejects
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.database import reader
-from aegis_migrate.database.state import PHASE_NAMES, Activity, State
+from aegis_migrate.database.state import PHASE_NAMES, Activity, State, clock
 from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
 from aegis_migrate.phases import (
     columns,
@@ -190,6 +190,13 @@ def verify(session: Session, repair: bool = False) -> verification.Report:
         return verification.verify(session, repair)
 
     return _in_place(session, attempt)
+
+
+def new_column_is_in_use(session: Session) -> bool:
+    state = session.state
+    if state.phase < 3 or state.new_is_master:
+        return False
+    return state.reads == "aegis" or any(clock(session.db, t, "new") for t in state.targets)
 
 
 def refill(session: Session, keep: bool = False) -> int:

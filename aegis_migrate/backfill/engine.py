@@ -5,21 +5,20 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import psycopg
 
-from aegis_migrate.backfill import queue, results, runs, throttle
+from aegis_migrate.backfill import queue, runs, stragglers, throttle
 from aegis_migrate.backfill.crew import Crew
 from aegis_migrate.backfill.jobs import Job, Kind
-from aegis_migrate.backfill.tooling import Assignment, Tooling
+from aegis_migrate.backfill.tooling import Assignment
 from aegis_migrate.backfill.vacuum import PacedVacuum
-from aegis_migrate.database import catalog, connection, ddl
+from aegis_migrate.database import connection, ddl
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import by_table
 from aegis_migrate.errors import GateError, Stale
-from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Playbook
 
 log = logging.getLogger(__name__)
@@ -132,7 +131,7 @@ class _Supervisor:
     def _sweep(self, status: runs.RunStatus) -> None:
         began = time.monotonic()
         written = self._db.value(
-            "SELECT sum(rows_done + rows_rejected) FROM aegis_migrate.chunks WHERE run = $1",
+            "SELECT sum(rows_done) FROM aegis_migrate.chunks WHERE run = $1",
             self._run,
         )
         counts, ranges = runs.sweep(self._db, self._job)
@@ -140,6 +139,8 @@ class _Supervisor:
         if pending and written == 0:
             self._stuck_rounds += 1
             locked = f"{pending:,} rows that other transactions hold locked"
+            if self._stuck_rounds >= 2:
+                stragglers.chase(self._assignment, ranges)
             if self._stuck_rounds == 3:
                 log.info("Waiting for %s.", locked)
             if self._stuck_rounds >= 3:
@@ -167,16 +168,5 @@ class _Supervisor:
     def _end_verify_round(self, status: runs.RunStatus) -> None:
         marks, ranges = runs.unmarked(self._db, self._job, status.marks)
         if not ranges:
-            self._verify_moved_rows(status.start_xid)
+            stragglers.verify_moved(self._db, self._assignment, status.start_xid)
         runs.next_round(self._db, self._job, self._run, status, ranges, marks=marks)
-
-    def _verify_moved_rows(self, start_xid: str) -> None:
-        """An update can carry a row from a page not yet read to one already read."""
-        with Tooling(self._assignment, uuid4(), Keyring(self._assignment.roots)) as tools:
-            for table in by_table(self._job.targets):
-                name = str(table)
-                for leaf in catalog.leaves(self._db, table):
-                    chunk = queue.Chunk(-1, -1, name, leaf.relation, "", 0)
-                    for batch in tools.readers[name].written_since(chunk, start_xid):
-                        for converted in results.convert(batch, tools.converters[name]):
-                            tools.writers[name].write(converted)

@@ -23,11 +23,12 @@ class Job:
     repair: bool = False  # verify: rewrite the copy where it differs
     mirrored: bool = False  # verify: the new column is the master
     alone: bool = False  # verify: there is no legacy column, so only see that values open
+    vouched: frozenset[int] = frozenset()  # verify: the oids of partitions to pass over
     old_key_ids: tuple[int, ...] = ()  # reencrypt
 
     @property
     def purpose(self) -> str:
-        return f"{self.repair} {self.mirrored} {self.alone} {self.old_key_ids}"
+        return str((self.repair, self.mirrored, self.alone, self.old_key_ids, sorted(self.vouched)))
 
     @property
     def writes(self) -> bool:
@@ -67,6 +68,9 @@ class Job:
             return f"({missing} AND {self.rejected(target, Kind.FILL)})"
         return f"({missing})"
 
+    def untried(self, target: Target) -> str:
+        return f"CASE WHEN {self.pending(target)} THEN NOT {self.rejected(target)} ELSE false END"
+
     def rejects_of(self, target: Target, kind: Kind | None = None) -> str:
         """A query for the (digest, cause) of each value that the job gave up on."""
         return f"""SELECT digest, cause FROM aegis_migrate.rejects
@@ -74,7 +78,9 @@ class Job:
                 WHERE migration = {literal(self.migration)} AND job = '{kind or self.kind}')"""
 
     def rejected(self, target: Target, kind: Kind | None = None) -> str:
-        return f"{self.digest(target)} IN (SELECT digest FROM ({self.rejects_of(target, kind)}) r)"
+        # OFFSET 0 keeps it an index probe: a hash of millions of rejects would not fit in memory.
+        known = self.rejects_of(target, kind)
+        return f"EXISTS ({known} AND digest = {self.digest(target)} OFFSET 0)"
 
 
 def key_id_sql(target: Target) -> str:

@@ -40,7 +40,8 @@ def tid_text(tid: bytes) -> str:
 class TableReader:
     def __init__(self, db: Database, job: Job, table: Relation, targets: Sequence[Target]) -> None:
         self._db = db
-        key = catalog.row_key_sql(db, table) if job.kind is Kind.VERIFY else "NULL::text"
+        self._key = catalog.row_key_sql(db, table)
+        key = self._key if job.kind is Kind.VERIFY else "NULL::text"
         inner, outer, sizes = [f"{ROW}.ctid AS tid", f"{key} AS key"], [], []
         for number, target in enumerate(targets):
             source, copy = f"s{number}", f"c{number}"
@@ -68,6 +69,7 @@ class TableReader:
             f"SELECT tid, so_far, key, {', '.join(outer)} FROM (SELECT {', '.join(inner)}"
         )
         self._pending = " OR ".join(job.pending(target) for target in targets)
+        self._untried = " OR ".join(job.untried(target) for target in targets)
 
     def read(self, chunk: Chunk, after_tid: str, limit: int) -> Batch:
         query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
@@ -80,6 +82,15 @@ class TableReader:
             rows = self._db.rows(query, after_tid, f"({chunk.end_page},0)", limit, binary=True)
         is_last = len(rows) < limit and (not rows or rows[-1][1] < BATCH_BYTES)
         return Batch(chunk, rows, is_last)
+
+    def leftovers(self, chunk: Chunk, limit: int) -> list[tuple[Batch, str]]:
+        """Rows still to do, wherever they lie by now: each as a batch of one, with its key."""
+        select = self._select.replace("NULL::text AS key", f"{self._key} AS key", 1)
+        query = f"""{select} FROM ONLY {chunk.leaf.sql} AS {ROW} WHERE {self._untried} LIMIT $1
+            ) batch WHERE so_far - size < {BATCH_BYTES}"""
+        with self._db.transaction(undo=False, **READ_SETTINGS):
+            rows = self._db.rows(query, limit, binary=True)
+        return [(Batch(chunk, [(*row[:2], None, *row[3:])], False), row[2]) for row in rows]
 
     def written_since(self, chunk: Chunk, xid: str) -> Iterator[Batch]:
         """Every row of a partition written since `xid`, all in one snapshot."""

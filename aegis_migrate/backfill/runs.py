@@ -116,7 +116,7 @@ def unmarked(db: Database, job: Job, old: dict[str, str]) -> tuple[dict[str, str
             name = str(leaf.relation)
             of_leaf = [stamps.get(f"{target.slug} {leaf.oid}") for target in targets]
             marks[name] = f"{leaf.file} {of_leaf}"
-            if old.get(name) != marks[name]:
+            if old.get(name) != marks[name] and leaf.oid not in job.vouched:
                 ranges += _cover(table, leaf, size)
     return marks, ranges
 
@@ -133,9 +133,7 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
     for table, targets in by_table(job.targets).items():
         leaves = {leaf.oid: leaf for leaf in catalog.leaves(db, table)}
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves.values()))
-        untried = " OR ".join(
-            f"CASE WHEN {job.pending(t)} THEN NOT {job.rejected(t)} ELSE false END" for t in targets
-        )
+        untried = " OR ".join(job.untried(target) for target in targets)
         with db.transaction(undo=False, work_mem="64MB", **READ_SETTINGS):
             found = db.rows(
                 f"""SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (

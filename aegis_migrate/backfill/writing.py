@@ -3,16 +3,17 @@
 import struct
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from uuid import UUID
 
-from psycopg import errors, postgres, pq
+from psycopg import Cursor, errors, postgres, pq
 from psycopg.abc import Buffer
 from psycopg.adapt import Dumper
 
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.results import Reject, Results, Write
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import Database, is_contention
+from aegis_migrate.database.connection import Database, Row, is_contention
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.target import ROW, Target
 from aegis_migrate.errors import Stale
@@ -71,6 +72,26 @@ class TableWriter:
         except errors.ForeignKeyViolation:
             raise Stale from None
 
+    def chase(self, results: Results, key: str) -> None:
+        """Writes one row that is never free: queues briefly for it, holding no other row's lock."""
+        _, column, digest, _ = results.writes[0]
+        target, leaf = self._targets[column], results.chunk.leaf
+        # The call's own statements take new snapshots, and so see the version that this locks.
+        newest = f"""ARRAY(SELECT {ROW}.ctid FROM ONLY {leaf.sql} AS {ROW}
+            WHERE {"true" if key.startswith("ctid = ") else key} AND {self._job.pending(target)}
+              AND {self._job.digest(target)} = $11
+              AND pg_catalog.set_config('lock_timeout', '200ms', true) IS NOT NULL
+            LIMIT 1 {self._lock})"""
+        params = [self._run, -1, -1, self._worker, None, False, None, 0, self._as_replica]
+        params += [self.statement(leaf), digest, *self._arrays(results.writes)[1:]]
+        with suppress(errors.LockNotAvailable, errors.CheckViolation):
+            self._cursor().execute(_CALL.format(f"{newest}, $12, $13"), params)
+
+    def _cursor(self) -> Cursor[Row]:
+        cursor = self._db.connection.cursor()
+        cursor.adapters.register_dumper(_Array, _ArrayDumper)
+        return cursor
+
     def _bisect(self, results: Results, writes: list[Write]) -> int:
         """Finds the rows that a constraint of the user's refuses, and writes the others."""
         try:
@@ -114,8 +135,7 @@ class TableWriter:
 
     def _send(self, params: list[object], arrays: list[_Array], unlogged: bool) -> int | None:
         db = self._db
-        cursor = db.connection.cursor()
-        cursor.adapters.register_dumper(_Array, _ArrayDumper)
+        cursor = self._cursor()
         if not unlogged:
             cursor.execute(_CALL.format("$11, $12, $13"), [*params, *arrays])
             return cursor.fetchall()[0][0]  # type: ignore[no-any-return]

@@ -14,6 +14,7 @@ from aegis_migrate.cli.options import (
     LogJson,
     PlaybookPath,
     Workers,
+    Yes,
     open_session,
 )
 from aegis_migrate.phases import gates
@@ -32,10 +33,17 @@ def verify(
     ] = False,
     workers: Workers = None,
     as_json: AsJson = False,
+    yes: Yes = False,
     log_json: LogJson = False,
 ) -> None:
     """Compare every row's two plaintexts. After the drop, check that every value opens."""
     with open_session(playbook, dsn, workers) as session:
+        if repair and migration.new_column_is_in_use(session):
+            output.confirm(
+                yes,
+                "The application uses the new column. If it wrote there while our trigger was off, "
+                "a repair undoes those writes; `verify` alone lists the rows. Repair?",
+            )
         with progress.showing(session):
             report = migration.verify(session, repair)
         if not as_json:

@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import psycopg
 from psycopg import errors
+from psycopg.adapt import Dumper
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.string import BytesBinaryDumper
 
 from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import AegisMigrateError, UsageError
@@ -153,9 +155,21 @@ def _connect(dsn: str) -> psycopg.Connection[Row]:
 
 
 def _open(params: dict[str, Any]) -> psycopg.Connection[Row]:
-    return psycopg.connect(
+    connection = psycopg.connect(
         autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **params
     )
+    connection.adapters.register_dumper(bytes, _HexDumper)
+    connection.adapters.register_dumper(bytes, BytesBinaryDumper)  # last, so still the default
+    return connection
+
+
+class _HexDumper(Dumper):
+    """psycopg escapes bytes in an array wrongly if standard_conforming_strings is off."""
+
+    oid = psycopg.postgres.types["bytea"].oid
+
+    def dump(self, obj: bytes) -> bytes:
+        return b"\\x" + obj.hex().encode()
 
 
 def is_lost(error: BaseException) -> bool:

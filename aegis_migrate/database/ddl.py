@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _BEGIN = """BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '10s';
     SET LOCAL statement_timeout = 0;
+    SET LOCAL synchronous_commit = local;
     SET LOCAL client_min_messages = warning;
     SELECT set_config('lock_timeout', (2000 + setting::int)::text, true)
     FROM pg_settings WHERE name = 'deadlock_timeout'"""
@@ -64,7 +65,7 @@ def run(
             locking = strong_lock(tables, cutover.lock_timeout) if tables else []
             # One message, COMMIT included: if we freeze now, the server finishes without us.
             db.execute(";\n".join([*locking, *statements, "COMMIT"]))
-            return
+            break
         except BaseException as error:
             with suppress(psycopg.Error):
                 db.execute("ROLLBACK")
@@ -86,6 +87,9 @@ def run(
         publish_wait(db, playbook.name, waiting)
         time.sleep(pause * random.uniform(1, 1.5))
         pause = min(pause * 1.5, max(4.0, cutover.lock_timeout))
+    # Only now wait for a synchronous standby: a stalled one must not prolong our locks.
+    with suppress(psycopg.errors.SerializationFailure):
+        db.execute("UPDATE aegis_migrate.version SET version = version")
 
 
 def publish_wait(db: Database, migration: str, waiting: str) -> None:

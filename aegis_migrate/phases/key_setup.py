@@ -46,6 +46,8 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
             legacy_record.store(db, keyring, target, given)
         if not is_first:
             session.note("roles", wanted)
+            if new_secrets:  # a value that was kept unreadable may open now
+                session.note("verified", None)
             changed = [str(target) for target in new_secrets]
             session.record("playbook applied", roles=wanted, secrets_changed=changed)
             log.info("Applied the playbook's changed %s.", "secrets" if changed else "roles")

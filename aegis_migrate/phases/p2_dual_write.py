@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from aegis_migrate.database import triggers
 from aegis_migrate.database.state import State
-from aegis_migrate.phases import columns
+from aegis_migrate.phases import columns, gates
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Change, Step, Stops, for_each, tables_of
 
@@ -28,6 +28,12 @@ def backward(session: Session, state: State) -> list[Step]:
         lambda target: columns.add_new(session, target),
         lambda target: triggers.install(target, after, session.extension_schema),
     )
+
+    def last_look() -> None:
+        # Again, because phase 5 has no trigger: only a rebuild shows the application's writes.
+        gates.enforce(session, [gates.new_writes(session)])
+        columns.refuse_to_orphan(session, targets, readers_too=False)
+
     return [
         Change(
             "rollback dual-write",
@@ -38,6 +44,6 @@ def backward(session: Session, state: State) -> list[Step]:
             notes={"verified": None},
             stops=Stops.WORKERS_AND_PROGRESS,
             is_rollback=True,
-            last_look=lambda: columns.refuse_to_orphan(session, targets, readers_too=False),
+            last_look=last_look,
         )
     ]

@@ -40,11 +40,15 @@ def forward(session: Session, state: State) -> list[Step]:
             {target: [target.proof_check, target.format_check] for target in targets},
             "Run `aegis-migrate backfill` and `aegis-migrate verify`, then drop again.",
         ),
+        Task("Looking for new partitions.", lambda: verification.cover_partitions(session)),
         *_finish(session, proving, facts),
     ]
 
 
 def backward(session: Session, state: State) -> list[Step]:
+    if not columns.existing(session, state):  # every table is gone, and drift was overridden
+        gone = _with_names(replace(state, phase=4, activity=None), renamed=False)
+        return [Change("rollback drop", "No table is left to rebuild.", gone, is_rollback=True)]
     if state.new_is_master:
         return rebuild.steps(session, state)
     after = _with_names(replace(state, activity=None), renamed=False)

@@ -1,5 +1,6 @@
 """PostgreSQL's own proof that a column is complete: a CHECK, added NOT VALID and then validated."""
 
+import logging
 import time
 from functools import partial
 
@@ -7,12 +8,15 @@ import psycopg
 
 from aegis_migrate.database import ddl, snapshots
 from aegis_migrate.database import state as state_store
-from aegis_migrate.database.connection import Database
+from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.database.target import Target, by_table
 from aegis_migrate.errors import GateError
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Task
+from aegis_migrate.preflight.replication import replica_name
+
+log = logging.getLogger(__name__)
 
 # An application polls the flags every two seconds.
 APPLICATION_GRACE_SECONDS = 4.0
@@ -57,8 +61,12 @@ def outlast_snapshots(session: Session) -> Task:
         tell = partial(ddl.publish_wait, session.db, session.state.name)
         snapshots.wait_for_older(session.db, cutover.lock_wait, tell)
         for dsn in () if "replicas" in session.overrides else cutover.replicas:
-            with Database(dsn) as replica:
-                snapshots.wait_for_older(replica, cutover.lock_wait, tell)
+            try:
+                with Database(dsn) as replica:
+                    snapshots.wait_for_older(replica, cutover.lock_wait, tell)
+            except (Unreachable, psycopg.OperationalError):
+                # A rollback must not depend on a replica, which may be why it is needed.
+                log.warning("The replica %s does not answer. Going on.", replica_name(dsn))
 
     return Task("Waiting for transactions that began before the last row was filled.", wait)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -54,6 +55,8 @@ class Session:
     def reload(self) -> None:
         self.state = state_store.load(self.db, self.playbook.name)
         self.columns = resolve(self.db, self.playbook, self.state)
+        if self.state.phase:  # without the tables that are gone and no longer in the playbook
+            self.state = replace(self.state, targets=tuple(self.columns))
 
     @property
     def targets(self) -> tuple[Target, ...]:

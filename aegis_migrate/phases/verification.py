@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import psycopg
 
-from aegis_migrate.backfill import rejects
+from aegis_migrate.backfill import rejects, runs
 from aegis_migrate.backfill.convert import BAD_LEGACY, NOT_CONVERTED
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.opener import Opener
@@ -44,6 +44,7 @@ class Report:
         causes = self.found.causes
         rows = "".join(f"\n  {bad.column}, {bad.row}: {bad.cause}" for bad in self.found.rows[:10])
         remedy = "`aegis-migrate verify --repair` makes the new column follow the legacy one."
+        remedy += " Where the new one is right, write the row anew instead."
         if set(causes) == {NOT_CONVERTED}:
             remedy = "Run `aegis-migrate backfill`, and see `aegis-migrate rejects`."
         elif any(cause.startswith(BAD_LEGACY) for cause in causes):
@@ -51,7 +52,7 @@ class Report:
         return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")
 
 
-def verify(session: Session, repair: bool = False) -> Report:
+def verify(session: Session, repair: bool = False, vouched: frozenset[int] = frozenset()) -> Report:
     state = session.state
     job = Job(
         Kind.VERIFY,
@@ -60,8 +61,14 @@ def verify(session: Session, repair: bool = False) -> Report:
         repair=repair and state.has_legacy_column,
         mirrored=state.new_is_master and state.has_legacy_column,
         alone=not state.has_legacy_column,
+        vouched=vouched,
     )
     stamp = _stamp(session)
+    if vouched:
+        # Those that are passed over keep the stamps that they were verified under.
+        earlier = state.notes["verified"]
+        old = {name: was for name, was in earlier["partitions"].items() if _oid(name) in vouched}
+        stamp = {**earlier, "partitions": catalog.trigger_stamps(session.db, state.targets) | old}
     session.note("verified", None)
     report = _compare(session, job)
     if job.repair and report.found.total:
@@ -87,13 +94,11 @@ def verify(session: Session, repair: bool = False) -> Report:
 
 
 def stands(session: Session) -> bool:
-    return bool(session.state.notes.get("verified") == _stamp(session))
+    return _writes_unchanged(session) and not _partitions(session)[1]
 
 
 def partitions_unchanged(session: Session) -> bool:
-    verified = session.state.notes.get("verified") or {}
-    stamps = catalog.trigger_stamps(session.db, session.targets)
-    return "verify" in session.overrides or stamps.items() <= verified.get("partitions", {}).items()
+    return "verify" in session.overrides or not _partitions(session)[1]
 
 
 def require_clean(session: Session) -> None:
@@ -101,9 +106,38 @@ def require_clean(session: Session) -> None:
         log.info("A clean verify stands.")
     elif "verify" in session.overrides:
         gates.enforce(session, [Gate("verify", False, "no clean verify stands")])
+    elif _writes_unchanged(session):
+        cover_partitions(session)
     else:
         log.info("Verifying every row.")
         gates.enforce(session, [verify(session).gate])
+
+
+def cover_partitions(session: Session) -> None:
+    """Verifies only what the last verify misses, since daily partitions outrun a whole one."""
+    if not partitions_unchanged(session):
+        vouched, changed = _partitions(session)
+        log.info("Verifying %d tables or partitions that are new or were changed.", len(changed))
+        gates.enforce(session, [verify(session, vouched=frozenset(vouched)).gate])
+
+
+def _partitions(session: Session) -> tuple[set[int], set[int]]:
+    """The oids of the partitions that the last clean verify vouches for, and of the rest."""
+    verified = (session.state.notes.get("verified") or {}).get("partitions", {})
+    stamps = catalog.trigger_stamps(session.db, session.targets)
+    changed = {
+        _oid(name) for name in stamps if name not in verified or verified[name] != stamps[name]
+    }
+    return set(map(_oid, stamps)) - changed, changed
+
+
+def _oid(stamp_name: str) -> int:
+    return int(stamp_name.split()[-1])
+
+
+def _writes_unchanged(session: Session) -> bool:
+    verified = session.state.notes.get("verified") or {}
+    return bool(verified) and verified.get("writes") == _stamp(session).get("writes")
 
 
 def _stamp(session: Session) -> dict[str, object]:
@@ -117,6 +151,8 @@ def _stamp(session: Session) -> dict[str, object]:
 def _compare(session: Session, job: Job) -> Report:
     outcome = session.work(job)
     found = rejects.differences(session.db, job, LISTED_ROWS)
+    # Another operator's verify replaces our run, and takes its findings along.
+    runs.status(session.db, outcome.run)
     return Report(outcome.rows_done + outcome.rows_rejected, found, 0)
 
 

@@ -10,13 +10,14 @@ import pytest
 
 from support import need, wait_until
 from support.project import Project, create_player
-from support.servers import Database, running_server
+from support.servers import Database, need_embedded, running_server
 
 
 class Host:
     """Its namespaces have no name, and last only as long as one idle process."""
 
     def __init__(self, stack, name):
+        need_embedded("start the server in a network namespace")
         self.holder = stack.enter_context(
             subprocess.Popen(
                 [need("unshare"), "--net", "--uts", "sh", "-c", f"hostname {name} && echo && cat"],

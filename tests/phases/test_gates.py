@@ -2,6 +2,8 @@
 
 import pytest
 
+from aegis_migrate.backfill import rejects
+from aegis_migrate.sandbox.server import free_port
 from support import wait_until
 from support.ledger import PASSPHRASE
 from support.project import create_player, new_plaintext, write_legacy, write_past_trigger
@@ -82,7 +84,7 @@ def test_drop_sees_a_reader_of_the_legacy_column_in_pg_stat_statements(player):
     player.back_to(3)
     player.to(4)
     db.one("SELECT p.pii_plain AS pii FROM player p")
-    assert {"name": "readers", "is_open": True}.items() <= player.status()["gates"][-1].items()
+    assert {"name": "readers", "open": True}.items() <= player.status()["gates"][-1].items()
     db.one(read, (PASSPHRASE,))
     assert "queryid" in player.run("drop", "--yes", expect=3).text
     player.write(quiet="1h").run("drop", "--yes", expect=3)
@@ -149,3 +151,62 @@ def test_an_interrupted_drop_is_withdrawn_or_can_be(player, killed):
         drop.finish(expect=1)
     assert db.one(CHECKS) == 0
     assert player.status()["phase"] == 4
+
+
+def test_a_rollback_from_phase_5_stops_at_dual_write_if_the_new_version_still_writes(player):
+    db = player.db
+    player.write(quiet="1h").to(5)
+    player.run("pause")
+    rollback = player.start("rollback", "--to", 0, "--yes")
+    wait_until(lambda: db.one("SELECT activity FROM aegis_migrate.migrations") == "rebuild")
+    db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('new', 'pii') WHERE id = 1")
+    player.run("resume")
+    assert "`new-writes` is shut" in rollback.finish(expect=3).text
+    assert player.status()["phase"] == 2
+
+
+def test_a_repair_asks_first_once_the_new_column_is_in_use(player):
+    player.to(4)
+    write_past_trigger(player.db, "pii_aegis = aegis_encrypt('newer', 'pii') WHERE id = 4")
+    player.run("verify", "--repair", stdin="n\n", expect=1)
+    assert new_plaintext(player.db, 4) == "newer"
+    player.run("verify", "--repair", "--yes")
+    assert new_plaintext(player.db, 4) == "secret 4"
+
+
+def test_a_verify_whose_run_another_replaced_does_not_pass(player, monkeypatch):
+    player.to(2)
+    player.run("backfill")
+    write_past_trigger(player.db, "pii_aegis = aegis_encrypt('wrong', 'pii') WHERE id = 4")
+    differences = rejects.differences
+
+    def after_another_operator(*args):
+        monkeypatch.setattr(rejects, "differences", differences)
+        player.db.conn.execute("DELETE FROM aegis_migrate.runs WHERE job = 'verify'")
+        return differences(*args)
+
+    monkeypatch.setattr(rejects, "differences", after_another_operator)
+    assert "id = '4': the two plaintexts differ" in player.run("flip", expect=3).text
+
+
+def test_a_new_partition_is_verified_alone(project):
+    db = project.db
+    create_player(db, table="first")
+    db.conn.execute(
+        """CREATE TABLE player (LIKE first) PARTITION BY RANGE (id);
+        ALTER TABLE player ATTACH PARTITION first FOR VALUES FROM (0) TO (100)"""
+    )
+    project.to(4)
+    db.conn.execute(
+        """CREATE TABLE second PARTITION OF player FOR VALUES FROM (100) TO (200);
+        INSERT INTO player SELECT id + 100, note, pii FROM first WHERE id <= 3"""
+    )
+    project.run("drop", "--yes")
+    entries = project.run("history", "--json").json
+    assert [e["details"]["rows"] for e in entries if e["event"] == "verify"] == [50, 3]
+
+
+def test_a_rebuild_does_not_wait_for_a_replica_that_is_down(player):
+    player.to(5)
+    player.write(replicas=[f"host=127.0.0.1 port={free_port()}"])
+    assert "does not answer" in player.back_to(4).text

@@ -136,3 +136,20 @@ def test_an_anti_wraparound_vacuum_is_named_and_waited_for(make_server, make_db,
     wait_until(lambda: db.one("SELECT waiting_for FROM aegis_migrate.controls"))
     db.conn.execute(f"SELECT pg_cancel_backend({pid})")
     assert f"pid {pid} (an anti-wraparound vacuum" in step.finish().text
+
+
+def test_a_stalled_synchronous_standby_does_not_prolong_our_lock(
+    make_server, make_db, make_project
+):
+    project = make_project(db := make_db(server=make_server()))
+    create_player(db)
+    project.to(1)
+    db.conn.execute("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
+    db.conn.execute("SELECT pg_reload_conf()")
+    step = project.start("dual-write")
+    wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+    db.conn.execute("SET lock_timeout = '1s'")
+    assert db.one("SELECT count(*) FROM player") == 50
+    db.conn.execute("ALTER SYSTEM RESET synchronous_standby_names")
+    db.conn.execute("SELECT pg_reload_conf()")
+    step.finish()

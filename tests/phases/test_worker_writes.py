@@ -1,5 +1,7 @@
 """A worker's batch, held between its read and its write while the world moves on."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from uuid import uuid4
 
@@ -121,3 +123,24 @@ def test_workers_fire_no_trigger_of_the_users_and_count_as_no_application_write(
     assert db.one("SELECT count(*) FROM audit") == 0
     assert db.one("SELECT count(*) FROM player WHERE note = 'note'") == 50
     assert legacy_plaintext(db, 50) == "secret 50"
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+def test_a_row_that_is_never_free_is_converted_all_the_same(player, has_key):
+    db, stop = player.db, threading.Event()
+    if not has_key:
+        db.conn.execute("ALTER TABLE player DROP CONSTRAINT player_pkey")
+    player.to(2)
+
+    def keep_updating(conn):
+        while not stop.is_set():
+            conn.execute("UPDATE player SET note = 'hot' WHERE id = 7; SELECT pg_sleep(0.005)")
+
+    with ThreadPoolExecutor(3) as threads:
+        updaters = [threads.submit(keep_updating, db.connect()) for _ in range(3)]
+        try:
+            player.start("backfill").finish(timeout=60)
+        finally:
+            stop.set()
+    assert [each.exception() for each in updaters] == [None] * 3
+    assert new_plaintext(db, 7) == "secret 7"

@@ -76,6 +76,8 @@ class Project:
             finally:
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
+        if cli.Interrupted.seen:  # meant for pytest, not for the command
+            raise KeyboardInterrupt
         return _checked(Result(code, out.getvalue(), err.getvalue()), expect)
 
     def start(self, *args, prefix=()):
