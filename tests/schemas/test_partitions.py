@@ -58,7 +58,7 @@ def test_a_partition_changed_while_detached_is_verified_again_before_the_drop(pr
         ALTER TABLE player ATTACH PARTITION plain FOR VALUES IN (0)""")
     refusal = project.run("drop", "--yes", expect=BLOCKED)
     assert_says(refusal, "id = '3' AND region = '0': the two plaintexts differ", "verify --repair")
-    project.run("verify", "--repair")
+    project.run("verify", "--repair", "--yes")
     project.run("drop", "--yes")
     assert db.one("SELECT p.pii_plain FROM player p WHERE id = 3") == "changed"
     assert whole_rows(db, "p.pii_plain") == 299

@@ -100,7 +100,7 @@ def test_a_kept_value_converts_once_its_passphrase_turns_up(project):
     project.env["LOST"] = "lost"
     project.write({"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"env": "LOST"}]})
     assert_says(project.run("flip", expect=BLOCKED), "id = '2': kept unreadable, but it opens now")
-    project.run("verify", "--repair")
+    project.run("verify", "--repair", "--yes")
     assert db.one("SELECT aegis_decrypt(pii_aegis, 'pii') FROM player WHERE id = 2") == "found"
 
 
