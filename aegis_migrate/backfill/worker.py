@@ -109,7 +109,7 @@ class Worker:
                 self._keep_to_rate(tools.reading, len(batch.rows))
                 return batch
             else:
-                self._abort.wait(idle_seconds)
+                self._stop.wait(idle_seconds)
                 idle_seconds = min(0.25, idle_seconds * 1.5)
         return None
 

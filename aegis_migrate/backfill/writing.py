@@ -36,7 +36,7 @@ class _Array:
     def __init__(self, element: str, items: Sequence[bytes | None]) -> None:
         head = struct.pack("!iiIii", 1, 0, postgres.types[element].oid, len(items), 1)
         body = [_NULL if item is None else _LENGTH(len(item)) + item for item in items]
-        self.data = head + b"".join(body)
+        self.data = b"".join([head, *body])
 
 
 class _ArrayDumper(Dumper):
