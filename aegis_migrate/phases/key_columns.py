@@ -8,9 +8,10 @@ from aegis_migrate.backfill.reading import READ_SETTINGS
 from aegis_migrate.database import catalog
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import shown
+from aegis_migrate.database.quoting import Relation, fitted, shown
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import ROW, Target
+from aegis_migrate.playbook.model import Playbook
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,29 @@ def names_of(targets: Sequence[Target]) -> str:
     return ", ".join(map(name_of, targets))
 
 
-def holding(db: Database, key: str, key_id: int) -> dict[str, int]:
+def _never_migrated(db: Database, playbook: Playbook) -> Iterator[Target]:
+    """A framework's migrations give a fresh database the new columns, and no state."""
+    if state_store.load(db, playbook.name).phase:
+        return
+    for column in playbook.columns:
+        for schema, name in db.rows(
+            "SELECT n.nspname, c.relname FROM pg_class c"
+            " JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($1)",
+            column.table,
+        ):
+            new = column.new_column or fitted("", column.column, "_aegis")
+            target = Target(
+                Relation(schema, name), column.column, "bytea", new, None, "", "", column.legacy
+            )
+            if _exists(db, target):
+                yield target
+
+
+def holding(db: Database, playbook: Playbook, key: str, key_id: int) -> dict[str, int]:
     """How many values each column has under this version, where any. It reads whole tables."""
     counts = {}
-    for target in [target for use in uses(db, key) for target in use.targets]:
+    migrated = [target for use in uses(db, key) for target in use.targets]
+    for target in [*migrated, *_never_migrated(db, playbook)]:
         with db.transaction(undo=False, **READ_SETTINGS):
             counts[name_of(target)] = db.value(
                 f"SELECT count(*) FROM {target.table.sql} AS {ROW}"

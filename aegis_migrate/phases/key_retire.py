@@ -88,7 +88,7 @@ def reinstate(session: KeySession, row: KeyRow) -> bool:
 
 def _holders(session: KeySession, row: KeyRow) -> str:
     log.info("Looking for values under version %d.", row.version)
-    counts = key_columns.holding(session.db, row.name, row.id)
+    counts = key_columns.holding(session.db, session.playbook, row.name, row.id)
     return ", ".join(f"{count:,} values in {column}" for column, count in counts.items())
 
 

@@ -16,6 +16,7 @@ from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.preflight import (
     applications,
     drift,
+    exposure,
     replication,
     secrets,
     server,
@@ -64,6 +65,8 @@ def inspect(
         is_readable = not {each.name for each in about_table if each.blocks} & _UNREADABLE
         if can_sample and is_readable and not state.new_is_master:
             found += _values(db, state, target, column, keyring, result)
+    if playbook.cutover.dual_write == "trigger":
+        found += exposure.findings(columns, result.secrets)
     if not state.new_is_master:
         found += applications.findings(db, columns)
     result.findings = judged(found, playbook.accept)

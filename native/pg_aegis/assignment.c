@@ -233,6 +233,9 @@ old_value_use(Node *expression, OldValue *old)
 		return (Index) var->varno == old->relation && var->varattno == old->column ?
 			KEEPS_OLD_VALUE : IGNORES_OLD_VALUE;
 	}
+	/* A subquery's result, or a LATERAL reference: it may carry the old value. */
+	if (IsA(expression, Param) && ((Param *) expression)->paramkind == PARAM_EXEC)
+		return USES_OLD_VALUE;
 	if (IsA(expression, RelabelType))
 		return old_value_use((Node *) ((RelabelType *) expression)->arg, old);
 	if (IsA(expression, CoalesceExpr))

@@ -115,7 +115,7 @@ collect_output(Child *child, int timeout_ms, char *buffer, size_t size, size_t *
 			poll(&readable, 1, POLL_MS);
 		CHECK_FOR_INTERRUPTS();
 	}
-	return psprintf("pg_aegis.key_command did not finish within pg_aegis.key_command_timeout (%d ms)", timeout_ms);
+	return psprintf("pg_aegis.key_command did not finish within %d ms", timeout_ms);
 }
 
 char *

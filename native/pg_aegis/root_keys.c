@@ -4,6 +4,7 @@
 #include "common/cryptohash.h"
 #include "common/sha2.h"
 #include "storage/ipc.h"
+#include "storage/proc.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
@@ -167,6 +168,13 @@ parse_keys(const char *text, RootKeys *into)
 	return into->count > 0 ? NULL : psprintf("%s holds no key", describe_source());
 }
 
+/* Give up before statement_timeout does: that would fail a legacy write, which needs no key. */
+static int
+command_time_limit(void)
+{
+	return StatementTimeout > 0 ? Min(key_command_timeout, Max(1, StatementTimeout / 2)) : key_command_timeout;
+}
+
 static const char *
 read_keys(RootKeys *into)
 {
@@ -182,7 +190,7 @@ read_keys(RootKeys *into)
 			failure = key_file_read(key_file, text, MAX_SOURCE_BYTES, &len);
 			break;
 		case SOURCE_COMMAND:
-			failure = key_command_run(key_command, key_command_timeout, text, MAX_SOURCE_BYTES, &len);
+			failure = key_command_run(key_command, command_time_limit(), text, MAX_SOURCE_BYTES, &len);
 			break;
 		case SOURCE_ENV:
 			len = strlcpy(text, getenv(KEY_VARIABLE), MAX_SOURCE_BYTES);

@@ -62,7 +62,8 @@ parse_value(am_envelope *envelope, am_bytes sealed)
 				(errcode(ERRCODE_DOES_NOT_OPEN),
 				 errmsg("the value is not AEGIS ciphertext: %s",
 						status == AM_ENVELOPE_TOO_SHORT ? "it is too short" : "its format is unknown"),
-				 errhint("Pass what aegis_encrypt returned, not plaintext or a pgcrypto value.")));
+				 errhint("Pass what aegis_encrypt returned, not plaintext or a pgcrypto value."),
+				 errhidestmt(true), errhidecontext(true)));	/* it may still hold a passphrase */
 }
 
 void

@@ -1,6 +1,7 @@
 """Where root keys come from, and what is said when they don't."""
 
 import secrets
+import threading
 
 import pytest
 from psycopg import sql
@@ -128,8 +129,11 @@ def test_a_command_that_hangs_or_babbles_is_ended(db, path):
     assert "longer than" in problem(db)
 
     configure(db, key_command="sleep 601")
-    db.conn.execute("SET statement_timeout = '50ms'")
+    threading.Timer(0.5, db.conn.cancel).start()
     assert refusal(db.conn, ROUND_TRIP).startswith("57014")
+
+    db.conn.execute("SET statement_timeout = '2s'")
+    assert "did not finish within 1000 ms" in problem(db)
 
 
 def test_the_variable(make_server, make_db):

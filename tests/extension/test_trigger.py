@@ -93,6 +93,9 @@ def test_an_unclear_null_raises(db, keys):
     update = "UPDATE t SET sealed = CASE WHEN note = 'erase' THEN NULL ELSE sealed END"
     assert "09000: cannot tell" in refusal(db.conn, update)
 
+    several = "UPDATE t SET (sealed, note) = (SELECT coalesce(NULL, t.sealed), 'n') WHERE id = 2"
+    assert "09000: cannot tell" in refusal(db.conn, several)
+
     merge = """MERGE INTO t USING (VALUES (2)) given (n) ON id = n
                WHEN MATCHED AND random() < 0 THEN UPDATE SET sealed = NULL
                WHEN MATCHED THEN UPDATE SET note = 'n'"""

@@ -123,3 +123,10 @@ def test_row_security_hides_no_value(ready):
     ready.env["AEGIS_MIGRATE_DSN"] = db.dsn_as(owner)
     assert "row-level security" in ready.run(*RETIRE, expect=1).text
     assert retired(db) == []
+
+
+def test_the_playbooks_column_counts_in_a_database_that_was_never_migrated(ready):
+    ready.db.conn.execute(WRITE, (sealed(ready.db),))
+    ready.db.conn.execute("DELETE FROM aegis_migrate.migrations")
+    rotate(ready)
+    assert "1 values in public.player.pii_aegis" in ready.run(*RETIRE, expect=3).text

@@ -123,7 +123,8 @@ def _under_new_master(playbook: Path, dsn: str, other: Path) -> None:
         f"{'Done' if done.is_written else 'Already done'}: {file.path} holds the root key "
         f"{', '.join(done.fingerprints)}, wrapped by {master}. The database needs no change.\n"
         f"Next: back it up, and use keys.root from {other} in every playbook. "
-        f"Only then destroy {source} and any old master key."
+        f"Do the same for any root key that is kept for old backups. Only then destroy {source} "
+        "and any old master key."
     )
     with if_reachable(loaded, dsn) as session:
         if done.is_written and session and rows.fetch(session.db):
