@@ -1,5 +1,6 @@
 """A run of a job: opening it, the sweeps between its rounds, and its end."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from uuid import UUID
@@ -17,6 +18,7 @@ from aegis_migrate.database.target import ROW, Target, by_table
 from aegis_migrate.errors import Stale
 
 _SAMPLE_PAGES = 3000
+_PROBE_PAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
     """Joins the job's unfinished run, or starts one. Earlier rejects get another try."""
     tables = by_table(job.targets)
     estimates = {table: estimate(db, job, targets) for table, targets in tables.items()}
+    closing = sum(_closing_seconds(db, job, targets) for targets in tables.values())
     with db.transaction():
         db.execute(locks.fence(job.migration))
         query = "SELECT revision FROM aegis_migrate.migrations WHERE name = $1"
@@ -61,9 +64,10 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
                 db.execute("DELETE FROM aegis_migrate.rejects WHERE run = $1", run)
             return run
         new: UUID = db.value(
-            "INSERT INTO aegis_migrate.runs (migration, job, purpose) VALUES ($1, $2, $3)"
-            " RETURNING id",
+            "INSERT INTO aegis_migrate.runs (migration, job, purpose, closing_seconds)"
+            " VALUES ($1, $2, $3, $4) RETURNING id",
             *this,
+            float(closing),
         )
         for table, rows in estimates.items():
             db.execute(
@@ -89,6 +93,24 @@ def estimate(db: Database, job: Job, targets: Sequence[Target]) -> int:
             f" WHERE {' OR '.join(job.pending(target) for target in targets)}"
         )
     return round(int(found) / share)
+
+
+def _closing_seconds(db: Database, job: Job, targets: Sequence[Target]) -> float:
+    """What the ETA adds for the job's last reads of the whole table, scaled up from a short one."""
+    leaves = catalog.leaves(db, targets[0].table)
+    largest = max(leaves, key=lambda leaf: leaf.pages, default=None)
+    if largest is None or largest.pages < _PROBE_PAGES:
+        return 0.0
+    probe = f"""SELECT {ROW}.tableoid, count(*) FROM ONLY {largest.relation.sql} AS {ROW}
+        WHERE {ROW}.ctid < '({_PROBE_PAGES},0)' AND {job.has_value(targets[0])} GROUP BY 1"""
+    with db.transaction(undo=False, max_parallel_workers_per_gather="0", **READ_SETTINGS):
+        db.execute(probe)  # a first read also sets hint bits, which the sweeps need not
+        began = time.monotonic()
+        db.execute(probe)
+        a_page = (time.monotonic() - began) / _PROBE_PAGES
+    # Under traffic there are two sweeps, of a table that a second column has doubled.
+    reads = {Kind.VERIFY: 1, Kind.FILL: 4, Kind.REBUILD: 4}.get(job.kind, 2)
+    return reads * a_page * sum(leaf.pages for leaf in leaves)
 
 
 def status(db: Database, run: UUID) -> RunStatus:
@@ -134,7 +156,7 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
         leaves = {leaf.oid: leaf for leaf in catalog.leaves(db, table)}
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves.values()))
         untried = " OR ".join(job.untried(target) for target in targets)
-        with db.transaction(undo=False, work_mem="64MB", **READ_SETTINGS):
+        with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
             found = db.rows(
                 f"""SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
                     SELECT {ROW}.tableoid AS leaf, CASE
@@ -143,10 +165,10 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
                         ELSE ({ROW}.ctid::text::point)[0]::bigint / {size} END AS chunk
                     FROM {table.sql} AS {ROW} WHERE {" OR ".join(job.has_value(t) for t in targets)}
                     OFFSET 0) found
-                GROUP BY 1, 2 ORDER BY 1, 2"""
+                GROUP BY 1, 2"""
             )
         count = counts[str(table)] = Count()
-        for oid, chunk, rows in found:
+        for oid, chunk, rows in sorted(found, key=lambda row: (row[0] or 0, row[1])):
             if chunk == -1:
                 count.converted = rows
             elif chunk == -2:

@@ -40,6 +40,7 @@ CREATE TABLE aegis_migrate.runs (
     start_xid xid8 NOT NULL DEFAULT pg_catalog.pg_snapshot_xmin(pg_catalog.pg_current_snapshot()),
     started_at timestamptz NOT NULL DEFAULT pg_catalog.now(),
     finished_at timestamptz,
+    closing_seconds float8 NOT NULL DEFAULT 0,  -- what the last sweeps should take
     progress_rows bigint NOT NULL DEFAULT 0,
     progress_at timestamptz NOT NULL DEFAULT pg_catalog.now(),  -- when that count last moved
     hold text,  -- why the workers must wait, until the time below

@@ -18,7 +18,7 @@ GAUGES = {
     "rows_done": (("task", "table"), "Rows done."),
     "rows_total": (("task", "table"), "Rows in all; an estimate until the first sweep."),
     "rows_rejected": (("task", "table"), "Rows that could not be converted, or failed a verify."),
-    "rows_per_second": (("task",), "The rate over the last 30 seconds."),
+    "rows_per_second": (("task",), "The rate over up to 30 seconds."),
     "eta_seconds": (("task",), "The time left at that rate. Absent while nothing moves."),
     "under_way": (("task",), "1 if the task has begun and is not finished."),
     "last_progress_timestamp_seconds": (("task",), "When a row was last done, in Unix time."),

@@ -14,6 +14,7 @@ RATE_WINDOW_SECONDS = 30
 # A longer standstill was a pause or a restart, and says nothing about the rate to come.
 _BREAK_SECONDS = 5
 _ALIVE = "interval '5 seconds'"
+_NO_RUN = (None, None, False, None, None, 0.0)
 
 Samples = list[tuple[float, int]]  # age in seconds and rows seen by then, oldest first
 
@@ -26,6 +27,7 @@ class Counts:
     rows_per_second: float = 0.0
     trend: list[float] = field(default_factory=list)  # a rate for each second, oldest first
     finished: bool = False
+    closing_seconds: float = 0.0  # of the sweeps that follow the last row
 
     @property
     def rows_left(self) -> int:
@@ -33,9 +35,13 @@ class Counts:
 
     @property
     def eta_seconds(self) -> float | None:
-        if self.finished or (self.rows_total and not self.rows_left):
+        if self.finished:
             return 0.0
-        return self.rows_left / self.rows_per_second if self.rows_per_second else None
+        if self.rows_total and not self.rows_left:
+            return self.closing_seconds
+        if not self.rows_per_second:
+            return None
+        return self.rows_left / self.rows_per_second + self.closing_seconds
 
     def figures(self) -> dict[str, object]:
         return {
@@ -105,7 +111,11 @@ def load(
         paused, rate_limit, waiting_for = controls[0] if controls else (False, None, None)
         runs = db.rows(
             """SELECT id, job, finished_at IS NOT NULL, progress_at,
-                CASE WHEN hold_until > now() AND finished_at IS NULL THEN hold END
+                CASE WHEN hold_until > now() AND finished_at IS NULL THEN hold END,
+                CASE WHEN EXISTS (SELECT FROM aegis_migrate.chunks WHERE run = runs.id AND NOT done
+                                  AND round = 0) THEN closing_seconds
+                     ELSE greatest(0, closing_seconds - extract(epoch FROM now() - progress_at))
+                END::float8
             FROM aegis_migrate.runs WHERE migration = $1 AND job IS DISTINCT FROM $3
               AND CASE WHEN $2::text IS NULL THEN finished_at IS NULL OR job = 'fill'
                   ELSE job = $2 END
@@ -114,7 +124,7 @@ def load(
             job,
             other_than,
         )
-        run, job, finished, progress_at, hold = runs[0] if runs else (None, None, False, None, None)
+        run, job, finished, progress_at, hold, closing = runs[0] if runs else _NO_RUN
         workers = _workers(db, run) if run and not finished else []
         samples = _samples(db, run) if run and not finished else {}
         is_moving = bool(workers) and not paused
@@ -134,6 +144,7 @@ def load(
         rows_rejected=rejected,
         rows_per_second=rate(history, done + rejected) if is_moving else 0.0,
         trend=_trend(history),
+        closing_seconds=closing,
         tables=tables,
         workers=workers,
         last_progress_at=progress_at,
@@ -198,7 +209,9 @@ def _trend(history: Samples) -> list[float]:
 
 def rate(history: Samples, rows_now: int) -> float:
     """Rows a second over the last half minute, or since the work last began to move."""
-    recent = [*(each for each in history if each[0] <= RATE_WINDOW_SECONDS), (0.0, rows_now)]
+    # A job's start is slower than the rest, so a young one is judged by its later half.
+    window = min(RATE_WINDOW_SECONDS, max(3.0, history[0][0] / 2)) if history else 0
+    recent = [*(each for each in history if each[0] <= window), (0.0, rows_now)]
     start = moved = recent[0]
     for before, sample in pairwise(recent):
         if sample[1] != before[1] and before[0] - sample[0] <= _BREAK_SECONDS:

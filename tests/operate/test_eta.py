@@ -22,6 +22,8 @@ def watch_a_back_fill(project, rows, *, cheap, **tuning):
         FROM generate_series(1, %s::int / 1000) copy, made""",
         (PASSPHRASE, "s2k-count=1024" if cheap else "", rows),
     )
+    project.db.conn.execute("VACUUM ANALYZE player")  # as a table in service has been
+    project.db.conn.execute("CHECKPOINT")
     project.write(backfill=tuning).to(2)
     watch, looks = project.start("status", "--watch", "--json"), []
     with ledger:
@@ -55,7 +57,7 @@ def test_the_eta_is_within_a_fifth_from_a_quarter_of_the_way_on(project):
         if share >= 0.25 and truth > 0:
             eta = look["eta_seconds"]
             print(f"{share:5.0%} {eta:7.1f}s {truth:7.1f}s {eta / truth - 1:+6.0%}")
-            # In the last ten seconds a fifth is less than the closing sweep: allow two seconds.
-            errors.append(abs(eta - truth) / max(truth, 10))
+            if truth >= 3:  # below that, a fifth is less than the time between two samples
+                errors.append(abs(eta / truth - 1))
     print(f"{rows:,} rows: the worst of {len(errors)} ETAs was off by {max(errors):.0%}")
     assert max(errors) <= 0.2
