@@ -28,6 +28,7 @@ class Job:
 
     @property
     def purpose(self) -> str:
+        """An unfinished run is resumed only by a job with the same purpose."""
         return str((self.repair, self.mirrored, self.alone, self.old_key_ids, sorted(self.vouched)))
 
     @property

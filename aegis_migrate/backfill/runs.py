@@ -156,6 +156,7 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
         leaves = {leaf.oid: leaf for leaf in catalog.leaves(db, table)}
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves.values()))
         untried = " OR ".join(job.untried(target) for target in targets)
+        # A row's `chunk` is -1 if it is converted, -2 if it is rejected, or else where it lies.
         with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
             found = db.rows(
                 f"""SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (

@@ -130,9 +130,8 @@ class Worker:
         except psycopg.errors.LockNotAvailable:
             self._doing = f"waiting for a lock on {chunk.leaf}"
             return None
-        except (
-            psycopg.errors.UndefinedTable
-        ):  # a partition was dropped; the sweep finds what is left
+        except psycopg.errors.UndefinedTable:
+            # A partition was dropped; the sweep finds what is left.
             batch = Batch(chunk, [], is_last=True)
         self._doing = "working"
         self._position = None if batch.is_last else (chunk, tid_text(batch.rows[-1][0]))

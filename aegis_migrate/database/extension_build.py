@@ -16,7 +16,6 @@ SUPPORTED_VERSIONS = range(15, 19)
 
 _SOURCE_PATTERNS = (
     "core/*.[ch]",
-    "core/*.inc",
     "pg_aegis/*.[ch]",
     "pg_aegis/*.control",
     "pg_aegis/*.sql",

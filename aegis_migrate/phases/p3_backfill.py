@@ -1,4 +1,4 @@
-"""Phase 3: workers convert the rows that no write has."""
+"""Phase 3: workers convert the rows that the trigger has not."""
 
 import logging
 from dataclasses import replace

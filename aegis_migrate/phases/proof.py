@@ -1,4 +1,8 @@
-"""PostgreSQL's own proof that a column is complete: a CHECK, added NOT VALID and then validated."""
+"""What `drop` and the rebuild need before they rely on one column alone.
+
+PostgreSQL proves it complete, by a CHECK that is added NOT VALID and then validated. Older
+snapshots, and an application that has yet to follow the flags, are waited out.
+"""
 
 import logging
 import time
@@ -18,7 +22,7 @@ from aegis_migrate.preflight.replication import replica_name
 
 log = logging.getLogger(__name__)
 
-# An application polls the flags every two seconds.
+# An application never acts on flags that are over two seconds old.
 APPLICATION_GRACE_SECONDS = 4.0
 
 
