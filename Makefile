@@ -20,7 +20,9 @@ help:
 demo: .venv/.project
 	@"$(BIN)/aegis-migrate" demo $(ARGS)
 
+# Tests start many processes, which should not each compile the package.
 test: setup
+	@"$(BIN)/python" -m compileall -q aegis_migrate
 	"$(BIN)/pytest" --numprocesses=auto --dist=worksteal $(ARGS)
 
 soak: setup

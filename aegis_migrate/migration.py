@@ -182,6 +182,11 @@ def verify(session: Session, repair: bool = False) -> verification.Report:
     require_phase(session, 3, "verify")
     if session.state.new_is_master and session.state.activity:
         raise GateError(f"The migration is in {session.state}.", "Finish that first.")
+    if repair and session.state.new_is_master:
+        raise GateError(
+            "The legacy column is dropped, so there is nothing to repair from.",
+            "Leave --repair out.",
+        )
 
     def attempt() -> verification.Report:
         check(session, 3)

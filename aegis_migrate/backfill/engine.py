@@ -9,7 +9,7 @@ from uuid import UUID
 
 import psycopg
 
-from aegis_migrate.backfill import queue, runs, stragglers, throttle
+from aegis_migrate.backfill import forecast, queue, runs, stragglers, throttle
 from aegis_migrate.backfill.crew import Crew
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.tooling import Assignment
@@ -39,7 +39,6 @@ def run(
     db: Database, state: State, job: Job, playbook: Playbook, roots: Sequence[bytes]
 ) -> Outcome:
     began = time.monotonic()
-    throttle.adopt_playbook(db, job.migration, playbook.backfill.max_rows_per_second)
     run_id = runs.open_run(db, state, job)
     assignment = Assignment(db.dsn, tuple(roots), job, run_id, playbook.backfill.batch_rows)
     _Supervisor(db, assignment, playbook).run()
@@ -126,7 +125,7 @@ class _Supervisor:
             self._vacuum.start_if_due(self._db)
         if now >= self._next_sample:
             self._next_sample = now + 0.9
-            runs.take_sample(self._db, self._run)
+            forecast.take_sample(self._db, self._run)
 
     def _sweep(self, status: runs.RunStatus) -> None:
         began = time.monotonic()

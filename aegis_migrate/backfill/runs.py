@@ -1,11 +1,10 @@
 """A run of a job: opening it, the sweeps between its rounds, and its end."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from uuid import UUID
 
-from aegis_migrate.backfill import queue
+from aegis_migrate.backfill import forecast, queue
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.queue import PageRange
 from aegis_migrate.backfill.reading import READ_SETTINGS
@@ -14,11 +13,8 @@ from aegis_migrate.database.catalog import Leaf
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State, as_json
-from aegis_migrate.database.target import ROW, Target, by_table
+from aegis_migrate.database.target import ROW, by_table
 from aegis_migrate.errors import Stale
-
-_SAMPLE_PAGES = 3000
-_PROBE_PAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -40,8 +36,8 @@ class Count:
 def open_run(db: Database, state: State, job: Job) -> UUID:
     """Joins the job's unfinished run, or starts one. Earlier rejects get another try."""
     tables = by_table(job.targets)
-    estimates = {table: estimate(db, job, targets) for table, targets in tables.items()}
-    closing = sum(_closing_seconds(db, job, targets) for targets in tables.values())
+    estimates = {table: forecast.rows(db, job, targets) for table, targets in tables.items()}
+    closing = sum(forecast.closing_seconds(db, job, targets) for targets in tables.values())
     with db.transaction():
         db.execute(locks.fence(job.migration))
         query = "SELECT revision FROM aegis_migrate.migrations WHERE name = $1"
@@ -78,39 +74,6 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
             db.execute(f"UPDATE aegis_migrate.runs SET marks = {as_json(marks)} WHERE id = $1", new)
             queue.add(db, new, 0, ranges)
         return new
-
-
-def estimate(db: Database, job: Job, targets: Sequence[Target]) -> int:
-    """The rows to do in one table: counted if it is small, and sampled if not."""
-    table = targets[0].table
-    pages = sum(leaf.pages for leaf in catalog.leaves(db, table))
-    share = min(1.0, _SAMPLE_PAGES / max(1, pages))
-    with db.transaction(undo=False, **READ_SETTINGS):
-        # Big tables err by about a percent; small ones must not seem to.
-        share = 1.0 if share > 0.1 else share
-        found = db.value(
-            f"SELECT count(*) FROM {table.sql} AS {ROW} TABLESAMPLE SYSTEM ({100 * share})"
-            f" WHERE {' OR '.join(job.pending(target) for target in targets)}"
-        )
-    return round(int(found) / share)
-
-
-def _closing_seconds(db: Database, job: Job, targets: Sequence[Target]) -> float:
-    """What the ETA adds for the job's last reads of the whole table, scaled up from a short one."""
-    leaves = catalog.leaves(db, targets[0].table)
-    largest = max(leaves, key=lambda leaf: leaf.pages, default=None)
-    if largest is None or largest.pages < _PROBE_PAGES:
-        return 0.0
-    probe = f"""SELECT {ROW}.tableoid, count(*) FROM ONLY {largest.relation.sql} AS {ROW}
-        WHERE {ROW}.ctid < '({_PROBE_PAGES},0)' AND {job.has_value(targets[0])} GROUP BY 1"""
-    with db.transaction(undo=False, max_parallel_workers_per_gather="0", **READ_SETTINGS):
-        db.execute(probe)  # a first read also sets hint bits, which the sweeps need not
-        began = time.monotonic()
-        db.execute(probe)
-        a_page = (time.monotonic() - began) / _PROBE_PAGES
-    # Under traffic there are two sweeps, of a table that a second column has doubled.
-    reads = {Kind.VERIFY: 1, Kind.FILL: 4, Kind.REBUILD: 4}.get(job.kind, 2)
-    return reads * a_page * sum(leaf.pages for leaf in leaves)
 
 
 def status(db: Database, run: UUID) -> RunStatus:
@@ -227,26 +190,3 @@ def next_round(
                 run,
             )
         queue.add(db, run, seen.round + 1, ranges)
-
-
-def take_sample(db: Database, run: UUID) -> None:
-    """Progress against time, once a second for two minutes back: the rate and its trend."""
-    db.execute(
-        f"""WITH old AS (DELETE FROM aegis_migrate.samples WHERE (run, second, table_name) IN (
-            SELECT run, second, table_name FROM aegis_migrate.samples
-            WHERE run = $1 AND at < now() - interval '2 minutes' FOR UPDATE SKIP LOCKED))
-        INSERT INTO aegis_migrate.samples
-        SELECT run, floor(extract(epoch FROM now())), table_name, now(), t.rows_done
-            + coalesce(sum(c.rows_done + c.rows_rejected), 0) + t.rows_rejected
-        FROM aegis_migrate.tallies t LEFT JOIN aegis_migrate.chunks c USING (run, table_name)
-        WHERE run = $1 AND {queue.NO_FLUSH} GROUP BY run, table_name, t.rows_done, t.rows_rejected
-        ORDER BY table_name ON CONFLICT DO NOTHING""",
-        run,
-    )
-    db.execute(
-        f"""UPDATE aegis_migrate.runs SET progress_at = now(), progress_rows = seen.total
-        FROM (SELECT sum(rows_seen) AS total FROM aegis_migrate.samples WHERE run = $1
-              GROUP BY second ORDER BY second DESC LIMIT 1) seen
-        WHERE id = $1 AND progress_rows <> seen.total AND {queue.NO_FLUSH}""",
-        run,
-    )

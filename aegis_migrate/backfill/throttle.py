@@ -76,6 +76,12 @@ def set_rate_limit(
     )
 
 
+def leave_as_it_is(db: Database, migration: str) -> None:
+    """Workers take their orders from this row, so it must exist."""
+    query = "INSERT INTO aegis_migrate.controls (migration) VALUES ($1) ON CONFLICT DO NOTHING"
+    db.execute(query, migration)
+
+
 def adopt_playbook(db: Database, migration: str, in_playbook: float | None) -> None:
     """A host that joins with the same playbook must not undo what the on-call operator set."""
     db.execute(

@@ -191,6 +191,7 @@ def _tell_parent(message: dict[str, object]) -> None:
 
 def _stay_in_touch(stop: threading.Event) -> None:
     """Shows the parent that we are not frozen, until it closes our input."""
+    _tell_parent({"alive": True})
     while not select.select([sys.stdin], [], [], 1)[0]:
         _tell_parent({"alive": True})
     stop.set()

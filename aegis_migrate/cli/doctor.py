@@ -20,7 +20,7 @@ from aegis_migrate.cli.options import (
     open_session,
 )
 from aegis_migrate.database import connection
-from aegis_migrate.database.connection import Database
+from aegis_migrate.database.connection import Database, is_named
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.phases import steps
 from aegis_migrate.playbook import parse
@@ -28,8 +28,6 @@ from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.preflight import health, server_health
 from aegis_migrate.preflight.health import HOST, Check, Status
 from aegis_migrate.preflight.server_health import SERVER
-
-_NAMES_A_SERVER = ("PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE")
 
 
 def doctor(
@@ -92,7 +90,7 @@ def _examine(playbook: Playbook | None, dsn: str) -> list[Check]:
     else:
         detail = f"there is no {DEFAULT_PLAYBOOK}, so no root key here and no replica is checked"
         checks.append(Check(HOST, "playbook", Status.SKIPPED, detail, "Name one with -p."))
-    if not (playbook or dsn or any(map(os.environ.get, _NAMES_A_SERVER))):
+    if not (playbook or is_named(dsn)):
         remedy = "Name one with --dsn, AEGIS_MIGRATE_DSN or the PG* variables."
         return [*checks, Check(SERVER, "connection", Status.SKIPPED, "none was named", remedy)]
     try:

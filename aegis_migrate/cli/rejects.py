@@ -11,6 +11,7 @@ from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
     AsJson,
     Dsn,
+    LogJson,
     PlaybookPath,
     Workers,
     Yes,
@@ -61,7 +62,10 @@ def rejects(
 
 @app.command()
 def retry(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", workers: Workers = None
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    workers: Workers = None,
+    log_json: LogJson = False,
 ) -> None:
     """Try the rejected rows again, with the playbook's present secrets."""
     with open_session(playbook, dsn, workers) as session:
@@ -73,6 +77,7 @@ def keep(
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
     dsn: Dsn = "",
     workers: Workers = None,
+    log_json: LogJson = False,
     yes: Yes = False,
 ) -> None:
     """Seal the rejected values as they are stored. Reading one raises; a rebuild restores it."""

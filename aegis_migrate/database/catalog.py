@@ -41,7 +41,6 @@ class Leaf:
 class ColumnFacts:
     type: str
     not_null: bool
-    has_default: bool
     generated: bool
     comment: str | None
     collation: str | None
@@ -85,7 +84,7 @@ def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
     found = db.rows(_COLUMN, table.sql, name)
     if not found:
         return None
-    return replace(ColumnFacts(*found[0]), comment=prose(found[0][4]) or None)
+    return replace(ColumnFacts(*found[0]), comment=prose(found[0][3]) or None)
 
 
 def length_limit(column_type: str) -> int | None:

@@ -3,7 +3,6 @@ SELECT format_type(a.atttypid, a.atttypmod),
            SELECT FROM pg_constraint k
            WHERE k.conrelid = a.attrelid AND k.contype = 'n' AND k.conkey = ARRAY[a.attnum]
              AND NOT k.convalidated),
-       a.atthasdef AND a.attgenerated = '',
        a.attgenerated <> '',
        {comment},
        (SELECT format('%s.%I', c.collnamespace::regnamespace, c.collname)

@@ -172,6 +172,12 @@ class _HexDumper(Dumper):
         return b"\\x" + obj.hex().encode()
 
 
+def is_named(dsn: str) -> bool:
+    """False if only libpq's built-in defaults would say which server is meant."""
+    variables = ("PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE")
+    return bool(dsn) or any(map(os.environ.get, variables))
+
+
 def is_lost(error: BaseException) -> bool:
     """True if the connection died, or now leads to a server that is no longer the primary."""
     if isinstance(error, errors.ReadOnlySqlTransaction | errors.IdleInTransactionSessionTimeout):

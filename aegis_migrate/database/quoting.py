@@ -31,6 +31,12 @@ def shown(name: str) -> str:
     return name if fullmatch(r"[a-z_][a-z0-9_]*", name) else ident(name)
 
 
+def unquoted(text: str) -> str:
+    """A playbook's name for a column or a function, which may be in SQL's quotes."""
+    is_quoted = len(text) > 2 and text[0] == text[-1] == '"'
+    return text[1:-1].replace('""', '"') if is_quoted else text
+
+
 def fitted(prefix: str, name: str, suffix: str) -> str:
     """A derived name within PostgreSQL's limit. A shortened one stays distinct by a hash."""
     if len((prefix + name + suffix).encode()) <= MAX_NAME_BYTES:

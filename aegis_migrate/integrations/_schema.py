@@ -12,7 +12,7 @@ from typing import Any
 
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.database import reader
-from aegis_migrate.database.quoting import Relation, fitted, ident, literal, sql_file
+from aegis_migrate.database.quoting import Relation, fitted, ident, literal, sql_file, unquoted
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError, UsageError
@@ -37,23 +37,23 @@ class Entry:
     @property
     def table(self) -> tuple[str | None, str]:
         *schema, name = (
-            _unquoted(part) if part[0] == '"' else part.lower()
+            unquoted(part) if part[0] == '"' else part.lower()
             for part in re.findall(_NAME, self.column.table) or ['""']
         )
         return next(iter(schema), None), name
 
     @property
     def legacy(self) -> str:
-        return _unquoted(self.column.column)
+        return unquoted(self.column.column)
 
     @property
     def new(self) -> str:
-        return _unquoted(self.column.new_column or "") or fitted("", self.legacy, "_aegis")
+        return unquoted(self.column.new_column or "") or fitted("", self.legacy, "_aegis")
 
     @property
     def reader(self) -> str:
         given = self.column.reader
-        return _unquoted(given) if isinstance(given, str) else fitted("", self.legacy, "_plain")
+        return unquoted(given) if isinstance(given, str) else fitted("", self.legacy, "_plain")
 
     def target(self, table: Relation) -> Target:
         column = self.column
@@ -62,10 +62,6 @@ class Entry:
         return Target(
             table, self.legacy, "bytea", self.new, self.reader, key, cipher, column.legacy
         )
-
-
-def _unquoted(name: str) -> str:
-    return name[1:-1].replace('""', '"') if name.startswith('"') else name
 
 
 def entries(path: PlaybookPath) -> list[Entry]:

@@ -8,7 +8,7 @@ from aegis_migrate.backfill.reading import READ_SETTINGS
 from aegis_migrate.database import catalog
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import Relation, fitted, shown
+from aegis_migrate.database.quoting import Relation, fitted, shown, unquoted
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import ROW, Target
 from aegis_migrate.playbook.model import Playbook
@@ -54,7 +54,7 @@ def _never_migrated(db: Database, playbook: Playbook) -> Iterator[Target]:
             " JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($1)",
             column.table,
         ):
-            new = column.new_column or fitted("", column.column, "_aegis")
+            new = unquoted(column.new_column or "") or fitted("", unquoted(column.column), "_aegis")
             target = Target(
                 Relation(schema, name), column.column, "bytea", new, None, "", "", column.legacy
             )

@@ -1,20 +1,18 @@
 """A session for key management, which outlives any migration and any table."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psycopg
 
+from aegis_migrate.backfill import throttle
 from aegis_migrate.database import state as state_store
-from aegis_migrate.database.connection import Unreachable
+from aegis_migrate.database.connection import Unreachable, is_named
 from aegis_migrate.errors import UsageError
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook.model import Playbook
-
-_NAMING_A_DATABASE = ("PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGSERVICE")
 
 
 class KeySession(Session):
@@ -25,11 +23,18 @@ class KeySession(Session):
         self.columns = {}
 
 
+class GuestSession(KeySession):
+    """Works on another playbook's migration, whose rate limit is its own operator's."""
+
+    def adopt_rate_limit(self) -> None:
+        throttle.leave_as_it_is(self.db, self.state.name)
+
+
 @contextmanager
 def if_reachable(playbook: Playbook, dsn: str) -> Iterator[KeySession | None]:
     """For a command that needs no database. It guesses at none, and does not fail on one."""
     session = None
-    if dsn or any(os.environ.get(name) for name in _NAMING_A_DATABASE):
+    if is_named(dsn):
         with suppress(Unreachable, psycopg.Error):
             session = KeySession(playbook, dsn).__enter__()
     try:

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 import psycopg
 
-from aegis_migrate.backfill import engine
+from aegis_migrate.backfill import engine, throttle
 from aegis_migrate.backfill.jobs import Job
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, connection, history
@@ -91,7 +91,13 @@ class Session:
         return catalog.column(self.db, target.table, names[self.state.renamed])
 
     def work(self, job: Job) -> engine.Outcome:
+        self.adopt_rate_limit()
         return engine.run(self.db, self.state, job, self.playbook, self.roots)
+
+    def adopt_rate_limit(self) -> None:
+        throttle.adopt_playbook(
+            self.db, self.state.name, self.playbook.backfill.max_rows_per_second
+        )
 
     def record(self, event: str, sql: str | None = None, **details: object) -> None:
         history.record(self.db, self.playbook, event, sql, **details)

@@ -9,7 +9,7 @@ import psycopg
 from aegis_migrate.database import catalog
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import MAX_NAME_BYTES, Relation, fitted, shown
+from aegis_migrate.database.quoting import MAX_NAME_BYTES, Relation, fitted, shown, unquoted
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError, UsageError
@@ -94,12 +94,7 @@ def _table(db: Database, text: str, stored: tuple[Target, ...]) -> Relation:
 
 def _spellings(text: str) -> list[str]:
     """A column's name as written, and as SQL would read it."""
-    return [_unquoted(text), text, text.strip().lower()]
-
-
-def _unquoted(text: str) -> str:
-    is_quoted = len(text) > 2 and text[0] == text[-1] == '"'
-    return text[1:-1].replace('""', '"') if is_quoted else text
+    return [unquoted(text), text, text.strip().lower()]
 
 
 def _stored_target(stored: tuple[Target, ...], table: Relation, column: Column) -> Target | None:
@@ -148,7 +143,7 @@ def _column(db: Database, table: Relation, column: Column) -> tuple[str, str]:
 
 
 def _given(text: str) -> str:
-    name = _unquoted(text)
+    name = unquoted(text)
     if len(name.encode()) > MAX_NAME_BYTES:
         raise UsageError(f"The name {name} is too long.", "PostgreSQL allows 63 bytes.")
     return name

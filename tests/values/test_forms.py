@@ -117,7 +117,7 @@ def test_every_storage_and_the_symmetric_and_raw_forms(project):
     key = project.db.one("SELECT sha256('key')")
     project.env |= {f"KEY_{size}": key[:size].hex().upper() for size in (16, 24, 32)}
     result = through_all_phases(project, FORMS)
-    assert all("is deterministic" in line for line in result.text.splitlines() if "Warning" in line)
+    assert all(".raw_" in line for line in result.text.splitlines() if "Warning" in line)
     # The rebuilt values have the playbook's options: their fourth byte names the cipher.
     assert column(project.db, "SELECT DISTINCT get_byte(zipped, 3) FROM t") == [9]
 

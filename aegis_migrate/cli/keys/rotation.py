@@ -13,7 +13,7 @@ from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPath, Workers, Yes
 from aegis_migrate.errors import GateError
 from aegis_migrate.phases import key_columns, key_grants, key_reencrypt, key_retire
-from aegis_migrate.phases.key_session import KeySession, versions_of
+from aegis_migrate.phases.key_session import GuestSession, KeySession, versions_of
 
 
 def rotate(
@@ -60,7 +60,9 @@ def reencrypt(
 
 
 def _reencrypt_migration(session: KeySession, migration: str, key: str) -> key_reencrypt.Report:
-    with KeySession(replace(session.playbook, name=migration), session.db.dsn) as its_own:
+    playbook = replace(session.playbook, name=migration)
+    kind = KeySession if migration == session.playbook.name else GuestSession
+    with kind(playbook, session.db.dsn) as its_own:
         its_own.roots = session.roots  # so that the HSM is asked once
         with progress.showing(its_own):
             report = key_reencrypt.run(its_own, key)
