@@ -91,8 +91,8 @@ def extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
             "root-key",
             f"The database host can't use the playbook's root key: {problem}",
             "Check keys.root. To give the host that key, run `aegis-migrate keys export FILE` "
-            "there as the server's user, then: ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; "
-            "SELECT pg_reload_conf();",
+            "there as the server's user, then: LOAD 'pg_aegis'; "
+            "ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; SELECT pg_reload_conf();",
         )
 
 

@@ -21,7 +21,7 @@ from aegis_migrate.preflight.resolve import resolve
 SERVER, MIGRATION = "server", "migration"
 _GIVE_KEY = (
     "Run `aegis-migrate keys export FILE` on that host as the server's user, then: "
-    "ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; SELECT pg_reload_conf();"
+    "LOAD 'pg_aegis'; ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; SELECT pg_reload_conf();"
 )
 
 

@@ -7,6 +7,7 @@ import pytest
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.keys import root
 from keys.helpers import keys_in
+from support import wait_until
 
 
 def test_init_makes_a_private_file_once(project):
@@ -91,3 +92,16 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path, monkeypatch, has_links)
         root.write_new_file(tmp_path / "key", b"second")
     assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [("key", b"first")]
     assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_sql_that_export_prints_works_on_the_oldest_server(make_server, make_db, make_project):
+    server = make_server(15, settings={"pg_aegis.key_file": None})
+    project = make_project(db := make_db(server=server))
+    path = server.key_file.with_name("exported.keys")
+    printed = project.run("keys", "export", path).out
+    os.chown(path, server.key_file.stat().st_uid, -1)
+    for line in printed.splitlines():
+        if line.startswith("  "):
+            db.conn.execute(line)
+    db.conn.execute("CREATE EXTENSION pg_aegis")
+    wait_until(lambda: db.one("SELECT aegis_status()")["root_fingerprints"])

@@ -80,6 +80,7 @@ def export(
     )
     output.say(
         "Next, unless the server reads that file already, as a superuser:\n"
+        "  LOAD 'pg_aegis';\n"  # or before version 17, ALTER SYSTEM refuses the setting
         f"  ALTER SYSTEM SET pg_aegis.key_file = {literal(str(file.absolute()))};\n"
         "  SELECT pg_reload_conf();"
     )
