@@ -147,9 +147,11 @@ def test_a_stalled_synchronous_standby_does_not_prolong_our_lock(
     db.conn.execute("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
     db.conn.execute("SELECT pg_reload_conf()")
     step = project.start("dual-write")
-    wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
-    db.conn.execute("SET lock_timeout = '1s'")
-    assert db.one("SELECT count(*) FROM player") == 50
-    db.conn.execute("ALTER SYSTEM RESET synchronous_standby_names")
-    db.conn.execute("SELECT pg_reload_conf()")
+    try:
+        wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+        db.conn.execute("SET lock_timeout = '1s'")
+        assert db.one("SELECT count(*) FROM player") == 50
+    finally:  # or dropping the database would wait for that standby too
+        db.conn.execute("ALTER SYSTEM RESET synchronous_standby_names")
+        db.conn.execute("SELECT pg_reload_conf()")
     step.finish()
