@@ -80,7 +80,7 @@ def test_all_tables_share_one_budget_so_the_application_is_no_deadlock_victim(pr
 
     releasing = threading.Thread(target=release_one_by_one)
     releasing.start()
-    time.sleep(0.1)
+    time.sleep(1.05)  # so that its deadlock check would come while we wait for the last table
     holders[-1].execute("UPDATE t0 SET note = 'closes the cycle' WHERE id = 1")
     holders[-1].commit()
     releasing.join()

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -111,6 +112,7 @@ class Project:
     def dump(self, *options):
         command = [self.db.server.bin("pg_dump"), "--dbname", self.db.dsn, *options]
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        text = re.sub(r"pg_attver=\d+", "pg_attver", text)  # some builds stamp each column
         return "\n".join(line for line in text.splitlines() if "restrict " not in line)
 
     def close(self):
