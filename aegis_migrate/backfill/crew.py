@@ -5,10 +5,12 @@ import logging
 import os
 import pickle
 import selectors
+import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from uuid import UUID, uuid4
 
 from aegis_migrate.backfill.tooling import Assignment
@@ -19,6 +21,16 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 10
 _START_SECONDS, _SILENT_SECONDS = 60, 8  # after these, a worker counts as frozen
 _DEATHS_A_MINUTE = 5  # for each worker
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A child inherits the mask, so it is deaf to Ctrl-C even while it starts. We decide for it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Crew:
@@ -34,17 +46,18 @@ class Crew:
     def staff(self, chunks_waiting: int) -> None:
         while len(self._processes) < min(self._size, chunks_waiting):
             worker = uuid4()
-            # -P: no module from the current folder gets into a process that holds keys.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "aegis_migrate.backfill.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-            )
-            assert process.stdin and process.stdout
-            self._processes[worker] = process
-            self._due[worker] = time.monotonic() + _START_SECONDS
-            self._pipes.register(process.stdout, selectors.EVENT_READ, worker)
+            with _ctrl_c_held_back():
+                # -P: no module from the current folder gets into a process that holds keys.
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "aegis_migrate.backfill.worker"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    bufsize=0,
+                )
+                assert process.stdin and process.stdout
+                self._pipes.register(process.stdout, selectors.EVENT_READ, worker)
+                self._due[worker] = time.monotonic() + _START_SECONDS
+                self._processes[worker] = process
             with suppress(BrokenPipeError):
                 process.stdin.write(pickle.dumps((self._assignment, worker)))
 

@@ -199,11 +199,10 @@ def _stay_in_touch(stop: threading.Event) -> None:
 
 def main() -> None:
     stop = threading.Event()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     try:
         assignment, worker = pickle.load(sys.stdin.buffer)
-    except EOFError:
+    except (EOFError, pickle.UnpicklingError):  # the parent ended while it wrote
         return
     threading.Thread(target=_stay_in_touch, args=(stop,), daemon=True).start()
     gc.freeze()

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 from statistics import linear_regression
 
 import psycopg
@@ -74,6 +76,21 @@ def test_a_signal_ends_the_work_cleanly_and_the_same_command_goes_on(filling, lo
     assert "no worker is running" in project.run("status").out
     project.run("backfill", "--max-rows-per-second", 0)
     assert look().rows_done == 3000
+
+
+def test_ctrl_c_does_not_trip_a_worker_that_is_still_starting(filling):
+    backfill = filling(30).start("backfill")
+
+    def its_worker():
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                pid, command = int(process.name), (process / "cmdline").read_bytes()
+                if os.getpgid(pid) == backfill.pid and b"backfill.worker" in command:
+                    return pid
+        return None
+
+    os.kill(wait_until(its_worker), signal.SIGINT)
+    assert "Worker" not in backfill.finish().err
 
 
 def test_the_workers_wait_for_a_standby_whose_replay_is_paused(make_server, make_db, make_project):
