@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from aegis_migrate.database import catalog, reader, triggers
+from aegis_migrate.database import catalog, reader, roles, triggers
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import Target
@@ -27,13 +27,14 @@ def drop_new(target: Target) -> list[str]:
 
 def copy_grants(session: Session, target: Target, column: str) -> list[str]:
     facts = session.legacy_facts(target)
-    roles = {None, *session.db.column("SELECT rolname FROM pg_roles")}
+    grants = facts.grants if facts else ()
+    grantees = {None, *roles.existing(session.db, filter(None, (each["role"] for each in grants)))}
     return [
         f"GRANT {grant['privilege']} ({column}) ON {target.table.sql}"
         f" TO {ident(grant['role']) if grant['role'] else 'PUBLIC'}"
         + (" WITH GRANT OPTION" if grant["grantable"] else "")
-        for grant in (facts.grants if facts else ())
-        if grant["role"] in roles
+        for grant in grants
+        if grant["role"] in grantees
     ]
 
 

@@ -5,6 +5,7 @@ from datetime import datetime
 from itertools import groupby
 
 from aegis_migrate.ciphers.envelope import FORMATS
+from aegis_migrate.database import roles
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
@@ -47,7 +48,7 @@ class Inventory:
 def take(db: Database) -> Inventory:
     found, now = rows.fetch(db), state_store.now(db)
     targets = [t for state in state_store.load_all(db) if state.phase for t in state.targets]
-    roles = set(db.column("SELECT rolname FROM pg_roles"))
+    existing = roles.existing(db, {role for row in found for role in row.roles})
     inventory = Inventory(
         legacy_records=[row.name for row in found if not row.is_data_key],
         root_fingerprints=sorted({row.root_fingerprint for row in found}),
@@ -64,7 +65,7 @@ def take(db: Database) -> Inventory:
         inventory.warnings += [
             f"{name} is granted to {shown(role)}, which is not a role. A new role of that name "
             "would get the key. Run `keys revoke`."
-            for role in sorted({role for each in versions for role in each.roles} - roles)
+            for role in sorted({role for each in versions for role in each.roles} - existing)
         ]
     return inventory
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State
@@ -82,17 +83,16 @@ def to_plaintext(
         # The next command applies the playbook's edits, and leaves other grants as they are.
         applied = set((state.notes.get("roles") or {}).get(key, ()))
         added = listed - applied if state.phase else listed
-        roles = sorted(granted - (applied - listed) | added)
-        keys.append(KeyAccess(key, list(map(str, sharing)), roles, _members(db, roles)))
-    superusers = db.column("SELECT rolname FROM pg_roles WHERE rolsuper ORDER BY 1")
-    return Access(_WITH_EXTENSION, keys, superusers)
+        holders = sorted(granted - (applied - listed) | added)
+        keys.append(KeyAccess(key, list(map(str, sharing)), holders, _members(db, holders)))
+    return Access(_WITH_EXTENSION, keys, roles.to_show(db, "rolsuper"))
 
 
-def _members(db: Database, roles: list[str]) -> list[str]:
+def _members(db: Database, groups: list[str]) -> list[str]:
     """Membership without INHERIT counts too, since SET ROLE gives the key."""
-    return db.column(
-        """SELECT DISTINCT m.rolname FROM pg_roles m, pg_roles r
-        WHERE r.rolname = ANY ($1) AND m.rolname <> ALL ($1) AND NOT m.rolsuper
-          AND pg_has_role(m.oid, r.oid, 'MEMBER') ORDER BY 1""",
-        roles,
+    return roles.to_show(
+        db,
+        """r.rolname <> ALL ($1) AND NOT r.rolsuper AND EXISTS (SELECT FROM pg_roles g
+            WHERE g.rolname = ANY ($1) AND pg_has_role(r.oid, g.oid, 'MEMBER'))""",
+        groups,
     )

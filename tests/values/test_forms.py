@@ -9,6 +9,7 @@ import pytest
 from schemas.helpers import BLOCKED, assert_says, column, encrypted, rejected
 from support import need
 from support.ledger import PASSPHRASE
+from support.project import create_player
 
 KEY = f"'{PASSPHRASE}'"
 IV = "00112233445566778899aabbccddeeff"
@@ -205,3 +206,16 @@ def test_text_and_passphrase_are_in_the_databases_encoding(make_db, make_project
     )
     project.back_to(4)
     assert column(db, f"SELECT pgp_sym_decrypt(pii, {value}) FROM player") == [word] * 5
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("EUC_JP", "UTF8"), ("UTF8", "LATIN1")])
+def test_a_role_named_in_another_databases_encoding(make_db, make_project, ours, theirs):
+    project, other = make_project(make_db(ours)), make_db(theirs)
+    create_player(project.db, 3)
+    role = f"Ö\\ {other.name}"
+    other.conn.execute(f'CREATE ROLE "{role}" SUPERUSER')
+    assert role in project.run("plan", "--json").json["access"]["superusers"]
+    project.to(5)
+    project.run("keys", "list")
+    project.back_to(0)
+    other.conn.execute(f'DROP ROLE "{role}"')
