@@ -180,5 +180,6 @@ def blind_spots(session: Session) -> str:
     if spot:
         return f"whether anything still reads the legacy column ({spot})"
     return (
-        "reads of the legacy column on standbys, through *, or by jobs that did not run in the soak"
+        "reads of the legacy column on standbys, through *, by jobs that did not run in the soak, "
+        "or so rare that a full pg_stat_statements forgot them"
     )

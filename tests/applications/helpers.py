@@ -97,7 +97,7 @@ def cross(project, old, deploy, after_each_step=lambda: None):
         project.run(*command)
         exchange()
 
-    project.db.conn.execute("CREATE EXTENSION pg_stat_statements")
+    project.db.track_statements()
     old.serve("old", "everyday")
     step("add-columns")
     step("dual-write")

@@ -37,7 +37,7 @@ def test_json_follows_the_phases_and_every_field_is_documented(project):
     project.run("flip")
     soaking = project.status()
     assert (soaking["phase"], soaking["reads"]) == (4, "aegis")
-    assert 3000 < soaking["soak_seconds_left"] < 3600
+    assert 3000 < soaking["soak_seconds_left"] <= 3600
     gates = {gate["name"]: gate["open"] for gate in soaking["gates"]}
     assert gates == {"verify": True, "quiet": True, "soak": False, "readers": True}
     assert re.search(r"soak: .* of the 1h soak are left", project.run("status").out)

@@ -77,7 +77,7 @@ def test_drop_waits_for_the_soak_and_for_quiet(player):
 
 def test_drop_sees_a_reader_of_the_legacy_column_in_pg_stat_statements(player):
     db = player.db
-    db.conn.execute("CREATE EXTENSION pg_stat_statements")
+    db.track_statements()
     read = "SELECT pgp_sym_decrypt(pii, %s) FROM player WHERE id = 1"
     db.one(read, (PASSPHRASE,))
     player.to(4)

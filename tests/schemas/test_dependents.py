@@ -152,8 +152,8 @@ def test_what_depends_on_the_column_is_announced_at_once_and_blocks_only_the_dro
 
 def test_sql_that_relies_on_column_order_is_warned_of_and_cannot_shift_values(project):
     db = project.db
+    db.track_statements()
     db.conn.execute("""
-        CREATE EXTENSION pg_stat_statements;
         CREATE TABLE player (id int PRIMARY KEY, pii bytea, photo bytea);
         CREATE TABLE history (LIKE player);
         CREATE FUNCTION archive() RETURNS trigger LANGUAGE plpgsql

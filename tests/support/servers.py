@@ -101,6 +101,10 @@ class Database:
         )
         return name
 
+    def track_statements(self):
+        """The view is the whole server's, and when it is full it forgets rare statements."""
+        self.conn.execute("CREATE EXTENSION pg_stat_statements; SELECT pg_stat_statements_reset()")
+
     def drop(self):
         for conn in self._connections:
             conn.close()
