@@ -83,8 +83,9 @@ def test_it_names_who_keeps_a_step_from_its_lock(project):
     with reader.transaction():
         reader.execute("TABLE player")
         step = project.start("dual-write")
-        wait_until(lambda: project.status()["blocked"], "the blocker's name")
-        assert f"pid {reader.info.backend_pid}" in project.run("status").out
+        pid = f"pid {reader.info.backend_pid}"
+        wait_until(lambda: pid in (project.status()["blocked"] or ""), "the blocker's name")
+        wait_until(lambda: pid in project.run("status").out, "the same in words")
     step.finish()
     assert project.status()["blocked"] is None
 
