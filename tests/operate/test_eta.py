@@ -7,23 +7,14 @@ from itertools import pairwise
 
 import pytest
 
-from support.ledger import PASSPHRASE, Ledger
+from support import ballast
+from support.ledger import Ledger
 
 
 def watch_a_back_fill(project, rows, *, cheap, **tuning):
     """Every look, and the back-fill's end by the same clock."""
     ledger = Ledger(project.db.dsn).create(300, cheap=True)
-    # Copies of a thousand values load fast, and cost a worker what distinct ones would.
-    project.db.conn.execute(
-        """WITH made AS MATERIALIZED (
-            SELECT n, pgp_sym_encrypt(repeat('x', 240), %s, %s) AS pii
-            FROM generate_series(1, 1000) n)
-        INSERT INTO player SELECT -(copy * 1000 + n), 'note', pii
-        FROM generate_series(1, %s::int / 1000) copy, made""",
-        (PASSPHRASE, "s2k-count=1024" if cheap else "", rows),
-    )
-    project.db.conn.execute("VACUUM ANALYZE player")  # as a table in service has been
-    project.db.conn.execute("CHECKPOINT")
+    ballast.add(project.db, rows, "s2k-count=1024" if cheap else "")
     project.write(backfill=tuning).to(2)
     watch, looks = project.start("status", "--watch", "--json"), []
     with ledger:

@@ -188,7 +188,7 @@ class Ledger:
 
     def _compare(self, conn, source, reading, skip_nulls=False):
         expected, where = self.rows, f"p.{source} IS NOT NULL" if skip_nulls else "true"
-        rows = f"FROM {self.table.replace('%', '%%')} p WHERE {where}"
+        rows = f"FROM {self.table.replace('%', '%%')} p WHERE p.id >= 0 AND {where}"  # no ballast
         found = {}
         # An empty column is not opened: the function that would open it may not exist yet.
         if conn.execute(f"SELECT EXISTS (SELECT {rows})", ()).fetchone()[0]:
