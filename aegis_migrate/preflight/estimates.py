@@ -92,6 +92,15 @@ def _measure(db: Database, target: Target, seen: Inspection) -> _Cost:
     return _Cost(min(timings) / len(sample), sum(sealed) / len(sealed))
 
 
+def _checkpoints(db: Database, wal_bytes: float, seconds: float) -> float:
+    """How many fall in a job. One starts when about half of max_wal_size is written."""
+    size, timeout = db.rows(
+        """SELECT pg_size_bytes(current_setting('max_wal_size')),
+            extract(epoch FROM current_setting('checkpoint_timeout')::interval)::float8"""
+    )[0]
+    return float(max(wal_bytes / (size / 2), seconds / timeout))
+
+
 def _table(
     db: Database,
     state: State,
@@ -127,9 +136,7 @@ def _table(
     # An UPDATE writes the whole row anew, with an entry in each index.
     rewritten = part * (heap + index_bytes) + new
     between_vacuums = min(1.0, max(vacuum.FEWEST_ROWS / max(1, todo), 2 * vacuum.SHARE_OF_ROWS))
-    # Each page is also logged whole, at its first change after a checkpoint.
-    page_images = part * (heap + index_bytes)
-    wal = part * heap + new + todo * (_WAL_PER_ROW + indexes * _WAL_PER_INDEX) + page_images
+    records = part * heap + new + todo * (_WAL_PER_ROW + indexes * _WAL_PER_INDEX)
 
     def seconds(values: Sequence[int], allowance: float) -> float | None:
         if any(cost.seconds is None for cost in costs):
@@ -139,6 +146,12 @@ def _table(
         return round(max((spent + allowance) / workers(tuning), limited), 3)
 
     per_row = _SECONDS_PER_READ + _SECONDS_PER_WRITE + indexes * _SECONDS_PER_INDEX
+    backfill_seconds = seconds(to_fill, todo * per_row)
+    # A page is also logged whole at its first change after a checkpoint. Where checkpoints fall
+    # between our vacuums, that is once more for each old page, and twice for each new one.
+    old_pages = part * (heap + index_bytes)
+    checkpoints = _checkpoints(db, records + old_pages, backfill_seconds or 0)
+    again = min(1.0, checkpoints * vacuum.SHARE_OF_ROWS) * (old_pages + 2 * rewritten)
     return TableEstimate(
         table=str(table),
         rows=rows,
@@ -148,7 +161,7 @@ def _table(
         new_column_bytes=round(new),
         growth_bytes=round(new + part * index_bytes + between_vacuums * part * heap),
         growth_bytes_without_vacuum=round(rewritten),
-        wal_bytes=round(wal),
-        backfill_seconds=seconds(to_fill, todo * per_row),
+        wal_bytes=round(records + old_pages + again),
+        backfill_seconds=backfill_seconds,
         verify_seconds=seconds(to_verify, rows * _SECONDS_PER_READ),
     )

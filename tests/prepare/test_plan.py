@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import ballast
 from support.ledger import PASSPHRASE
 from support.project import create_player
 
@@ -137,6 +138,17 @@ def test_the_estimates_are_near_what_happens(project):
     assert 0.4 < wal / table["wal_bytes"] < 2
     sealed = db.one("SELECT sum(octet_length(pii_aegis)) FROM player")
     assert table["new_column_bytes"] == pytest.approx(sealed, rel=0.1)
+
+
+def test_frequent_checkpoints_raise_the_wal_estimate(make_server, make_db, make_project):
+    def wal(max_wal_size):
+        settings = {"min_wal_size": "32MB", "max_wal_size": max_wal_size}
+        project = make_project(make_db(server=make_server(settings=settings)))
+        create_player(project.db, 0)
+        ballast.add(project.db, 100_000, "s2k-mode=1")
+        return plan(project)["estimates"]["tables"][0]["wal_bytes"]
+
+    assert 1.8 < wal("32MB") / wal("64GB") < 3
 
 
 def test_a_large_table_is_sampled_and_a_rate_limit_counts(project):
