@@ -11,8 +11,9 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.target import ROW, Target
 
-_SAMPLE_PAGES = 3000
+_SAMPLE_PAGES = 30_000  # the count then errs by about 0.6%
 _PROBE_PAGES = 1000
+_CACHE_PAGES = "SELECT setting::int8 FROM pg_settings WHERE name = 'effective_cache_size'"
 
 
 def rows(db: Database, job: Job, targets: Sequence[Target]) -> int:
@@ -21,8 +22,6 @@ def rows(db: Database, job: Job, targets: Sequence[Target]) -> int:
     pages = sum(leaf.pages for leaf in catalog.leaves(db, table))
     share = min(1.0, _SAMPLE_PAGES / max(1, pages))
     with db.transaction(undo=False, **READ_SETTINGS):
-        # Big tables err by about a percent; small ones must not seem to.
-        share = 1.0 if share > 0.1 else share
         found = db.value(
             f"SELECT count(*) FROM {table.sql} AS {ROW} TABLESAMPLE SYSTEM ({100 * share})"
             f" WHERE {' OR '.join(job.pending(target) for target in targets)}"
@@ -36,16 +35,19 @@ def closing_seconds(db: Database, job: Job, targets: Sequence[Target]) -> float:
     largest = max(leaves, key=lambda leaf: leaf.pages, default=None)
     if largest is None or largest.pages < _PROBE_PAGES:
         return 0.0
+    pages = sum(leaf.pages for leaf in leaves)
     probe = f"""SELECT {ROW}.tableoid, count(*) FROM ONLY {largest.relation.sql} AS {ROW}
         WHERE {ROW}.ctid < '({_PROBE_PAGES},0)' AND {job.has_value(targets[0])} GROUP BY 1"""
     with db.transaction(undo=False, max_parallel_workers_per_gather="0", **READ_SETTINGS):
-        db.execute(probe)  # a first read also sets hint bits, which the sweeps need not
+        # The sweeps find a table that fits the cache in it, with its hint bits set.
+        if pages < db.value(_CACHE_PAGES):
+            db.execute(probe)
         began = time.monotonic()
         db.execute(probe)
         a_page = (time.monotonic() - began) / _PROBE_PAGES
     # Under traffic there are two sweeps, of a table that a second column has doubled.
     reads = {Kind.VERIFY: 1, Kind.FILL: 4, Kind.REBUILD: 4}.get(job.kind, 2)
-    return reads * a_page * sum(leaf.pages for leaf in leaves)
+    return reads * a_page * pages
 
 
 def take_sample(db: Database, run: UUID) -> None:

@@ -19,7 +19,7 @@ GAUGES = {
     "rows_total": (("task", "table"), "Rows in all; an estimate until the first sweep."),
     "rows_rejected": (("task", "table"), "Rows that could not be converted, or failed a verify."),
     "rows_per_second": (("task",), "The rate over up to 30 seconds."),
-    "eta_seconds": (("task",), "The time left at that rate. Absent while nothing moves."),
+    "eta_seconds": (("task",), "Time left, at the 2-minute rate. Absent while nothing moves."),
     "under_way": (("task",), "1 if the task has begun and is not finished."),
     "last_progress_timestamp_seconds": (("task",), "When a row was last done, in Unix time."),
     "workers": ((), "Live workers on all hosts."),

@@ -11,10 +11,11 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.playbook import durations
 
 RATE_WINDOW_SECONDS = 30
+PACE_WINDOW_SECONDS = 120  # evens out checkpoints and vacuums, which the rate shows
 # A longer standstill was a pause or a restart, and says nothing about the rate to come.
 _BREAK_SECONDS = 5
 _ALIVE = "interval '5 seconds'"
-_NO_RUN = (None, None, False, None, None, 0.0)
+_NO_RUN = (None, None, False, None, None, 0.0, False)
 
 Samples = list[tuple[float, int]]  # age in seconds and rows seen by then, oldest first
 
@@ -25,9 +26,11 @@ class Counts:
     rows_total: int = 0
     rows_rejected: int = 0
     rows_per_second: float = 0.0
+    pace: float = 0.0  # the rate over a longer time, for the ETA
     trend: list[float] = field(default_factory=list)  # a rate for each second, oldest first
     finished: bool = False
     closing_seconds: float = 0.0  # of the sweeps that follow the last row
+    is_sweeping: bool = False  # the queue is empty, whatever an estimated rows_total says
 
     @property
     def rows_left(self) -> int:
@@ -37,11 +40,11 @@ class Counts:
     def eta_seconds(self) -> float | None:
         if self.finished:
             return 0.0
-        if self.rows_total and not self.rows_left:
+        if self.is_sweeping or (self.rows_total and not self.rows_left):
             return self.closing_seconds
         if not self.rows_per_second:
             return None
-        return self.rows_left / self.rows_per_second + self.closing_seconds
+        return self.rows_left / (self.pace or self.rows_per_second) + self.closing_seconds
 
     def figures(self) -> dict[str, object]:
         return {
@@ -54,7 +57,9 @@ class Counts:
 
     def __str__(self) -> str:
         text = f"{self.rows_done:,} of {self.rows_total:,} rows"
-        if self.rows_per_second and self.eta_seconds:
+        if self.is_sweeping:
+            text += ", looking for any left"
+        elif self.rows_per_second and self.eta_seconds:
             eta = durations.show(max(1, self.eta_seconds))
             text += f", {self.rows_per_second:,.0f} rows/s, ETA {eta}"
         return text + (f", {self.rows_rejected:,} rejected" if self.rows_rejected else "")
@@ -115,7 +120,8 @@ def load(
                 CASE WHEN EXISTS (SELECT FROM aegis_migrate.chunks WHERE run = runs.id AND NOT done
                                   AND round = 0) THEN closing_seconds
                      ELSE greatest(0, closing_seconds - extract(epoch FROM now() - progress_at))
-                END::float8
+                END::float8,
+                NOT EXISTS (SELECT FROM aegis_migrate.chunks WHERE run = runs.id AND NOT done)
             FROM aegis_migrate.runs WHERE migration = $1 AND job IS DISTINCT FROM $3
               AND CASE WHEN $2::text IS NULL THEN finished_at IS NULL OR job = 'fill'
                   ELSE job = $2 END
@@ -124,7 +130,7 @@ def load(
             job,
             other_than,
         )
-        run, job, finished, progress_at, hold, closing = runs[0] if runs else _NO_RUN
+        run, job, finished, progress_at, hold, closing, is_drained = runs[0] if runs else _NO_RUN
         workers = _workers(db, run) if run and not finished else []
         samples = _samples(db, run) if run and not finished else {}
         is_moving = bool(workers) and not paused
@@ -143,8 +149,10 @@ def load(
         rows_total=sum(table.rows_total for table in tables),
         rows_rejected=rejected,
         rows_per_second=rate(history, done + rejected) if is_moving else 0.0,
+        pace=rate(history, done + rejected, PACE_WINDOW_SECONDS),
         trend=_trend(history),
         closing_seconds=closing,
+        is_sweeping=is_drained and is_moving,
         tables=tables,
         workers=workers,
         last_progress_at=progress_at,
@@ -197,6 +205,7 @@ def _tables(
                 rows_total=max(total, seen),  # until the first sweep it is an estimate
                 rows_rejected=rejected,
                 rows_per_second=rate(history, seen) if is_moving and seen != total else 0.0,
+                pace=rate(history, seen, PACE_WINDOW_SECONDS),
                 trend=_trend(history),
             )
         )
@@ -207,10 +216,11 @@ def _trend(history: Samples) -> list[float]:
     return [max(0.0, (b[1] - a[1]) / (a[0] - b[0])) for a, b in pairwise(history) if a[0] > b[0]]
 
 
-def rate(history: Samples, rows_now: int) -> float:
-    """Rows a second over the last half minute, or since the work last began to move."""
-    # A job's start is slower than the rest, so a young one is judged by its later half.
-    window = min(RATE_WINDOW_SECONDS, max(3.0, history[0][0] / 2)) if history else 0
+def rate(history: Samples, rows_now: int, longest: float = RATE_WINDOW_SECONDS) -> float:
+    """Rows a second over the last seconds, or since the work last began to move."""
+    # A job's start is slower than the rest, so its first half is left out, up to ten seconds.
+    age = history[0][0] if history else 0
+    window = min(longest, max(3.0, age / 2, age - 10))
     recent = [*(each for each in history if each[0] <= window), (0.0, rows_now)]
     start = moved = recent[0]
     for before, sample in pairwise(recent):
