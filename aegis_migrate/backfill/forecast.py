@@ -39,15 +39,15 @@ def closing_seconds(db: Database, job: Job, targets: Sequence[Target]) -> float:
     probe = f"""SELECT {ROW}.tableoid, count(*) FROM ONLY {largest.relation.sql} AS {ROW}
         WHERE {ROW}.ctid < '({_PROBE_PAGES},0)' AND {job.has_value(targets[0])} GROUP BY 1"""
     with db.transaction(undo=False, max_parallel_workers_per_gather="0", **READ_SETTINGS):
-        # The sweeps find a table that fits the cache in it, with its hint bits set.
-        if pages < db.value(_CACHE_PAGES):
-            db.execute(probe)
+        db.execute(probe)  # a first read also sets hint bits, which the sweeps need not
         began = time.monotonic()
         db.execute(probe)
         a_page = (time.monotonic() - began) / _PROBE_PAGES
     # Under traffic there are two sweeps, of a table that a second column has doubled.
     reads = {Kind.VERIFY: 1, Kind.FILL: 4, Kind.REBUILD: 4}.get(job.kind, 2)
-    return reads * a_page * pages
+    # An allowance for the disk: timing one short cold read overshoots by more than this errs.
+    from_disk = 2 if pages > db.value(_CACHE_PAGES) else 1
+    return reads * from_disk * a_page * pages
 
 
 def take_sample(db: Database, run: UUID) -> None:

@@ -119,7 +119,8 @@ def load(
                 CASE WHEN hold_until > now() AND finished_at IS NULL THEN hold END,
                 CASE WHEN EXISTS (SELECT FROM aegis_migrate.chunks WHERE run = runs.id AND NOT done
                                   AND round = 0) THEN closing_seconds
-                     ELSE greatest(0, closing_seconds - extract(epoch FROM now() - progress_at))
+                     ELSE greatest(0, closing_seconds / (1 + sign(round))  -- one sweep of two
+                        - extract(epoch FROM now() - progress_at))
                 END::float8,
                 NOT EXISTS (SELECT FROM aegis_migrate.chunks WHERE run = runs.id AND NOT done)
             FROM aegis_migrate.runs WHERE migration = $1 AND job IS DISTINCT FROM $3

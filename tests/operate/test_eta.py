@@ -40,7 +40,7 @@ def test_the_eta_of_a_long_job_does_not_follow_a_short_dip(filling, look):
     project = filling(10)
     project.run("backfill")
     project.db.conn.execute("""
-        UPDATE aegis_migrate.runs SET finished_at = NULL;
+        UPDATE aegis_migrate.runs SET finished_at = NULL, round = 0;
         UPDATE aegis_migrate.tallies SET rows_done = 10500, rows_total = 110500;
         INSERT INTO aegis_migrate.workers SELECT id, id, 'host', 1, 'working', 0, now()
         FROM aegis_migrate.runs;
@@ -78,5 +78,6 @@ def test_the_eta_is_within_a_fifth_from_a_quarter_of_the_way_on(project):
             print(f"{share:5.0%} {eta:7.1f}s {truth:7.1f}s {eta / truth - 1:+6.0%}")
             if truth >= 3:  # below that, a fifth is less than the time between two samples
                 errors.append(abs(eta / truth - 1))
-    print(f"{rows:,} rows: the worst of {len(errors)} ETAs was off by {max(errors):.0%}")
+    near = sum(error <= 0.2 for error in errors)
+    print(f"{rows:,} rows: {near} of {len(errors)} ETAs within 20%; the worst {max(errors):.0%}")
     assert max(errors) <= 0.2
