@@ -21,7 +21,7 @@ AS_IN_SERVICE = {
 def test_a_large_table_goes_through_five_phases(make_server, make_db, make_project):
     rows = int(os.environ.get("AEGIS_TEST_ROWS", 1_000_000))
     db = make_db(server=make_server(settings=AS_IN_SERVICE))
-    ledger = Ledger(db.dsn).create(300)
+    ledger = Ledger(db.dsn, among="p.id >= 0").create(300)
     ballast.add(db, rows)
     project = make_project(db).write(backfill={"workers": 2})
     (plan,) = project.run("plan", "--json").json["estimates"]["tables"]

@@ -27,6 +27,7 @@ class Ledger:
 
     `styles` replaces or adds versions of the application, by the names that `deploy` takes.
     `pace` is each writer's pause between operations, in seconds.
+    `among` is SQL for the rows that `check` compares, where the table has others too.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Ledger:
         tolerate_disconnects=False,
         styles=None,
         pace=0.01,
+        among="true",
     ):
         self.dsn = dsn
         self.table = table
@@ -47,6 +49,7 @@ class Ledger:
         self.key = key
         self.tolerate_disconnects = tolerate_disconnects
         self.pace = pace
+        self.among = among
         self.styles = {"old": OldStyle(passphrase), "new": NewStyle(key)} | (styles or {})
         self.deployed = [self.styles["old"]]
         self.problems = []
@@ -188,7 +191,7 @@ class Ledger:
 
     def _compare(self, conn, source, reading, skip_nulls=False):
         expected, where = self.rows, f"p.{source} IS NOT NULL" if skip_nulls else "true"
-        rows = f"FROM {self.table.replace('%', '%%')} p WHERE p.id >= 0 AND {where}"  # no ballast
+        rows = f"FROM {self.table.replace('%', '%%')} p WHERE {self.among} AND {where}"
         found = {}
         # An empty column is not opened: the function that would open it may not exist yet.
         if conn.execute(f"SELECT EXISTS (SELECT {rows})", ()).fetchone()[0]:
