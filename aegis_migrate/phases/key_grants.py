@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
+from aegis_migrate.database.roles import existing as existing_roles
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import editing
 from aegis_migrate.keys.rows import KeyRow
@@ -101,7 +102,7 @@ def _existing_role(db: Database, given: str) -> str:
     """The role with this very name, or else the one that SQL would take it for."""
     is_quoted = len(given) > 2 and given[0] == given[-1] == '"'
     for spelling in (given, given[1:-1].replace('""', '"') if is_quoted else given.lower()):
-        if db.value("SELECT true FROM pg_roles WHERE rolname::text = $1", spelling):
+        if existing_roles(db, [spelling]):
             return spelling
     if given.lower() == "public":
         raise UsageError("A key is never granted to PUBLIC.", "Name the roles that need it.")
