@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 from aegis_migrate.database import locks
@@ -13,9 +14,12 @@ from aegis_migrate.database.quoting import literal, sql_file
 from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError
 
-VERSION = 1
+VERSION = 2
 PHASE_NAMES = ("untouched", "add-columns", "dual-write", "backfill", "flip", "drop")
 CREATE_SCHEMA = ";\n".join(sql_file(__file__, name) for name in ("state.sql", "write_batch.sql"))
+_UPGRADE_TO_2 = ";\n".join(
+    sql_file(__file__, path.name) for path in sorted(Path(__file__).parent.glob("upgrade_2*.sql"))
+)
 
 
 class Activity(StrEnum):
@@ -84,10 +88,13 @@ def exists(db: Database) -> bool:
 
 
 def create(db: Database) -> None:
+    """Makes the schema, or upgrades an earlier release's. Commands that only read take either."""
     with db.transaction():
         db.execute(locks.SCHEMA)
         if not exists(db):
             db.execute(CREATE_SCHEMA)
+        if db.value("SELECT max(version) FROM aegis_migrate.version") < 2:
+            db.execute(_UPGRADE_TO_2)
 
 
 def load_all(db: Database) -> list[State]:

@@ -91,6 +91,7 @@ class Session:
         return catalog.column(self.db, target.table, names[self.state.renamed])
 
     def work(self, job: Job) -> engine.Outcome:
+        state_store.create(self.db)
         self.adopt_rate_limit()
         return engine.run(self.db, self.state, job, self.playbook, self.roots)
 

@@ -10,7 +10,7 @@ from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import FORMS, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
-from aegis_migrate.playbook import model
+from aegis_migrate.playbook import model, versions
 from aegis_migrate.playbook.fields import Fields, nearest
 
 _SOURCES = ("file", "env", "command")
@@ -20,9 +20,12 @@ _SOURCE_EXAMPLE = '{ env = "NAME" }, { file = "path" } or { command = "..." }'
 def load(path: Path) -> model.Playbook:
     top, digest = _read(path)
     top.allow()
-    top.require("version", "version = 1")
-    if top.values["version"] != 1 or top.values["version"] is True:
-        raise top.wrong("version", "1, without quotes; a later one needs a newer aegis-migrate")
+    top.require("version", f"version = {versions.LATEST}")
+    version = top.values["version"]
+    if version not in versions.VERSIONS or version is True:
+        raise top.wrong(
+            "version", "1 or 2, without quotes; a later one needs a newer aegis-migrate"
+        )
     top.require("name", 'name = "player-pii"')
     accept = top.texts("accept")
     if unknown := [name for name in accept if name not in model.RISKS]:
@@ -34,6 +37,7 @@ def load(path: Path) -> model.Playbook:
     return model.Playbook(
         path=path,
         sha256=digest,
+        version=int(version),
         name=top.text("name").strip(),
         root=_root(keys),
         columns=_columns(top),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from aegis_migrate.ciphers.legacy import LegacyForm
+from aegis_migrate.playbook import versions
 from aegis_migrate.playbook.model import SecretSource
 
 ROOT_KEY_FILE = "root.key"
@@ -75,7 +76,7 @@ def render(draft: Draft) -> str:
     lines = [
         "# Written by `aegis-migrate init` from a sample. Check it with `aegis-migrate plan`.",
         "# It holds no secret. Paths are relative to this file.",
-        "version = 1",
+        f"version = {versions.LATEST}",
         f"name = {_string(draft.name)}",
         "",
         "[keys]",

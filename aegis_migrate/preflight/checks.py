@@ -69,7 +69,7 @@ def inspect(
         found += exposure.findings(columns, result.secrets)
     if not state.new_is_master:
         found += applications.findings(db, columns)
-    result.findings = judged(found, playbook.accept)
+    result.findings = judged(found, playbook)
     return result
 
 
@@ -80,7 +80,7 @@ def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -
     """What a rebuild or a re-encryption must check before it updates every row."""
     found = [each for target in targets for each in user_triggers.against_workers(db, target)]
     found += [each for table in by_table(targets) for each in replication.logical(db, table)]
-    return judged(found, playbook.accept)
+    return judged(found, playbook)
 
 
 def _table(db: Database, state: State, table: Relation) -> Iterator[Finding]:

@@ -1,10 +1,12 @@
 """One thing that stands in a migration's way, or that its operator should know."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from aegis_migrate.errors import GateError
+from aegis_migrate.playbook import versions
+from aegis_migrate.playbook.model import Playbook
 
 
 class Severity(StrEnum):
@@ -48,15 +50,19 @@ def note(name: str, message: str, remedy: str = "") -> Finding:
     return Finding(Severity.NOTE, name, message, remedy)
 
 
-def judged(findings: Iterable[Finding], accepted: Collection[str]) -> list[Finding]:
-    """Without repeats, the gravest first, and with the accepted risks marked so."""
-    marked = [
-        replace(each, severity=Severity.ACCEPTED, remedy="")
-        if each.severity is Severity.RISK and each.name in accepted
-        else each
-        for each in dict.fromkeys(findings)
-    ]
+def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:
+    """Without repeats, the gravest first, and each as grave as this playbook makes it."""
+    marked = [_under(playbook, each) for each in dict.fromkeys(findings)]
     return sorted(marked, key=lambda each: (list(Severity).index(each.severity), each.phase))
+
+
+def _under(playbook: Playbook, finding: Finding) -> Finding:
+    if finding.severity is Severity.RISK and finding.name in playbook.accept:
+        return replace(finding, severity=Severity.ACCEPTED, remedy="")
+    if finding.blocks and versions.only_warns(playbook.version, finding.name):
+        message = f"{finding.message} {versions.WARNING_UNDER_VERSION_1}"
+        return replace(finding, severity=Severity.WARNING, message=message)
+    return finding
 
 
 def enforce(findings: Iterable[Finding], phase: int) -> None:

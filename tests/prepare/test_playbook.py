@@ -145,7 +145,7 @@ def test_the_manual_has_every_field_risk_and_example():
 @pytest.mark.parametrize(
     ("old", "new", "line", "says"),
     [
-        ("version = 1", "version = 2", 1, "needs a newer aegis-migrate"),
+        ("version = 1", "version = 3", 1, "needs a newer aegis-migrate"),
         ("version = 1", 'version = "1"', 1, "without quotes"),
         ("version = 1", "```toml\nversion = 1", 1, "Remove the ``` lines"),
         ("version = 1", "", 1, "`version` is missing"),

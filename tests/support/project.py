@@ -44,10 +44,12 @@ class Project:
         (folder / "root.key").write_text(db.server.root_key.hex() + "\n")
         self.write()
 
-    def write(self, *columns, name="player-pii", root=None, accept=(), backfill=None, **cutover):
+    def write(
+        self, *columns, name="player-pii", version=1, root=None, accept=(), backfill=None, **cutover
+    ):
         """Write the playbook. A column is a dict of what differs from `player.pii`."""
         cutover = {"soak": "0s", "quiet": "0s", "lock_wait": "20s"} | cutover
-        lines = _fields({"version": 1, "name": name, "accept": list(accept)})
+        lines = _fields({"version": version, "name": name, "accept": list(accept)})
         lines += ["[keys]", *_fields({"root": root or {"file": "root.key"}})]
         for column in columns or [{}]:
             fields = PLAYER_PII | {"legacy.secret": {"env": "PII_PASSPHRASE"}} | column

@@ -39,7 +39,7 @@ LEGACY, NEW, READER = "bench_value", "bench_value_aegis", "bench_value_plain"
 _CHECKED_ROWS = 1000
 
 _PLAYBOOK = f"""\
-version = 1
+version = 2
 name = "{SCHEMA}"
 keys.root = {{ file = "root.key" }}
 cutover = {{ soak = "0s", quiet = "0s" }}

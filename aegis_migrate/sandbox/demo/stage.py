@@ -23,7 +23,7 @@ _LOAD_ROWS = 25_000  # in one statement
 _TIMED_ROWS = 5_000
 
 _PLAYBOOK = """\
-version = 1
+version = 2
 name = "player-pii"
 
 [keys]

@@ -1,0 +1,16 @@
+"""How playbook versions differ. docs/playbook.md has the same table."""
+
+VERSIONS = (1, 2)
+LATEST = VERSIONS[-1]
+
+# Each finding or gate that stops a command under version 2, and is only a warning under version 1.
+REFUSED_BY_VERSION_2 = {
+    "erasure": "an UPDATE that may or may not mean to erase a row that is not back-filled",
+}
+
+WARNING_UNDER_VERSION_1 = "Playbook version 2 refuses this."
+
+
+def only_warns(version: int, name: str) -> bool:
+    """True if a later version refuses the finding or gate `name`, and this one lets it pass."""
+    return version < 2 and name in REFUSED_BY_VERSION_2
