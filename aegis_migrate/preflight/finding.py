@@ -24,6 +24,7 @@ class Finding:
     message: str
     remedy: str = ""
     phase: int = 1  # the first phase that it blocks
+    grants: tuple[str, ...] = ()  # the SQL statements that a superuser must run
 
     @property
     def blocks(self) -> bool:
@@ -33,13 +34,15 @@ class Finding:
         return f"{self.message} {self.remedy}".strip()
 
 
-def blocker(name: str, message: str, remedy: str, phase: int = 1) -> Finding:
-    return Finding(Severity.BLOCKER, name, message, remedy, phase)
+def blocker(
+    name: str, message: str, remedy: str, phase: int = 1, grants: tuple[str, ...] = ()
+) -> Finding:
+    return Finding(Severity.BLOCKER, name, message, remedy, phase, grants)
 
 
-def risk(name: str, message: str, remedy: str) -> Finding:
+def risk(name: str, message: str, remedy: str, grants: tuple[str, ...] = ()) -> Finding:
     accept = f'To go on regardless, put accept = ["{name}"] at the top of the playbook.'
-    return Finding(Severity.RISK, name, message, f"{remedy} {accept}")
+    return Finding(Severity.RISK, name, message, f"{remedy} {accept}", grants=grants)
 
 
 def warning(name: str, message: str, remedy: str = "") -> Finding:
@@ -58,7 +61,7 @@ def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:
 
 def _under(playbook: Playbook, finding: Finding) -> Finding:
     if finding.severity is Severity.RISK and finding.name in playbook.accept:
-        return replace(finding, severity=Severity.ACCEPTED, remedy="")
+        return replace(finding, severity=Severity.ACCEPTED, remedy="", grants=())
     if finding.blocks and versions.only_warns(playbook.version, finding.name):
         message = f"{finding.message} {versions.WARNING_UNDER_VERSION_1}"
         return replace(finding, severity=Severity.WARNING, message=message)

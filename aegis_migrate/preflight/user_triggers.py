@@ -46,21 +46,24 @@ def against_workers(db: Database, target: Target) -> Iterator[Finding]:
                 f"{catalog.typed_name(db, name)};",
             )
         if enabled in ("O", "A") and not silenced:
-            role = catalog.typed_name(db)
+            grant = f"GRANT SET ON PARAMETER session_replication_role TO {catalog.typed_name(db)};"
             yield risk(
                 "user-triggers",
                 f"The back-fill would fire the {kind} {shown(name)} on {table} for every row.",
-                f"Have a superuser run: GRANT SET ON PARAMETER session_replication_role TO {role};",
+                f"Have a superuser run: {grant}",
+                grants=(grant,),
             )
 
 
 def row_security(db: Database, table: Relation) -> Iterator[Finding]:
     if db.value(f"SELECT bool_or(row_security_active(oid)) FROM {TREE} tree (oid)", table.sql):
         role = catalog.typed_name(db)
+        grant = f"ALTER ROLE {role} BYPASSRLS;"
         yield blocker(
             "row-security",
             f"Row security on {table} would hide rows from {role}.",
-            f"Have a superuser run: ALTER ROLE {role} BYPASSRLS;",
+            f"Have a superuser run: {grant}",
+            grants=(grant,),
         )
 
 
