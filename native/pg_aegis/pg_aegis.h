@@ -16,7 +16,7 @@
 #error "pg_aegis needs PostgreSQL 15 or later"
 #endif
 
-#define PG_AEGIS_VERSION "1.0"
+#define PG_AEGIS_VERSION "1.1"
 
 #define ROOT_KEY_LEN 32
 #define FINGERPRINT_LEN 16
