@@ -7,7 +7,6 @@ LATEST = VERSIONS[-1]
 REFUSED_BY_VERSION_2 = {
     "erasure": "an UPDATE that may or may not mean to erase a row that is not back-filled",
     "extension-version": "a pg_aegis that is older than this release needs",
-    "reader-path": "a reader whose schema is not on the search_path of a role that uses it",
     "standby-readers": "a listed standby that can't be asked for its readers before a lock",
 }
 
