@@ -1,4 +1,4 @@
--- What depends on column $2 of table $1, apart from our triggers and our constraints ($3).
+-- What depends on column $2 of table $1, apart from our triggers, marker and constraints ($3).
 -- What a partition merely inherits is reported once, on its parent.
 SELECT DISTINCT
        CASE WHEN r.rulename = '_RETURN' THEN 'view'
@@ -17,6 +17,7 @@ LEFT JOIN pg_attrdef g ON d.classid = 'pg_attrdef'::regclass AND g.oid = d.objid
 WHERE a.attrelid IN {tree} AND a.attname = $2
   AND (t.oid IS NULL OR (t.tgname NOT LIKE '~aegis%' AND t.tgparentid = 0))
   AND (k.oid IS NULL OR (k.contype <> 'n' AND k.conname <> ALL ($3) AND k.conislocal))
+  AND (o.type, o.schema) IS DISTINCT FROM ('statistics object', 'aegis_migrate')
   AND (i.oid IS NULL OR NOT i.relispartition)
   -- Its own DEFAULT, which some frameworks declare as NULL, is no loss.
   AND g.adnum IS DISTINCT FROM a.attnum

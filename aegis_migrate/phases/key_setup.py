@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database import state as state_store
 from aegis_migrate.database.target import Target
 from aegis_migrate.keys import editing, legacy_record
+from aegis_migrate.phases import key_locate
 from aegis_migrate.phases.session import Session
 
 log = logging.getLogger(__name__)
@@ -51,3 +53,18 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
             changed = [str(target) for target in new_secrets]
             session.record("playbook applied", roles=wanted, secrets_changed=changed)
             log.info("Applied the playbook's changed %s.", "secrets" if changed else "roles")
+
+
+def follow_renames(session: Session) -> None:
+    """Call it before a rebuild: the trigger uses a legacy record only on the table it names."""
+    db, keyring = session.db, session.keyring
+    moved = [target for target in session.targets if target.former_tables and not target.lost]
+    if not moved:
+        return
+    stored = state_store.load(db, session.state.name).targets
+    if any(target.lost for target in stored):  # only the playbook says where it is
+        key_locate.record(session, session.targets)
+    with editing.editing(db, keyring):
+        for target in moved:
+            if secrets := legacy_record.load(keyring, target):
+                legacy_record.store(db, keyring, target, secrets)

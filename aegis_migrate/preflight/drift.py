@@ -2,25 +2,30 @@
 
 from collections.abc import Iterator
 
-from aegis_migrate.database import catalog, reader, triggers
+from aegis_migrate.database import catalog, reader, tracking, triggers
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import shown
+from aegis_migrate.database.quoting import ident, shown
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import Target
 from aegis_migrate.preflight.finding import Finding, blocker
 from aegis_migrate.preflight.server import extension_home
 
 _REPAIR = "Run `aegis-migrate doctor --repair`; the next gate then verifies every row again."
+LOCATE = (
+    "Put its present `table` and `new_column` in the migration's playbook, and run "
+    "`aegis-migrate keys locate`."
+)
 
 
 def missing_parts(db: Database, state: State, target: Target) -> Iterator[Finding]:
     """Drift that only the user can undo."""
-    if not db.has_relation(target.table.schema, target.table.name):
+    if not tracking.has_table(db, target):
         yield blocker(
             "drift",
             f"The table {target.table} was renamed or dropped.",
-            "Give it its name back. If it is gone for good, take its columns out of the playbook; "
+            f"{LOCATE if state.phase == 5 else 'Give it its name back.'} "
+            "If it is gone for good, take its columns out of the playbook; "
             "if it was the only one, run `aegis-migrate rollback --to 0 --override drift "
             "--reason ...`.",
         )
@@ -57,11 +62,19 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
         )
         if source != reader.code(target, state, extension_home(db)):
             what = "is missing" if source is None else "was changed"
+            if source and any(f"$1.{ident(old)}" in source for old in _old_names(target)):
+                what = f"reads {shown(target.new_column)} by its old name"
             yield blocker(
                 "drift", f"The reader {shown(target.reader)} of {target.table} {what}.", _REPAIR
             )
 
 
+def _old_names(target: Target) -> set[str]:
+    return set(target.former_new_columns) - {target.new_column}
+
+
 def findings(db: Database, state: State) -> Iterator[Finding]:
     for target in state.targets if state.phase else ():
-        yield from list(missing_parts(db, state, target)) or repairable(db, state, target)
+        missing = list(missing_parts(db, state, target))
+        if not (missing and state.phase == 5 and tracking.is_declared_dropped(state, target)):
+            yield from missing or repairable(db, state, target)
