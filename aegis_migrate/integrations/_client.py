@@ -61,9 +61,7 @@ class Client:
         """Ask again for each statement."""
         if self._migration is None:
             raise UsageError("This client follows no migration.", "Give it `migration=`.")
-        watch = self._process().watch
-        watch.keep_fresh()
-        return watch.flags
+        return self._process().watch.view().flags
 
     def encrypt(self, plaintext: str, key: str, aad: bytes = b"") -> bytes:
         """Seals text under the newest version of the data key with this name."""
@@ -79,7 +77,7 @@ class Client:
 
     def encrypt_bytes(self, plaintext: bytes | memoryview, key: str, aad: bytes = b"") -> bytes:
         data, bound = _as_bytes(plaintext), _as_bytes(aad)
-        return self._with_keys(lambda: self._keyring.newest(key)).seal(data, bound)
+        return self._with_keys(lambda keyring: keyring.newest(key)).seal(data, bound)
 
     def decrypt(self, sealed: bytes | memoryview, key: str, aad: bytes = b"") -> str:
         """Opens text that was sealed under any active version of this key, and of no other."""
@@ -92,7 +90,9 @@ class Client:
 
     def decrypt_bytes(self, sealed: bytes | memoryview, key: str, aad: bytes = b"") -> bytes:
         data, bound = _as_bytes(sealed), _as_bytes(aad)
-        return self._with_keys(lambda: self._keyring.open(data, key, bound), envelope.key_id(data))
+        return self._with_keys(
+            lambda keyring: keyring.open(data, key, bound), envelope.key_id(data)
+        )
 
     def close(self) -> None:
         """Closes this process's connection. A later call opens another."""
@@ -111,26 +111,24 @@ class Client:
             pid, _Process(Watch(self._dsn, self._keyring, self._migration))
         )
 
-    def _with_keys(self, use: Callable[[], T], key_id: int | None = None) -> T:
+    def _with_keys(self, use: Callable[[Keyring], T], key_id: int | None = None) -> T:
         process, asked_at = self._process(), time.monotonic()
-        process.watch.keep_fresh()
-        if key_id is not None and not self._keyring.knows(key_id):
-            process.watch.catch_up(asked_at)
+        keyring = process.watch.view().keyring
+        if key_id is not None and not keyring.knows(key_id):
+            keyring = process.watch.view(asked_at).keyring
         try:
-            return use()
+            return use(keyring)
         except GateError:  # the key may be new, or its root key
-            process.watch.catch_up(asked_at)
-            self._add_missing_roots(process)
-        return use()
+            self._add_missing_roots(process, process.watch.view(asked_at).keyring)
+        return use(process.watch.view().keyring)
 
-    def _add_missing_roots(self, process: _Process) -> None:
-        keyring = self._keyring
+    def _add_missing_roots(self, process: _Process, keyring: Keyring) -> None:
         with process.root_lock:
             is_missing = any(row.root_fingerprint not in keyring.roots for row in keyring.rows)
             if is_missing and time.monotonic() - process.roots_read_at > _ROOT_RETRY_SECONDS:
                 try:
                     found = {root.fingerprint(key): key for key in self._read_roots()}
-                    keyring.roots = keyring.roots | found
+                    keyring.roots.update(found)  # in place, since every view shares them
                 finally:
                     process.roots_read_at = time.monotonic()
 

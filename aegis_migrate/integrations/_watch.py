@@ -1,8 +1,10 @@
-"""Keeps one process's view of the keys and flags fresh, with no thread while nobody asks.
+"""Keeps one process's view of the keys and flags fresh, and reads nothing while nobody asks.
 
 Each reading runs in a thread of its own, so that a database that hangs holds up no caller for long.
+What was read before the process was paused is never used after it.
 """
 
+import copy
 import logging
 import math
 import threading
@@ -15,6 +17,7 @@ import psycopg
 
 from aegis_migrate.database.connection import Database, explain
 from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.integrations._pauses import Heartbeat
 from aegis_migrate.keys.keyring import Keyring
 
 log = logging.getLogger("aegis_migrate.integrations")
@@ -38,60 +41,81 @@ class Flags:
 _NOT_BEGUN = Flags("legacy", "legacy")
 
 
+@dataclass(frozen=True)
+class View:
+    """What one reading found."""
+
+    flags: Flags
+    keyring: Keyring
+    as_of: float  # when the reading began
+    pauses: int  # the heartbeat's count at that time
+
+
 @dataclass
 class _Reading:
     db: Database
     began: float
+    pauses: int
     done: threading.Event = field(default_factory=threading.Event)
 
 
 class Watch:
     def __init__(self, dsn: str, keyring: Keyring, migration: str | None) -> None:
-        self.flags = _NOT_BEGUN
+        self._view = View(_NOT_BEGUN, keyring, -math.inf, 0)
         self._dsn = dsn
-        self._keyring = keyring
         self._migration = migration
+        self._heartbeat = Heartbeat()
         self._lock = threading.Lock()
         self._reading: _Reading | None = None
-        self._as_of = -math.inf  # when the last reading that worked began
         self._failed_at = -math.inf
         self._problem: AegisMigrateError | None = None
 
-    def keep_fresh(self) -> None:
-        now = time.monotonic()
-        age, since_failure = now - self._as_of, now - self._failed_at
-        if age > USABLE:
-            self.catch_up(now - USABLE)
-        elif age > REFRESH and since_failure > REFRESH:
+    def view(self, since: float = -math.inf) -> View:
+        """A view that may be used. It holds all that was committed at `since`, or this raises."""
+        now, view = time.monotonic(), self._view
+        age, since_failure = now - view.as_of, now - self._failed_at
+        if REFRESH < age <= USABLE and since_failure > REFRESH:
             reading = self._start()
             if age > FRESH and since_failure > FRESH:
                 reading.done.wait(reading.began + PATIENCE - now)
-
-    def catch_up(self, since: float) -> None:
-        """Returns once the view holds all that was committed at that time, or raises."""
-        deadline = time.monotonic() + GIVE_UP
-        while self._as_of < since:
-            now = time.monotonic()
-            if self._problem and now - self._failed_at < REFRESH:
-                raise type(self._problem)(self._problem.cause, self._problem.remedy)
-            reading = self._start()
-            if not reading.done.wait(min(deadline, reading.began + GIVE_UP) - now):
-                raise _too_slow()
+        return self._catch_up(max(since, now - USABLE))
 
     def close(self) -> None:
         with self._lock:
-            if self._reading and self._reading.done.wait(GIVE_UP):
-                self._reading.db.close()
+            reading = self._reading
+        if reading and reading.done.wait(GIVE_UP):
+            with self._lock:
+                if reading is self._reading:
+                    reading.db.close()
+        self._heartbeat.stop()
+
+    def _catch_up(self, since: float) -> View:
+        deadline, was_paused = time.monotonic() + GIVE_UP, False
+        while True:
+            view = self._view
+            if view.as_of >= since and view.pauses == self._heartbeat.pauses():
+                return view
+            now, problem = time.monotonic(), self._problem
+            if problem and now - self._failed_at < REFRESH:
+                raise type(problem)(problem.cause, problem.remedy)
+            reading = self._start()
+            is_done = reading.done.wait(min(deadline, reading.began + GIVE_UP) - now)
+            if reading.pauses != self._heartbeat.pauses() and not was_paused:
+                # Only once, so that a process that keeps stalling still gets an answer.
+                deadline, was_paused = time.monotonic() + GIVE_UP, True
+            elif not is_done:
+                raise _too_slow()
 
     def _start(self) -> _Reading:
         """The reading under way, or else a new one."""
         with self._lock:
-            last, now = self._reading, time.monotonic()
+            last, now, pauses = self._reading, time.monotonic(), self._heartbeat.pauses()
             is_idle = last is not None and last.done.is_set()
-            if last and not is_idle and now - last.began < GIVE_UP:
+            if last and not is_idle and last.pauses == pauses and now - last.began < GIVE_UP:
                 return last
             # A frozen server keeps its connections open, and its successor must still be found.
-            reading = _Reading(last.db if last and is_idle else Database(self._dsn), now)
+            reading = _Reading(last.db if last and is_idle else Database(self._dsn), now, pauses)
+            self._heartbeat.run_for(USABLE)
             thread = threading.Thread(
                 target=self._run, args=(reading,), name="aegis-migrate", daemon=True
             )
@@ -100,23 +124,30 @@ class Watch:
             return reading
 
     def _run(self, reading: _Reading) -> None:
+        found: View | Exception
         try:
             try:
-                flags = self._read(reading.db)
+                found = self._read(reading)
             except psycopg.Error:  # the connection may only have died while it was idle
                 reading.db.close()
-                flags = self._read(reading.db)
+                found = self._read(reading)
             if time.monotonic() - reading.began >= GIVE_UP:
                 raise _too_slow()
-            self.flags, self._as_of, self._problem = flags, reading.began, None
         except Exception as error:
             reading.db.close()
-            if self._as_of < reading.began:
-                self._note_failure(error)
-        finally:
+            found = error
+        with self._lock:
+            if reading is not self._reading:  # a later one has taken its place
+                reading.db.close()
+            elif isinstance(found, View):
+                self._view, self._problem = found, None
+            elif reading.pauses == self._heartbeat.pauses():
+                self._note_failure(found)
             reading.done.set()
 
-    def _read(self, db: Database) -> Flags:
+    def _read(self, reading: _Reading) -> View:
+        # The copy has rows of its own, and shares the root keys and the unwrapped keys.
+        db, keyring = reading.db, copy.copy(self._view.keyring)
         # One transaction, so that a pooler gives it one server and the timeout ends with it.
         with db.transaction(statement_timeout="5s"):
             found = []
@@ -124,13 +155,14 @@ class Watch:
                 query = "SELECT reads, writes FROM aegis_migrate.migrations WHERE name = $1"
                 found = db.rows(query, self._migration)
             # Keys second: a flag that asks for the new column never comes before its key.
-            self._keyring.refresh(db)
+            keyring.refresh(db)
         # Unwrapped now, a key outlives a rewrap under a root key that this process lacks.
-        for row in self._keyring.rows:
+        for row in keyring.rows:
             if row.is_data_key and row.retired_at is None:
                 with suppress(AegisMigrateError):
-                    self._keyring.key(row)
-        return Flags(*found[0]) if found else _NOT_BEGUN
+                    keyring.key(row)
+        flags = Flags(*found[0]) if found else _NOT_BEGUN
+        return View(flags, keyring, reading.began, reading.pauses)
 
     def _note_failure(self, error: Exception) -> None:
         if isinstance(error, psycopg.Error):

@@ -1,10 +1,12 @@
 """The client, on real servers. Its clock is the tests' to move, so none of them waits for it."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psycopg
 import pytest
@@ -255,3 +257,79 @@ def test_two_clients_share_one_pooled_connection_and_leave_nothing_on_it(hosted,
             assert (key_id(sealed), other.decrypt(sealed, "pii")) == (newest.id, "pooled")
         left = "SELECT current_setting('statement_timeout'), count(*) FROM pg_prepared_statements"
         assert application.execute(left).fetchone() == ("0", 0)
+
+
+# Answers each line with the flags and the key that it seals with, or with the error.
+_APPLICATION = """
+import sys
+from aegis_migrate.integrations import AegisMigrateError, Client
+client = Client.from_playbook(*sys.argv[1:])
+for _ in sys.stdin:
+    try:
+        print(client.flags().writes, client.encrypt("text", "pii").hex(), flush=True)
+    except AegisMigrateError as error:
+        print("error", error.cause, flush=True)
+"""
+
+
+def test_a_process_that_was_stopped_across_the_drop_uses_nothing_from_before(hosted):
+    db = hosted.db
+    create_player(db, 1)
+    hosted.to(4)
+    superuser = db.connect()
+    roles = {name: f"{db.name}_{name}" for name in ("refreshing", "idle", "cut_off")}
+    for role in roles.values():
+        superuser.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{db.server.password}'")
+
+    def ask(process):
+        print(file=process.stdin, flush=True)
+
+    def answer(process):
+        return process.stdout.readline().split(maxsplit=1)
+
+    with ExitStack() as stack:
+        processes = {}
+        for name, role in roles.items():
+            command = [sys.executable, "-c", _APPLICATION, hosted.playbook, db.dsn_as(role)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            processes[name] = stack.enter_context(subprocess.Popen(command, **pipes))
+            stack.callback(processes[name].kill)
+        for process in processes.values():
+            ask(process)
+            assert answer(process)[0] == "both"
+
+        def is_refreshing():
+            ask(processes["refreshing"])
+            assert answer(processes["refreshing"])[0] == "both"
+            return db.one("SELECT count(*) FROM pg_locks WHERE NOT granted")
+
+        with db.conn.transaction():
+            db.conn.execute("LOCK aegis.keys")  # a refresh has read the flags when it waits here
+            wait_until(is_refreshing, "a refresh")
+            for process in processes.values():
+                process.send_signal(signal.SIGSTOP)
+        end = "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = %s"
+        superuser.execute(end, (roles["cut_off"],))
+        superuser.execute(f"ALTER ROLE {roles['cut_off']} NOLOGIN")
+        hosted.to(5)
+        newest = add_version(db)
+        for process in processes.values():
+            ask(process)
+            process.send_signal(signal.SIGCONT)
+        for name in ("refreshing", "idle"):
+            writes, sealed = answer(processes[name])
+            assert (name, writes, key_id(bytes.fromhex(sealed))) == (name, "aegis", newest.id)
+        kind, cause = answer(processes["cut_off"])
+        assert kind == "error" and "Can't connect" in cause
+
+
+def test_after_a_suspend_it_asks_again_though_the_monotonic_clock_stood_still(
+    hosted, client, monkeypatch
+):
+    create_player(hosted.db, 1)
+    hosted.to(1)
+    assert client.flags().writes == "legacy"
+    hosted.to(2)
+    newest, wall_clock = add_version(hosted.db), time.time
+    monkeypatch.setattr(time, "time", lambda: wall_clock() + 3600)
+    assert (client.flags().writes, key_id(client.encrypt("text", "pii"))) == ("both", newest.id)
