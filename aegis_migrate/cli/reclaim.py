@@ -18,11 +18,15 @@ from aegis_migrate.cli.options import (
 )
 from aegis_migrate.errors import GateError
 from aegis_migrate.phases import reclaim as rewrites
+from aegis_migrate.phases import statistics
 from aegis_migrate.phases.reclaim import Rewrite
+from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook import durations
 
 # The sample's copy writes no WAL and waits for no disk. The real one does both.
 _SLOWER = 4
+_REMAIN = "Any old values that ANALYZE sampled remain in pg_statistic and pg_statistic_ext_data."
+_NOT_PERMITTED = "Only a superuser or the database's owner can rewrite those."
 
 
 def reclaim(
@@ -43,16 +47,15 @@ def reclaim(
     with open_session(playbook, dsn) as session:
         migration.require_phase(session, 5, "reclaim")
         planned = rewrites.plan(session)
-        for each in planned:
-            if dry_run:
-                output.say(f"-- {_describe(each)}")
-                output.say(f"{each.statement};" if each.offline_because else f"-- {each.statement}")
-            else:
-                output.say(_describe(each))
+        has_statistics = not rewrites.statistics_are_clear(session)
+        will_clear = has_statistics and statistics.may_rewrite(session.db)
         if dry_run:
-            if not planned:
-                output.say("-- Nothing to do.")
+            _show(session, planned, has_statistics, will_clear)
             return
+        for each in planned:
+            output.say(_describe(each))
+        if will_clear:
+            output.say(_describe_statistics(session))
         offline = [each for each in planned if each.offline_because]
         if offline and not vacuum_full:
             raise GateError(
@@ -63,13 +66,57 @@ def reclaim(
         if planned:
             blocking = ", blocking all their queries meanwhile" if offline else ""
             output.confirm(yes, f"Rewrite these tables, one at a time{blocking}?")
+        elif will_clear:
+            output.confirm(yes, "Rewrite the statistics catalogs?")
         freed = rewrites.run(session, planned)
         happened = f"Reclaimed {size(freed)}:" if planned else "Already done:"
         output.say(f"{happened} the tables' files no longer hold the old ciphertext.")
+        _clear_statistics(session)
         output.say(
             "Next: WAL archives and backups hold it until they expire. Once no rollback is wanted, "
             f"run `{output.command(session.playbook, 'keys forget-legacy')}`."
         )
+
+
+def _show(session: Session, planned: list[Rewrite], has_statistics: bool, will_clear: bool) -> None:
+    for each in planned:
+        output.say(f"-- {_describe(each)}")
+        if each.offline_because:
+            output.say(f"-- That needs --vacuum-full, since {each.offline_because}.")
+        output.say(f"{each.statement};" if each.offline_because else f"-- {each.statement}")
+    if will_clear:
+        output.say(f"-- {_describe_statistics(session)}")
+        output.say(statistics.SCRIPT)
+    elif has_statistics:
+        output.say(f"-- {_REMAIN} {_NOT_PERMITTED}")
+    elif not planned:
+        output.say("-- Nothing to do.")
+
+
+def _clear_statistics(session: Session) -> None:
+    again = f"run `{output.command(session.playbook, 'reclaim')}` again"
+    try:
+        is_clear = rewrites.clear_statistics(session)
+    except statistics.NotCleared as why:
+        output.say(f"{_REMAIN} {why} Then {again}.")
+        return
+    if is_clear:
+        output.say("The statistics catalogs hold none of it either.")
+        return
+    budget = max(1, round(session.playbook.cutover.lock_timeout * 1000))
+    output.say(f"{_REMAIN} {_NOT_PERMITTED} Have one run this, in this database:")
+    output.say(f"    SET lock_timeout = '{budget}ms';")
+    output.say(f"    {statistics.SCRIPT}")
+    output.say(f"It holds up the planning of queries while it runs. To check the result, {again}.")
+
+
+def _describe_statistics(session: Session) -> str:
+    budget = durations.show(session.playbook.cutover.lock_timeout)
+    return (
+        "pg_statistic and pg_statistic_ext_data, where ANALYZE put samples of the old values: "
+        f"VACUUM FULL locks each for at most {budget}, while queries in this database wait to be "
+        "planned."
+    )
 
 
 def _describe(rewrite: Rewrite) -> str:

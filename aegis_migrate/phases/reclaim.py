@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -14,13 +15,15 @@ from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import ROW, by_table
 from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
-from aegis_migrate.phases import repack
+from aegis_migrate.phases import repack, statistics
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook import durations
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 32 << 20
+# A logical slot that is being read moves on about every 15 seconds.
+_SNAPSHOT_WAIT_SECONDS = 40
 
 
 @dataclass(frozen=True)
@@ -41,18 +44,22 @@ class Rewrite:
 
 
 def is_done(state: State) -> bool:
-    noted = state.notes.get("reclaimed") or {}
-    return bool(noted.get("epoch") == state.epoch and noted.get("complete"))
+    return bool(_progress(state).get("complete"))
 
 
-def _rewritten(state: State) -> list[str]:
-    """A rollback and a second drop leave new ciphertext behind."""
+def _progress(state: State) -> dict[str, Any]:
+    """A rollback and a second drop leave new ciphertext behind, so progress lasts one epoch."""
     noted = state.notes.get("reclaimed") or {}
-    return list(noted["tables"]) if noted.get("epoch") == state.epoch else []
+    return dict(noted) if noted.get("epoch") == state.epoch else {"tables": []}
+
+
+def _note(session: Session, **progress: object) -> None:
+    state = session.state
+    session.note("reclaimed", _progress(state) | progress | {"epoch": state.epoch})
 
 
 def plan(session: Session) -> list[Rewrite]:
-    db, done = session.db, _rewritten(session.state)
+    db, done = session.db, _progress(session.state)["tables"]
     missing = repack.missing(db)
     planned = []
     for table in by_table(session.targets):
@@ -105,7 +112,7 @@ def _timed(db: Database, statement: str) -> float:
 def run(session: Session, planned: list[Rewrite]) -> int:
     """One table at a time, each remembered when done. Returns the bytes given back."""
     db, epoch, freed = session.db, session.state.epoch, 0
-    done = _rewritten(session.state)
+    done = _progress(session.state)["tables"]
     for rewrite in planned:
         session.reload()
         if session.state.epoch != epoch:
@@ -124,7 +131,7 @@ def run(session: Session, planned: list[Rewrite]) -> int:
         size = db.value("SELECT pg_total_relation_size($1::regclass)", relation.sql)
         freed += max(0, rewrite.bytes_now - size)
         done.append(str(relation))
-        session.note("reclaimed", {"epoch": epoch, "tables": done})
+        _note(session, tables=done)
         session.record(
             "reclaim",
             rewrite.statement,
@@ -134,8 +141,35 @@ def run(session: Session, planned: list[Rewrite]) -> int:
             bytes_after=size,
             seconds=round(time.monotonic() - began, 1),
         )
-    session.note("reclaimed", {"epoch": epoch, "tables": done, "complete": True})
     return freed
+
+
+def statistics_are_clear(session: Session) -> bool:
+    """Also true once someone else has rewritten the catalogs that an earlier run left to them."""
+    progress = _progress(session.state)
+    if progress.get("statistics_clear"):
+        return True
+    left = progress.get("statistics_files")
+    return bool(left) and not set(left or ()) & set(statistics.files(session.db))
+
+
+def clear_statistics(session: Session) -> bool:
+    """False if this role may not. It raises NotCleared if a snapshot or a lock is in the way."""
+    db, cutover = session.db, session.playbook.cutover
+    if not statistics_are_clear(session):
+        drop = statistics.last_drop(db, list(by_table(session.targets)))
+        statistics.wait_until_removable(db, drop, min(cutover.lock_wait, _SNAPSHOT_WAIT_SECONDS))
+        if not statistics.may_rewrite(db):
+            # No snapshot keeps the old rows any more, so a new file will prove them gone.
+            left = _progress(session.state).get("statistics_files") or statistics.files(db)
+            _note(session, statistics_files=left, complete=True)
+            return False
+        log.info("Rewriting the statistics catalogs.")
+        with _with_lock_timeout(db.dsn, cutover.lock_timeout) as direct:
+            statistics.rewrite(db, direct, drop, cutover.lock_timeout)
+        session.record("reclaim statistics", statistics.SCRIPT)
+    _note(session, statistics_clear=True, complete=True)
+    return True
 
 
 def _file(db: Database, relation: Relation) -> int:

@@ -8,6 +8,9 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.phases import statistics
 from aegis_migrate.sandbox import account, install
 from aegis_migrate.sandbox.server import Server
 from support import need, wait_until
@@ -18,7 +21,7 @@ from support.servers import TEMPLATE, VERSION
 DEBIAN = Path("/usr/lib/postgresql/15/bin")
 
 
-def dropped(project, table="player", **playbook):
+def dropped(project, table="player", analyze=True, **playbook):
     """Takes 40 rows, one of them in TOAST, to phase 5. Returns a piece of each old ciphertext."""
     db = project.db
     if not db.one("SELECT to_regclass(%s)", (table,)):
@@ -26,6 +29,8 @@ def dropped(project, table="player", **playbook):
     large = f"UPDATE {table} SET pii = pgp_sym_encrypt(repeat('x', 50000), %s) WHERE id = 1"
     db.conn.execute(large, (PASSPHRASE,))
     pieces = db.one(f"SELECT array_agg(substr(pii, 30, 24)) FROM {table}")
+    if analyze:  # as autovacuum may at any time
+        db.conn.execute(f"ANALYZE {table}")
     project.write({"table": table}, **playbook).to(5)
     return pieces
 
@@ -52,7 +57,8 @@ def test_vacuum_full_only_on_request_and_again_after_a_second_drop(project):
     refused = project.run("reclaim", "--yes", expect=3)
     assert re.search(r"locks out reads and writes for \d+m?s to .* kB of free disk", refused.out)
     assert "pg_repack is not installed" in refused.err and "--vacuum-full" in refused.err
-    assert 'VACUUM (FULL) "public"."player";' in project.run("reclaim", "--dry-run").out
+    dry_run = project.run("reclaim", "--dry-run").out
+    assert 'VACUUM (FULL) "public"."player";' in dry_run and "pg_repack is not installed" in dry_run
     project.run("reclaim", "--vacuum-full", stdin="n\n", expect=1)
     assert found_on_disk(db, pieces) == 40
 
@@ -74,10 +80,11 @@ def test_partitions_go_one_at_a_time_and_queries_pass_while_it_waits(project):
     db = project.db
     create_player(db, 40, table="source")
     db.conn.execute("""CREATE TABLE player (LIKE source) PARTITION BY RANGE (id);
-        CREATE TABLE a PARTITION OF player FOR VALUES FROM (0) TO (21);
+        CREATE TABLE a PARTITION OF player FOR VALUES FROM (0) TO (21)
+            WITH (autovacuum_enabled = off);
         CREATE TABLE b PARTITION OF player DEFAULT;
         INSERT INTO player TABLE source; DROP TABLE source""")
-    pieces = dropped(project, lock_timeout="50ms")
+    pieces = dropped(project, analyze=False, lock_timeout="50ms")
     reader = db.connect()
     with reader.transaction():
         reader.execute("TABLE b")
@@ -92,6 +99,67 @@ def test_partitions_go_one_at_a_time_and_queries_pass_while_it_waits(project):
     project.run("reclaim", "--vacuum-full", "--yes")
     assert found_on_disk(db, pieces) == 0
     assert [entry["table"] for entry in reclaims(project)] == ["public.a", "public.b"]
+
+
+def sampled_everywhere(project):
+    """Puts old values in the statistics of a parent, an index and a statistics object."""
+    db = project.db
+    create_player(db, 40, table="source")
+    db.conn.execute("""CREATE TABLE player (LIKE source) PARTITION BY RANGE (id);
+        CREATE TABLE a PARTITION OF player DEFAULT;
+        INSERT INTO player TABLE source; DROP TABLE source;
+        CREATE INDEX sampled ON a (substr(pii, 20, 40));
+        CREATE STATISTICS sampled (mcv) ON id, pii FROM player;
+        ANALYZE player; DROP INDEX sampled; DROP STATISTICS sampled""")
+    return dropped(project)
+
+
+@pytest.mark.parametrize("in_the_way", ["snapshot", "slot", "lock"])
+def test_it_says_what_keeps_old_values_in_the_statistics_and_clears_them_later(project, in_the_way):
+    db, other = project.db, project.db.connect()
+    if in_the_way == "slot":
+        other.execute("SELECT pg_create_logical_replication_slot('behind', 'pgoutput', true)")
+    if in_the_way == "snapshot":  # `drop` waits for snapshots, but only in its own database
+        other = psycopg.connect(db.server.dsn(), autocommit=True)
+        other.execute("BEGIN; SELECT pg_current_xact_id()")
+    with other:
+        pieces = sampled_everywhere(project)
+        if in_the_way == "lock":
+            other.execute("BEGIN; SELECT count(*) FROM pg_stats")
+        project.write(lock_wait="1s", lock_timeout="50ms")
+        said = project.run("reclaim", "--vacuum-full", "--yes").out
+        cause = {
+            "snapshot": f"pid {other.info.backend_pid}",
+            "slot": "slot behind",
+            "lock": "within 50ms",
+        }
+        assert "remain in pg_statistic" in said and cause[in_the_way] in said
+        if in_the_way != "lock":  # a rewrite that did not wait is found out afterwards
+            with Database(db.dsn) as ours, Database(db.dsn) as direct:
+                drop = statistics.last_drop(ours, [Relation("public", "player")])
+                with pytest.raises(statistics.NotCleared, match="kept rows"):
+                    statistics.rewrite(ours, direct, drop, 5)
+        assert found_on_disk(db, pieces) > 0
+        assert project.status()["next_command"] == "aegis-migrate reclaim"
+    project.write(lock_timeout="5s")
+    assert "hold none of it" in project.run("reclaim", "--yes").out
+    assert found_on_disk(db, pieces) == 0
+
+
+def test_a_plain_owner_is_told_what_a_superuser_must_run(project):
+    db, owner = project.db, project.db.create_role()
+    pieces = sampled_everywhere(project)
+    db.conn.execute(f"""ALTER TABLE player OWNER TO {owner}; ALTER TABLE a OWNER TO {owner};
+        GRANT ALL ON ALL TABLES IN SCHEMA aegis_migrate TO {owner}""")
+    as_owner = ("reclaim", "--vacuum-full", "--yes", "--dsn", db.dsn_as(owner))
+    assert "Only a superuser" in project.run(*as_owner, "--dry-run").out
+    project.run(*as_owner)
+    said = project.run(*as_owner).out
+    assert "remain in pg_statistic" in said and found_on_disk(db, pieces) > 0
+    for statement in re.findall(r"^    (.*;)$", said, re.MULTILINE):
+        db.conn.execute(statement)
+    assert "hold none of it" in project.run(*as_owner).out
+    assert found_on_disk(db, pieces) == 0
 
 
 def test_only_the_owner_may(project):
