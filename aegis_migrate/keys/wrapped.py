@@ -7,6 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 
+from aegis_migrate import optional
 from aegis_migrate.errors import AegisMigrateError, UsageError
 from aegis_migrate.keys.providers.master_key import MasterKey
 from aegis_migrate.playbook.model import Pkcs11, YubiHsm
@@ -83,12 +84,7 @@ def _provider(hsm: Hsm) -> str:
 
 def _master_key(hsm: Hsm, create: bool) -> AbstractContextManager[MasterKey]:
     name = _provider(hsm)
-    try:
+    with optional.extra(name, "The playbook's root key"):
         provider = importlib.import_module(f"aegis_migrate.keys.providers.{name}")
-    except ImportError:
-        raise UsageError(
-            f"The playbook's root key needs the `{name}` extra, which is not installed.",
-            f'In the aegis-migrate source folder, run: pip install ".[{name}]"',
-        ) from None
     opened: AbstractContextManager[MasterKey] = provider.master_key(hsm, create)
     return opened

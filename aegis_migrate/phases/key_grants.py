@@ -11,6 +11,7 @@ from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import editing
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.phases.key_session import KeySession, versions_of
+from aegis_migrate.preflight import access
 from aegis_migrate.preflight.resolve import DEFAULT_CIPHER
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,13 @@ def revoke(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow
         if removed := sorted(named & held):
             editing.change_roles(db, keyring, name, (), removed)
             session.record("keys revoke", key=name, roles=removed)
+    listers = access.listed_by(db, name)
     for role in sorted(named):
+        if role in removed and role in listers:
+            log.warning(
+                "%s is still in `roles` of %s. Take it out there, or `doctor` reports it.",
+                *(shown(role), ", ".join(listers[role])),
+            )
         _warn_of_other_ways(db, role, sorted(held - named))
     return keyring.versions(name)[-1], bool(removed)
 

@@ -47,11 +47,14 @@ class Inventory:
 
 def take(db: Database) -> Inventory:
     found, now = rows.fetch(db), state_store.now(db)
-    targets = [t for state in state_store.load_all(db) if state.phase for t in state.targets]
+    states = [state for state in state_store.load_all(db) if state.phase]
+    uses = [key_columns.use_of(db, state, state.targets) for state in states]
+    targets = [target for use in uses for target in (*use.targets, *use.missing)]
     existing = roles.existing(db, {role for row in found for role in row.roles})
     inventory = Inventory(
         legacy_records=[row.name for row in found if not row.is_data_key],
         root_fingerprints=sorted({row.root_fingerprint for row in found}),
+        warnings=[str(each) for each in key_columns.missing(uses)],
     )
     for name, group in groupby((row for row in found if row.is_data_key), lambda row: row.name):
         versions = _versions(list(group), now)

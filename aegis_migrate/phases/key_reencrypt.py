@@ -1,11 +1,16 @@
 """Moves one migration's values to their key's newest version, with the back-fill's engine."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from aegis_migrate.backfill import rejects
 from aegis_migrate.backfill.jobs import Job, Kind
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.target import Target
+from aegis_migrate.errors import GateError
 from aegis_migrate.phases import key_columns, key_waits
+from aegis_migrate.phases.key_columns import Copy, Use
 from aegis_migrate.phases.key_session import KeySession, versions_of
 from aegis_migrate.preflight import checks, finding
 
@@ -20,31 +25,51 @@ class Report:
     rejected: rejects.Listing = field(default_factory=rejects.Listing)
 
 
-def migrations(session: KeySession, key: str) -> list[str]:
+def copies_to_do(session: KeySession, key: str, leave: Sequence[str]) -> list[Copy]:
+    """The copies that hold values under an old version that still reads."""
+    old = tuple(row.id for row in session.keyring.versions(key) if not row.retired_at)[:-1]
+    found = key_columns.copies(session.db, key, leave) if old else []
+    return [copy for copy in found if key_columns.count_in_copy(session.db, copy, old)]
+
+
+def migrations(session: KeySession, key: str, copies: Sequence[Copy]) -> list[str]:
     """The names of those that have columns to do. Whatever would refuse one refuses now."""
-    uses = list(key_columns.uses(session.db, key))
-    for use in uses:
-        if use.missing:
-            log.warning("Left out, as renamed or dropped: %s.", key_columns.names_of(use.missing))
-        finding.enforce(checks.for_workers(session.db, session.playbook, use.targets), 5)
-    return [use.state.name for use in uses if use.targets]
+    work = {use.state.name: _targets(use, copies) for use in key_columns.uses(session.db, key)}
+    for targets in work.values():
+        finding.enforce(checks.for_workers(session.db, session.playbook, targets), 5)
+    return [name for name, targets in work.items() if targets]
 
 
-def run(session: KeySession, key: str) -> Report:
+def _targets(use: Use, copies: Sequence[Copy]) -> tuple[Target, ...]:
+    return (*use.targets, *(copy.target for copy in copies if copy.migration == use.state.name))
+
+
+def refuse_leftovers(db: Database, key: str, copies: Sequence[Copy]) -> None:
+    """`copies` are those that hold old values and were not re-encrypted."""
+    key_columns.refuse_missing(db, key)
+    if copies:
+        raise GateError(
+            f"{key_columns.names_of([copy.target for copy in copies])} is in no migration, and "
+            f"still holds values under an old version of {key}.",
+            " ".join(map(key_columns.remedy_for, copies)),
+        )
+
+
+def run(session: KeySession, key: str, copies: Sequence[Copy]) -> Report:
     """For the session's migration. It starts over if the key is rotated again meanwhile."""
     db, report = session.db, Report()
 
     def attempt() -> bool:
         name, keyring = session.playbook.name, session.keyring
         use = next((each for each in key_columns.uses(db, key) if each.state.name == name), None)
-        if use is None or not use.targets:  # rolled back meanwhile
+        if use is None or not (targets := _targets(use, copies)):  # rolled back meanwhile
             return True
         session.state = use.state
         versions, newest = versions_of(keyring, key), keyring.newest_row(key)
         key_waits.for_clients(db, newest)
         old = tuple(row.id for row in versions if row.id != newest.id)
-        job = Job(Kind.REENCRYPT, name, use.targets, old_key_ids=old)
-        log.info("Moving %s to version %d.", key_columns.names_of(use.targets), newest.version)
+        job = Job(Kind.REENCRYPT, name, targets, old_key_ids=old)
+        log.info("Moving %s to version %d.", key_columns.names_of(targets), newest.version)
         outcome = session.work(job)
         report.rows_done += outcome.rows_done
         report.rejected = rejects.Listing()

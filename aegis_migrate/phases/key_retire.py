@@ -2,13 +2,15 @@
 
 import logging
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
 from aegis_migrate.backfill.jobs import Kind
 from aegis_migrate.database import locks
 from aegis_migrate.database import state as state_store
+from aegis_migrate.database.connection import Unreachable
 from aegis_migrate.database.state import State
-from aegis_migrate.errors import GateError, UsageError
+from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.keys import editing, rows
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.phases import key_columns, key_waits
@@ -38,36 +40,39 @@ def refuse_newest(session: KeySession, row: KeyRow) -> None:
         )
 
 
-def retire(session: KeySession, row: KeyRow) -> bool:
+def retire(session: KeySession, row: KeyRow, leave: Sequence[str] = ()) -> bool:
     """False if it was retired already. It is checked even so, as a killed command may not have."""
     db, limit = session.db, session.playbook.cutover.lock_wait
     changed = False
+    left = {"left": list(leave)} if leave else {}
 
     def before() -> None:
         nonlocal changed
+        key_columns.refuse_missing(db, row.name)  # before the waits, which can be long
         newest = session.keyring.newest_row(row.name)
         by_application = any(use.state.by_application for use in key_columns.uses(db, row.name))
         key_waits.for_clients(db, newest, cut_off_too=by_application)
         key_waits.for_transactions(db, limit)  # so that the scan sees what they sealed
-        if held := _holders(session, row):
+        if held := _holders(session, row, leave):
             raise GateError(
-                f"Version {row.version} of {row.name} is still in use: {held}.",
-                f"Run `aegis-migrate keys reencrypt {shlex.quote(row.name)}` first.",
+                f"Version {row.version} of {row.name} is still in use: {', '.join(held)}.",
+                " ".join(dict.fromkeys(held.values())),
             )
         key_waits.for_transactions(db, limit)  # their snapshots may hold values that are gone now
         key_waits.for_replicas(session)
         _restart_older_workers(session, newest)
-        changed = _set_retired(session, row, True) or changed
+        changed = _set_retired(session, row, True, **left) or changed
 
     def after() -> None:
         try:
             key_waits.for_transactions(db, limit)
-        except GateError as error:
-            problem = error.cause
-        else:
-            if not (held := _holders(session, row)):
+            if not (held := _holders(session, row, leave)):
                 return
-            problem = f"Version {row.version} of {row.name} is retired, and has {held}."
+            problem = f"Version {row.version} of {row.name} is retired, and has {', '.join(held)}."
+        except Unreachable:
+            raise
+        except AegisMigrateError as error:
+            problem = error.cause
         if row.retired_at is not None:
             raise GateError(problem, "If its values must be read, run this command with --undo.")
         _set_retired(session, row, False, reason=problem)
@@ -86,10 +91,26 @@ def reinstate(session: KeySession, row: KeyRow) -> bool:
     return _set_retired(session, row, False)
 
 
-def _holders(session: KeySession, row: KeyRow) -> str:
+def _holders(session: KeySession, row: KeyRow, leave: Sequence[str]) -> dict[str, str]:
+    """What still holds values under this version, each with its remedy."""
     log.info("Looking for values under version %d.", row.version)
-    counts = key_columns.holding(session.db, session.playbook, row.name, row.id)
-    return ", ".join(f"{count:,} values in {column}" for column, count in counts.items())
+    db, ids = session.db, (row.id,)
+    migrated = [target for use in key_columns.uses(db, row.name) for target in use.targets]
+    reencrypt = f"Run `aegis-migrate keys reencrypt {shlex.quote(row.name)}` first."
+    counts = [
+        (target, key_columns.count(db, target, ids), reencrypt)
+        for target in (*migrated, *key_columns.never_migrated(db, session.playbook))
+    ]
+    counts += [
+        (copy.target, key_columns.count_in_copy(db, copy, ids), key_columns.remedy_for(copy))
+        for copy in key_columns.copies(db, row.name, leave)
+    ]
+    key_columns.refuse_missing(db, row.name)
+    return {
+        f"{count:,} values in {key_columns.name_of(target)}": remedy
+        for target, count, remedy in counts
+        if count
+    }
 
 
 def _restart_older_workers(session: KeySession, newest: KeyRow) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import state as state_store
+from aegis_migrate.database.quoting import shown
 from aegis_migrate.database.target import Target
 from aegis_migrate.keys import editing, legacy_record
 from aegis_migrate.phases import key_locate
 from aegis_migrate.phases.session import Session
+from aegis_migrate.preflight import access
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,10 @@ def listed_roles(session: Session) -> dict[str, list[str]]:
 
 
 def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
-    """Only an edit of `roles` is applied, so `keys grant` and `keys revoke` are not undone."""
+    """Only an edit of `roles` is applied, so `keys grant` and `keys revoke` are not undone.
+
+    A role that is taken out keeps the key while another migration lists it.
+    """
     db, keyring, is_first = session.db, session.keyring, session.state.phase == 0
     wanted, applied = listed_roles(session), session.state.notes.get("roles") or {}
     new_secrets = {
@@ -41,9 +46,14 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
                 editing.add_version(db, keyring, target.key, CIPHERS[target.cipher], owners)
             before = set(applied.get(target.key, ()))
             now = set(roles or ())
-            editing.change_roles(
-                db, keyring, target.key, now if is_first else now - before, before - now
-            )
+            others = access.listed_by(db, target.key, apart_from=session.state.name)
+            for role in sorted((before - now) & set(others)):
+                log.info(
+                    "%s keeps the key %s, since %s lists it too.",
+                    *(shown(role), target.key, ", ".join(others[role])),
+                )
+            granted = now if is_first else now - before
+            editing.change_roles(db, keyring, target.key, granted, before - now - set(others))
         for target, given in new_secrets.items():
             legacy_record.store(db, keyring, target, given)
         if not is_first:

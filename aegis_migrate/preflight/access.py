@@ -1,15 +1,18 @@
 """Who can read a column's ciphertext today, and who will be able to read its plaintext."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from aegis_migrate.database import roles
+from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import Relation
+from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import Target
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Column
+from aegis_migrate.preflight.finding import Finding, warning
 
 _WITH_EXTENSION = (
     "Keys leave SQL and its logs. But a granted role now reads plaintext with no passphrase, and "
@@ -81,11 +84,76 @@ def to_plaintext(
         if not versions and all(column.roles is None for column in sharing.values()):
             granted = {db.value("SELECT current_user")}
         # The next command applies the playbook's edits, and leaves other grants as they are.
-        applied = set((state.notes.get("roles") or {}).get(key, ()))
+        applied = applied_roles(state, key)
         added = listed - applied if state.phase else listed
-        holders = sorted(granted - (applied - listed) | added)
+        removed = applied - listed - set(listed_by(db, key, apart_from=state.name))
+        holders = sorted(granted - removed | added)
         keys.append(KeyAccess(key, list(map(str, sharing)), holders, _members(db, holders)))
     return Access(_WITH_EXTENSION, keys, roles.to_show(db, "rolsuper"))
+
+
+def applied_roles(state: State, key: str) -> set[str]:
+    """The roles that a migration's playbook listed for a key when it was last applied."""
+    return set((state.notes.get("roles") or {}).get(key, ()))
+
+
+def listed_by(db: Database, key: str, apart_from: str | None = None) -> dict[str, list[str]]:
+    """Each role that a begun or finished migration lists for a key, with those migrations."""
+    found: dict[str, list[str]] = {}
+    for state in state_store.load_all(db):
+        if state.phase and state.name != apart_from:
+            for role in applied_roles(state, key):
+                found.setdefault(role, []).append(state.name)
+    return found
+
+
+def missing_grants(
+    db: Database, state: State, columns: Mapping[Target, Column]
+) -> Iterator[Finding]:
+    """The roles that this playbook lists, and that can't use the key."""
+    if not state.phase or state.by_application:
+        return
+    for target, column in columns.items():
+        for role in _without_grant(db, target.key, column.roles or ()):
+            is_applied = role in applied_roles(state, target.key)
+            name = "missing-grant" if is_applied or state.phase == 5 else "pending-grant"
+            yield _missing_grant(name, "The playbook", target.key, role)
+
+
+def missing_grants_of_others(db: Database, apart_from: str | None) -> Iterator[Finding]:
+    """The same for the other migrations, by what their playbooks last listed."""
+    for state in state_store.load_all(db):
+        if state.phase and state.name != apart_from and not state.by_application:
+            for key in dict.fromkeys(target.key for target in state.targets):
+                for role in _without_grant(db, key, applied_roles(state, key)):
+                    yield _missing_grant("missing-grant", f"The migration {state.name}", key, role)
+
+
+def _without_grant(db: Database, key: str, listed: Iterable[str]) -> list[str]:
+    """Those that some active version of the key is closed to."""
+    lacking: set[str] = set()
+    for row in rows.fetch(db):
+        if row.name == key and row.retired_at is None:
+            lacking.update(
+                db.column(
+                    """SELECT r.rolname FROM pg_roles r
+                    WHERE r.rolname::text = ANY ($1) AND NOT r.rolsuper AND NOT EXISTS (
+                        SELECT FROM pg_roles g WHERE g.rolname::text = ANY ($2)
+                        AND pg_has_role(r.oid, g.oid, 'USAGE'))""",
+                    list(listed),
+                    list(row.roles),
+                )
+            )
+    return sorted(lacking)
+
+
+def _missing_grant(name: str, who: str, key: str, role: str) -> Finding:
+    return warning(
+        name,
+        f"{who} lists {shown(role)} for the key {key}, but that role lacks the grant.",
+        f"Run `aegis-migrate keys grant {shlex.join([key, role])}`. If it must not have the key, "
+        "take it out of `roles`; the migration's next step or `verify` records that.",
+    )
 
 
 def _members(db: Database, groups: list[str]) -> list[str]:

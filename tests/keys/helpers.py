@@ -1,3 +1,5 @@
+import re
+import shlex
 from contextlib import contextmanager
 
 import psycopg
@@ -14,6 +16,11 @@ def rotate(project, *options, name="pii"):
     """Rotate as if a minute ago, so that no command waits for clients to notice."""
     project.run("keys", "rotate", name, *options)
     age(project.db, "1 minute")
+
+
+def printed(result, start):
+    """The arguments of the command that a remedy gives."""
+    return shlex.split(re.search(f"`aegis-migrate ({start}[^`]*)`", result.text)[1])
 
 
 def age(db, interval):

@@ -1,6 +1,9 @@
 """Who can read what, as the commands set it."""
 
-from keys.helpers import READ, age, key_events, key_rows, reader_role, rotate, sqlstate
+import json
+
+from keys.helpers import READ, age, key_events, key_rows, printed, reader_role, rotate, sqlstate
+from support.project import create_player
 
 
 def test_a_grant_and_a_revocation_reach_an_open_session(migrated):
@@ -118,3 +121,37 @@ def test_list_needs_no_root_key_and_warns_at_90_days(migrated):
         (2, "newest", "aegis-256", [db.one("SELECT current_user")]),
     ]
     assert report["legacy_records"] == ["legacy:public.player.pii"]
+
+
+def test_a_role_keeps_a_shared_key_until_no_migration_lists_it(project, make_project):
+    db, staff = project.db, make_project(project.db)
+    create_player(db, 3)
+    create_player(db, 3, table="staff")
+    role = reader_role(db)
+    has_key = f"SELECT '{role}' = ANY (roles) FROM aegis.keys WHERE name = 'pii'"
+    staff.write({"table": "staff", "roles": [role]}, name="staff").to(5)
+    project.write({"roles": [role]}).to(1)
+    project.write({"roles": []})
+    assert project.run("plan", "--json").json["access"]["keys"][0]["granted"] == [role]
+    assert "staff lists it too" in project.to(2).text
+    assert db.one(has_key)
+
+    project.write({"roles": [role]}).to(3)
+    project.back_to(0)
+    project.write({"roles": []}).to(1)
+    assert db.one(has_key)
+    staff.write({"table": "staff", "roles": []}, name="staff").run("verify")
+    assert not db.one(has_key)
+
+
+def test_a_listed_role_that_lacks_the_grant_is_reported(project):
+    db = project.db
+    create_player(db, 3)
+    role = reader_role(db)
+    project.write({"roles": [role]}).to(1)
+    assert "still in `roles` of player-pii" in project.run("keys", "revoke", "pii", role).err
+    assert "lacks the grant" in json.dumps(project.run("plan", "--json").json)
+    report = project.run("doctor", expect=3)
+    project.run(*printed(report, "keys grant"))
+    assert "lacks the grant" not in project.run("doctor", expect=None).text
+    assert db.connect(role).execute("SELECT aegis_encrypt('x', 'pii')").fetchone()

@@ -3,7 +3,7 @@
 import pytest
 
 from aegis_migrate.phases import key_waits
-from keys.helpers import READ, held_before_commit, key_events, retired, rotate
+from keys.helpers import READ, held_before_commit, key_events, printed, retired, rotate
 from support import wait_until
 from support.project import create_player
 
@@ -100,14 +100,19 @@ def test_a_backfill_from_before_the_rotation_starts_afresh(project):
     assert db.one("SELECT count(aegis_decrypt(pii_aegis, 'pii')) FROM player") == 50
 
 
-def test_a_table_that_is_gone_is_asked_about(ready):
+def test_a_table_that_is_gone_must_be_declared_dropped(ready):
+    assert "in its place" in ready.run("keys", "locate", "--dropped", "player", expect=2).text
     ready.db.conn.execute("DROP TABLE player CASCADE")
     rotate(ready)
-    assert "renamed or dropped" in ready.run("keys", "reencrypt", "pii").err
-    assert "can't be checked" in ready.run(*RETIRE, stdin="n\n", expect=1).err
+    skipped = ready.run("keys", "reencrypt", "pii", expect=3)
+    assert "renamed or dropped" in skipped.err and "keys retire" not in skipped.text
+    refusal = ready.run(*RETIRE, "--yes", expect=3)
+    assert "can't be checked" in refusal.err
     assert retired(ready.db) == []
-    ready.run(*RETIRE, "--yes")
+    ready.run(*printed(refusal, "keys locate --dropped"), "--yes")
+    ready.run(*RETIRE)
     assert retired(ready.db) == [1]
+    assert key_events(ready.db)[-2:] == ["keys locate --dropped", "keys retire"]
 
 
 def test_row_security_hides_no_value(ready):

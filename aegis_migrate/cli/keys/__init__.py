@@ -2,7 +2,7 @@
 
 import typer
 
-from aegis_migrate.cli.keys import data_keys, rewrap, root_keys, rotation
+from aegis_migrate.cli.keys import data_keys, locate, rewrap, root_keys, rotation
 
 app = typer.Typer(help="Make, grant and rotate keys.", no_args_is_help=True)
 
@@ -20,4 +20,5 @@ app.command("revoke", rich_help_panel=DATA)(data_keys.revoke)
 app.command("rotate", rich_help_panel=TURNOVER)(rotation.rotate)
 app.command("reencrypt", rich_help_panel=TURNOVER)(rotation.reencrypt)
 app.command("retire", rich_help_panel=TURNOVER)(rotation.retire)
+app.command("locate", rich_help_panel=TURNOVER)(locate.locate)
 app.command("forget-legacy", rich_help_panel=TURNOVER)(rotation.forget_legacy)

@@ -12,8 +12,18 @@ from aegis_migrate.cli import output, progress
 from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPath, Workers, Yes
 from aegis_migrate.errors import GateError
-from aegis_migrate.phases import key_columns, key_grants, key_reencrypt, key_retire
+from aegis_migrate.phases import key_grants, key_locate, key_reencrypt, key_retire
+from aegis_migrate.phases.key_columns import Copy
 from aegis_migrate.phases.key_session import GuestSession, KeySession, versions_of
+
+Leave = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--leave",
+        metavar="SCHEMA.TABLE",
+        help="Pass over this table, which is in no migration; may be repeated.",
+    ),
+]
 
 
 def rotate(
@@ -34,6 +44,10 @@ def reencrypt(
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
     dsn: Dsn = "",
     workers: Workers = None,
+    copies_too: Annotated[
+        bool, typer.Option("--copies", help="Also update other tables that hold such values.")
+    ] = False,
+    leave: Leave = None,
     log_json: LogJson = False,
 ) -> None:
     """Move every migrated column's values to the key's newest version, online.
@@ -45,27 +59,34 @@ def reencrypt(
             rotation = command(session, "rotate", name)
             output.say(f"Already done: {name} has one version.\nFor another: {rotation}")
             return
-        migrations = key_reencrypt.migrations(session, name)
-        reports = [_reencrypt_migration(session, each, name) for each in migrations]
+        session.persist(lambda: key_locate.follow_playbook(session))
+        copies = key_reencrypt.copies_to_do(session, name, leave or ())
+        doing = [each for each in copies if not each.is_view and (copies_too or each.has_our_check)]
+        migrations = key_reencrypt.migrations(session, name, doing)
+        reports = [_reencrypt_migration(session, each, name, doing) for each in migrations]
         newest = session.keyring.newest_row(name)
         older = [row for row in session.keyring.versions(name) if not row.retired_at][:-1]
-    if migrations:
-        rows = sum(report.rows_done for report in reports)
-        output.say(f"Moved {rows:,} rows to version {newest.version} of {name}.")
-    else:
+        if migrations:
+            rows = sum(report.rows_done for report in reports)
+            output.say(f"Moved {rows:,} rows to version {newest.version} of {name}.")
+        key_reencrypt.refuse_leftovers(session.db, name, [c for c in copies if c not in doing])
+    if not migrations:
         output.say(f"No known column uses {name}. Values elsewhere are yours to seal anew.")
     _refuse_rejects([report.rejected for report in reports])
+    leaving = [word for table in leave or () for word in ("--leave", table)]
     for row in older:
-        output.say(f"Next: {command(session, 'retire', name, row.version)}")
+        output.say(f"Next: {command(session, 'retire', name, row.version, *leaving)}")
 
 
-def _reencrypt_migration(session: KeySession, migration: str, key: str) -> key_reencrypt.Report:
+def _reencrypt_migration(
+    session: KeySession, migration: str, key: str, copies: list[Copy]
+) -> key_reencrypt.Report:
     playbook = replace(session.playbook, name=migration)
     kind = KeySession if migration == session.playbook.name else GuestSession
     with kind(playbook, session.db.dsn) as its_own:
         its_own.roots = session.roots  # so that the HSM is asked once
         with progress.showing(its_own):
-            report = key_reencrypt.run(its_own, key)
+            report = key_reencrypt.run(its_own, key, copies)
     session.db.close()  # it lay idle, perhaps for hours or through a failover
     return report
 
@@ -90,6 +111,7 @@ def retire(
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
     dsn: Dsn = "",
     undo: Annotated[bool, typer.Option("--undo", help="Let the version read again.")] = False,
+    leave: Leave = None,
     yes: Yes = False,
     log_json: LogJson = False,
 ) -> None:
@@ -102,14 +124,12 @@ def retire(
             output.say(f"Next: {command(session, 'reencrypt', name)}")
             return
         key_retire.refuse_newest(session, row)
-        missing = [target for use in key_columns.uses(session.db, name) for target in use.missing]
-        if missing and not row.retired_at:
+        session.persist(lambda: key_locate.follow_playbook(session))
+        if leave and not row.retired_at:
             output.confirm(
-                yes,
-                f"{key_columns.names_of(missing)} was renamed or dropped, and can't be checked. "
-                f"Any value there under {which} will stop reading. Retire it?",
+                yes, f"Any value in {', '.join(leave)} under {which} will stop reading. Retire it?"
             )
-        changed = key_retire.retire(session, row)
+        changed = key_retire.retire(session, row, leave or ())
     output.say(
         f"{'Done' if changed else 'Already done'}: {which} is retired. No known column holds it.\n"
         f"If a copy elsewhere needs it: {command(session, 'retire', name, version, '--undo')}"

@@ -59,6 +59,11 @@ def _connect(hsm: YubiHsm) -> Any:
     try:
         return core.YubiHsm.connect(hsm.connector)
     except ValueError as error:
+        if isinstance(error.__context__, ImportError):  # the library loads its transport late
+            raise UsageError(
+                f"The package yubihsm can't load what {hsm.connector} needs: {error.__context__}.",
+                'Run: pip install --upgrade "yubihsm[http,usb]"',
+            ) from None
         raise UsageError(
             f"Can't use the connector {hsm.connector}: {str(error).rstrip('.?')}.",
             'Write keys.root.yubihsm.connector as "http://HOST:12345".',
