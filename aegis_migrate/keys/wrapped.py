@@ -7,8 +7,8 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 
-from aegis_migrate import optional
 from aegis_migrate.errors import AegisMigrateError, UsageError
+from aegis_migrate.keys import optional
 from aegis_migrate.keys.providers.master_key import MasterKey
 from aegis_migrate.playbook.model import Pkcs11, YubiHsm
 

@@ -25,7 +25,7 @@ def locate(session: Session) -> tuple[Target, ...]:
 def follow_playbook(session: Session) -> None:
     """Records a lost column's new name, if the playbook was edited to give one."""
     state = session.state
-    lost = {target.slug for target in state.targets if target.lost}
+    lost = {t.slug for t in state.targets if t.lost and not tracking.is_declared_dropped(state, t)}
     if not lost:
         return
     try:

@@ -76,6 +76,8 @@ def test_every_command_follows_the_table(
     assert_rolls_back(project, table)
     db.conn.execute(f"UPDATE {table} SET pii_aegis = aegis_encrypt('new', '{key}') WHERE id = 1")
     assert plaintexts(db, f"pgp_sym_decrypt(pii, '{PASSPHRASE}')", table)[0] == "new"
+    if "VIEW" in change:
+        db.conn.execute("DROP VIEW player")
     project.write(column).back_to(0)
     assert db.one("SELECT count(*) FROM pg_proc WHERE proname = 'pii_plain'") == 0
     assert db.one("SELECT count(*) FROM pg_class WHERE relname ~ '_writes_'") == 0

@@ -93,10 +93,12 @@ def _calls(function: Callable[..., object], arguments: Callable[[bytes], tuple[A
 def _from_python() -> dict[str, Timer]:
     try:
         from cryptography.hazmat.primitives.ciphers import Cipher, aead, algorithms, modes
-    except ImportError:
+    except ImportError as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "cryptography"
+        problem = "not installed" if is_absent else f"too old or broken: {error}"
         raise AegisMigrateError(
-            "This benchmark needs the `bench` extra, which is not installed.",
-            "Run `pip install cryptography`, which is all that the extra adds.",
+            f"This benchmark needs the `bench` extra, which is {problem}.",
+            "Run `pip install --upgrade cryptography`, which is all that the extra adds.",
         ) from None
 
     def aegis(name: str, key: bytes, theirs: Any) -> dict[str, Timer]:
