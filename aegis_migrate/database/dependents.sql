@@ -14,7 +14,7 @@ LEFT JOIN pg_trigger t ON d.classid = 'pg_trigger'::regclass AND t.oid = d.objid
 LEFT JOIN pg_constraint k ON d.classid = 'pg_constraint'::regclass AND k.oid = d.objid
 LEFT JOIN pg_class i ON d.classid = 'pg_class'::regclass AND i.oid = d.objid
 LEFT JOIN pg_attrdef g ON d.classid = 'pg_attrdef'::regclass AND g.oid = d.objid
-WHERE a.attrelid IN {tree} AND a.attname = $2
+WHERE a.attrelid = ANY (ARRAY{tree}) AND a.attname = $2
   AND (t.oid IS NULL OR (t.tgname NOT LIKE '~aegis%' AND t.tgparentid = 0))
   AND (k.oid IS NULL OR (k.contype <> 'n' AND k.conname <> ALL ($3) AND k.conislocal))
   AND (o.type, o.schema) IS DISTINCT FROM ('statistics object', 'aegis_migrate')
@@ -27,10 +27,10 @@ SELECT 'partition key of', d.refobjid::regclass::text
 FROM pg_attribute a
 JOIN pg_depend d
   ON d.classid = 'pg_class'::regclass AND d.objid = a.attrelid AND d.objsubid = a.attnum
-WHERE a.attrelid IN {tree} AND a.attname = $2 AND d.deptype = 'i'
+WHERE a.attrelid = ANY (ARRAY{tree}) AND a.attname = $2 AND d.deptype = 'i'
   AND d.refclassid = 'pg_class'::regclass
 UNION
 SELECT 'NOT NULL of partition', a.attrelid::regclass::text
 FROM pg_attribute a JOIN pg_attribute p ON p.attrelid = $1::regclass AND p.attname = a.attname
-WHERE a.attrelid IN {tree} AND a.attname = $2 AND a.attnotnull AND NOT p.attnotnull
+WHERE a.attrelid = ANY (ARRAY{tree}) AND a.attname = $2 AND a.attnotnull AND NOT p.attnotnull
 ORDER BY 1, 2

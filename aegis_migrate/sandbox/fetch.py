@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+CANNOT_IMPORT = 4  # an exit code
+
 
 async def fetch(version: str, prefix: Path, downloads: Path) -> None:
     from rattler import Gateway, VirtualPackage, install, solve
@@ -24,5 +26,5 @@ if __name__ == "__main__":
         asyncio.run(fetch(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])))
     except Exception as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(1)
+        os._exit(CANNOT_IMPORT if isinstance(error, ImportError) else 1)
     os._exit(0)

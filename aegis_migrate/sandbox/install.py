@@ -19,7 +19,7 @@ from aegis_migrate.database.extension_build import (
     source_digest,
 )
 from aegis_migrate.errors import AegisMigrateError, UsageError
-from aegis_migrate.sandbox import account
+from aegis_migrate.sandbox import account, fetch
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +134,11 @@ def _download(version: int, prefix: Path, downloads: Path) -> None:
         errors="replace",
         umask=0o022,
     )
+    if result.returncode == fetch.CANNOT_IMPORT:
+        raise AegisMigrateError(
+            f"py-rattler is installed, but is too old or broken: {result.stderr.strip()}.",
+            "Run `pip install --force-reinstall py-rattler`.",
+        )
     if result.returncode != 0:
         raise AegisMigrateError(
             f"Cannot install PostgreSQL {version} from conda-forge: {result.stderr.strip()}\n",
