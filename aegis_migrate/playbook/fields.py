@@ -19,6 +19,7 @@ KNOWN = {
     "backfill.": ("workers", "batch_rows", "max_rows_per_second", "max_replica_lag"),
     "cutover.": ("soak", "quiet", "lock_timeout", "lock_wait", "replicas", "dual_write"),
 }
+_SEARCHED_CHARACTERS = 1000  # of each line, when looking for a field
 _PLACES = {
     "": "at the top, above the first [section]",
     "columns.": "under [[columns]]",
@@ -119,7 +120,7 @@ class Fields:
         """tomllib keeps no positions, so look for the name from this table's start."""
         key = re.compile(rf"""(^|[\s.{{,\[])["']?{re.escape(name)}["']?\s*[=.\]]""")
         for number in range(self.first_line, len(self.lines) if name else 0):
-            if key.search(_without_values(self.lines[number])):
+            if key.search(_without_values(self.lines[number][:_SEARCHED_CHARACTERS])):
                 return number
         return self.first_line
 

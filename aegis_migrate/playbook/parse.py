@@ -10,7 +10,7 @@ from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import FORMS, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
-from aegis_migrate.playbook import model, versions
+from aegis_migrate.playbook import limits, model, versions
 from aegis_migrate.playbook.fields import Fields, nearest
 
 _SOURCES = ("file", "env", "command")
@@ -49,17 +49,20 @@ def load(path: Path) -> model.Playbook:
 
 def _read(path: Path) -> tuple[Fields, str]:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(limits.MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(
             f"Can't read the playbook {path}: {error.strerror}.",
             "Name one with --playbook, or write one with `aegis-migrate init`.",
         ) from None
+    limits.check_size(path, raw)
     try:
         text = re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw)).lstrip("\ufeff"))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8.", "Save the file as UTF-8.") from None
+    limits.check_depth(path, text)
     lines = text.split("\n")
     try:
         return Fields(tomllib.loads(text), path, lines), hashlib.sha256(raw).hexdigest()

@@ -44,6 +44,27 @@ def refusal(load, content):
     return str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("a." * 2000 + "b = 1", "line 9: a dotted name has more than 8 parts"),
+        ("[" + '"a" . ' * 2000 + "b]", "line 9: a dotted name has more than 8 parts"),
+        ("x = { " + "'#'." * 2000 + "b = 1 }", "line 9: a dotted name has more than 8 parts"),
+        ("".join(f"a{n}.b.c.d.e.f = 1\n" for n in range(11_000)), "more than 50,000 tables"),
+        ("#" * 2_000_000, "limit of 2 MB"),
+    ],
+    ids=["key", "header", "inline", "many", "large"],
+)
+def test_a_playbook_beyond_the_limits_is_refused_unparsed(load, more, message):
+    assert message in refusal(load, SMALL + more)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_values_and_comments_are_no_depth(load, quote):
+    dots = "a." * 20
+    assert load(f"{SMALL}key = {quote}{dots}{quote} # it's {dots}").columns[0].key == dots
+
+
 def test_every_field(load):
     playbook = load("""version = 1
         name = " all "
