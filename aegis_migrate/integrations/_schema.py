@@ -36,11 +36,7 @@ class Entry:
 
     @property
     def table(self) -> tuple[str | None, str]:
-        *schema, name = (
-            unquoted(part) if part[0] == '"' else part.lower()
-            for part in re.findall(_NAME, self.column.table) or ['""']
-        )
-        return next(iter(schema), None), name
+        return split_name(self.column.table)
 
     @property
     def legacy(self) -> str:
@@ -76,6 +72,23 @@ def find_table(run: Run, name: str) -> Relation | None:
         f" WHERE c.oid = pg_catalog.to_regclass({literal(name)})"
     )
     return Relation(*found) if found else None
+
+
+def extension_schema(run: Run) -> str | None:
+    found = run(
+        "SELECT nspname::text FROM pg_catalog.pg_extension JOIN pg_catalog.pg_namespace n"
+        " ON n.oid = extnamespace WHERE extname = 'pg_aegis'"
+    )
+    return found[0] if found else None
+
+
+def split_name(text: str) -> tuple[str | None, str]:
+    """A table's schema, if the SQL name has one, and its own name."""
+    *schema, name = (
+        unquoted(part) if part[0] == '"' else part.lower()
+        for part in re.findall(_NAME, text) or ['""']
+    )
+    return next(iter(schema), None), name
 
 
 def has_column(run: Run, table: Relation, name: str) -> bool:
@@ -145,10 +158,7 @@ def _add_reader(run: Run, target: Target) -> None:
         f" AND pg_catalog.substr({new}, 1, 1) <= pg_catalog.decode('03', 'hex'))"
     )
     run("CREATE EXTENSION IF NOT EXISTS pg_aegis")
-    (schema,) = run(
-        "SELECT nspname::text FROM pg_catalog.pg_extension JOIN pg_catalog.pg_namespace n"
-        " ON n.oid = extnamespace WHERE extname = 'pg_aegis'"
-    )
+    schema = str(extension_schema(run))
     final = State("", phase=5, reads="aegis")
     for statement in (*reader.install(target, final, schema), *reader.publish(target)):
         run(statement)

@@ -13,7 +13,7 @@ from django.conf import settings
 from django.db import migrations, models
 from django.db.models.expressions import Col
 
-from aegis_migrate.database.quoting import fitted
+from aegis_migrate.database.quoting import fitted, ident
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _schema
 
@@ -33,15 +33,30 @@ __all__ = [
 _Sql = tuple[str, list[Any]]
 
 
+def _name(*parts: str) -> str:
+    return ident(*parts).replace("%", "%%")
+
+
+def _extension_function(connection: Any, name: str) -> str:
+    """With pg_aegis's schema, which each connection looks up once for each database."""
+    known = vars(connection).setdefault("_pg_aegis_schemas", {})
+    database = connection.settings_dict["NAME"]
+    if not known.get(database):
+        known[database] = _schema.extension_schema(_runner(connection))
+    return f"{_name(known[database])}.{name}" if known[database] else name
+
+
 class _Plaintext(Col):
     def as_sql(self, compiler: Any, connection: Any) -> _Sql:
         field, quote = self.target, connection.ops.quote_name
         if self.alias is None:  # in a constraint, where the row has no name
-            return f"aegis_decrypt({quote(field.column)}, %s::text)::{field.plain_type}", [
-                field.key
-            ]
+            decrypt = _extension_function(connection, "aegis_decrypt")
+            return f"{decrypt}({quote(field.column)}, %s::text)::{field.plain_type}", [field.key]
         row = compiler.quote_name_unless_alias(self.alias)
-        return f"{row}.{quote(field.reader_name)}::{field.plain_type}", []
+        schema, _ = _schema.split_name(quote(field.model._meta.db_table))
+        if schema:  # row.reader is found only on the search_path
+            return f"{_name(schema, field.reader_name)}({row}.*)::{field.plain_type}", []
+        return f"{row}.{_name(field.reader_name)}::{field.plain_type}", []
 
 
 class _Sealed:
@@ -56,7 +71,8 @@ class _Sealed:
         sql, params = compiler.compile(self.value) if is_expression else ("%s", [self.value])
         # Django prepares each Value inside an expression for saving too, as in bulk_update.
         params = [each.value if isinstance(each, _Sealed) else each for each in params]
-        return f"aegis_encrypt({self.field.as_text(sql)}, %s::text)", [*params, self.field.key]
+        encrypt = _extension_function(connection, "aegis_encrypt")
+        return f"{encrypt}({self.field.as_text(sql)}, %s::text)", [*params, self.field.key]
 
 
 class _AegisField(models.Field):
@@ -111,14 +127,19 @@ class _AegisField(models.Field):
     def get_db_prep_save(self, value: Any, connection: Any) -> _Sealed | None:
         if not hasattr(value, "as_sql"):
             value = super().get_db_prep_save(value, connection)
-        return None if value is None else _Sealed(self, value)
+        # None is sealed too: a bare NULL does not erase a row that is not back-filled. The models
+        # of a migration are the exception, since Django would make this the column's DEFAULT.
+        if value is None and self.model.__module__ == "__fake__":
+            return None
+        return _Sealed(self, value)
 
     def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
         """RETURNING and raw() name the column itself, and so bring the sealed value."""
         if not isinstance(value, bytes | memoryview):
             return value
+        decrypt = _extension_function(connection, "aegis_decrypt")
         with connection.cursor() as cursor:
-            query = f"SELECT aegis_decrypt(%s::bytea, %s::text)::{self.plain_type}"
+            query = f"SELECT {decrypt}(%s::bytea, %s::text)::{self.plain_type}"
             cursor.execute(query, [value, self.key])
             return cursor.fetchone()[0]
 
@@ -211,13 +232,13 @@ class SwitchField(migrations.AlterField):
     def database_forwards(self, app_label: str, editor: Any, _: Any, to_state: Any) -> None:
         model = to_state.apps.get_model(app_label, self.model_name)
         if self.allow_migrate_model(editor.connection.alias, model):
-            _schema.prepare(_runner(editor), self._entry(editor, model))
+            _schema.prepare(_runner(editor.connection), self._entry(editor, model))
 
     def database_backwards(self, app_label: str, editor: Any, from_state: Any, _: Any) -> None:
         model = from_state.apps.get_model(app_label, self.model_name)
         if not self.allow_migrate_model(editor.connection.alias, model):
             return
-        run, legacy = _runner(editor), model._meta.get_field(self.name).legacy_column
+        run, legacy = _runner(editor.connection), model._meta.get_field(self.name).legacy_column
         table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
         if table and not _schema.has_column(run, table, legacy):
             raise GateError(
@@ -226,7 +247,7 @@ class SwitchField(migrations.AlterField):
             )
 
     def _entry(self, editor: Any, model: Any) -> _schema.Entry:
-        run, field = _runner(editor), model._meta.get_field(self.name)
+        run, field = _runner(editor.connection), model._meta.get_field(self.name)
         table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
         for entry in _schema.entries(self.playbook):
             if table and _schema.find_table(run, entry.column.table) == table:
@@ -240,9 +261,9 @@ class SwitchField(migrations.AlterField):
         )
 
 
-def _runner(editor: Any) -> _schema.Run:
+def _runner(connection: Any) -> _schema.Run:
     def run(statement: str) -> Any:
-        with editor.connection.cursor() as cursor:
+        with connection.cursor() as cursor:
             cursor.execute(statement)
             return cursor.fetchone() if cursor.description else None
 

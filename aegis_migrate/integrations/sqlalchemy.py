@@ -4,7 +4,9 @@ In a query the column stands for its plaintext, which the reader gives. A Python
 only as it is assigned to the column.
 """
 
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from operator import eq, ne
 from typing import Any
 
@@ -12,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import BYTEA
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
 from aegis_migrate.database.quoting import Relation
@@ -19,6 +22,8 @@ from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations import _schema
 
 __all__ = ["AegisType", "prepare_schema", "skip_migrated"]
+_executing = ContextVar[weakref.ref[sa.Connection] | None]("executing", default=None)
+_extension_schemas = weakref.WeakKeyDictionary[sa.Dialect, str]()  # an engine has its own dialect
 
 
 class AegisType(sa.TypeDecorator[Any]):
@@ -70,10 +75,33 @@ class AegisType(sa.TypeDecorator[Any]):
         text = sa.cast(_cast(sa.type_coerce(bindvalue, self.plain), self.plain), sa.Text)
         # In the SQL's text, since a bound parameter would be repeated for each row of a batch.
         key = sa.literal_column(_string(self.key), sa.Text)
-        return sa.func.aegis_encrypt(text, sa.cast(key, sa.Text))
+        return _Encrypt(text, sa.cast(key, sa.Text))
 
     def column_expression(self, column: Any) -> sa.ColumnElement[Any]:
         return sa.type_coerce(column, self.plain)
+
+
+class _Encrypt(FunctionElement[Any]):
+    name = "aegis_encrypt"
+    inherit_cache = True
+
+
+@sa.event.listens_for(sa.Engine, "before_execute")
+def _remember_connection(connection: sa.Connection, *_: Any) -> None:
+    """The compiler is not told which connection it compiles for."""
+    _executing.set(weakref.ref(connection))
+
+
+@compiles(_Encrypt)
+def _name_extension_schema(call: _Encrypt, compiler: SQLCompiler, **options: Any) -> str:
+    """pg_aegis may be off the search_path, so each engine looks its schema up once."""
+    dialect, executing = compiler.dialect, _executing.get()
+    schema, connection = _extension_schemas.get(dialect), executing() if executing else None
+    can_ask = connection and connection.dialect is dialect and not connection.closed
+    if not schema and connection and can_ask:
+        schema = _extension_schemas[dialect] = _schema.extension_schema(_runner(connection)) or ""
+    prefix = f"{compiler.preparer.quote_schema(schema)}." if schema else ""
+    return f"{prefix}{call.name}{compiler.process(call.clause_expr, **options)}"
 
 
 def _string(text: str) -> str:
@@ -119,7 +147,11 @@ def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **option
         return sql
     quote = compiler.preparer.quote
     reader = kind.reader or f"{column.name.removesuffix('_aegis')}_plain"
-    sql = sql.removesuffix(quote(column.name)) + quote(reader)
+    row = sql.removesuffix(quote(column.name))
+    sql = row + quote(reader)
+    if schema := compiler.preparer.schema_for_object(source):
+        # row.reader is found only on the search_path.
+        sql = f"{compiler.preparer.quote_schema(schema)}.{quote(reader)}({row}*)"
     if not _is_text(kind.plain):
         sql = f"CAST({sql} AS {kind.plain.compile(compiler.dialect)})"
     # In a CTE, RETURNING gives a column no label, and the query around it asks by name.
@@ -129,15 +161,18 @@ def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **option
     return sql
 
 
-def prepare_schema(connection: sa.Connection, playbook: _schema.PlaybookPath) -> None:
-    """For an Alembic revision, or after `create_all`: gives a fresh database the final schema."""
-
+def _runner(connection: sa.Connection) -> _schema.Run:
     def run(statement: str) -> Any:
         result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
         return result.first() if result.returns_rows else None
 
+    return run
+
+
+def prepare_schema(connection: sa.Connection, playbook: _schema.PlaybookPath) -> None:
+    """For an Alembic revision, or after `create_all`: gives a fresh database the final schema."""
     for entry in _schema.entries(playbook):
-        _schema.prepare(run, entry)
+        _schema.prepare(_runner(connection), entry)
 
 
 def skip_migrated(playbook: _schema.PlaybookPath) -> Callable[..., bool]:
