@@ -12,7 +12,7 @@ import typer
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath
 from aegis_migrate.database.connection import Database
-from aegis_migrate.errors import AegisMigrateError, UsageError
+from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.keys import providers, rows
 from aegis_migrate.playbook import write
 from aegis_migrate.playbook.model import SecretSource
@@ -46,7 +46,10 @@ def init(
         ),
     ] = None,
 ) -> None:
-    """Find the pgcrypto columns by sampling, and write a playbook. The database is only read."""
+    """Find the pgcrypto columns by sampling, and write a playbook. The database is only read.
+
+    It exits with 3 if it wrote a playbook but could not search every table.
+    """
     folder = playbook.absolute().parent
     if os.path.lexists(playbook):
         raise _exists(playbook)
@@ -63,7 +66,10 @@ def init(
         draft = drafting.draft(db, survey, sources, folder)
         has_keys = bool(rows.fetch(db))
         name = db.connection.info.dbname
-    output.say(f"Sampled {survey.tables} table{'s' * (survey.tables != 1)} of {name}.")
+    missed = len({each.table for each in survey.unsearched})
+    sampled = survey.tables - missed
+    output.say(f"Sampled {sampled} table{'s' * (sampled != 1)} of {name}.")
+    gap = f"{missed} table{'s' * (missed != 1)} could not be searched."
     for line in _found(draft, survey):
         output.say(line)
     if not draft.sure:
@@ -72,6 +78,8 @@ def init(
             remedy = (
                 "To confirm one of those above, give its secret: --secret-env or --secret-file."
             )
+        if missed:
+            remedy = f"{gap} Apply the remedies above, and run this again."
         raise AegisMigrateError("Found no pgcrypto column, and wrote nothing.", remedy)
     _create(playbook, write.render(draft))
     output.say(f"\nWrote {playbook}. Next:")
@@ -80,6 +88,12 @@ def init(
         output.say(f"  {number}. {step}")
     if dsn and dsn != os.environ.get("AEGIS_MIGRATE_DSN"):
         output.say("Give each command the same --dsn, or export it as AEGIS_MIGRATE_DSN.")
+    if missed:
+        raise GateError(
+            f"{playbook} may be incomplete: {gap}",
+            "Apply the remedies above, remove the playbook, and run this again. If those tables "
+            "hold no pgcrypto column, the playbook can be used as it is.",
+        )
 
 
 def _exists(path: Path) -> UsageError:
@@ -123,6 +137,8 @@ def _found(draft: Draft, survey: discovery.Survey) -> Iterator[str]:
     for section in draft.sure:
         yield f"  {section}: {section.kind}"
         yield from (f"    {line}" for line in (f"{section.evidence}.", *section.notes))
+        if section.key:
+            yield f"    Key: {section.key}. {section.key_note}"
         if section.roles and not draft.by_application:
             yield f"    Proposed roles: {', '.join(section.roles)}"
     if draft.doubtful:
@@ -130,10 +146,13 @@ def _found(draft: Draft, survey: discovery.Survey) -> Iterator[str]:
     for section in draft.doubtful:
         yield f"  {section}: {section.kind}? {section.evidence}, but {section.doubt}."
     if survey.passed_over:
-        yield "\nNot searched:"
+        yield "\nPassed over:"
     yield from (f"  {line}" for line in survey.passed_over[:_MOST_LISTED])
     if (more := len(survey.passed_over) - _MOST_LISTED) > 0:
         yield f"  and {more} more; --table narrows the search"
+    if survey.unsearched:
+        yield "\nNot searched:"
+    yield from (f"  {each}" for each in survey.unsearched)
 
 
 def _next_steps(

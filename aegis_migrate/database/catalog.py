@@ -81,7 +81,7 @@ def leaves(db: Database, table: Relation) -> list[Leaf]:
 
 
 def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
-    found = db.rows(_COLUMN, table.sql, name)
+    found = db.rows(_COLUMN, table.schema, table.name, name)
     if not found:
         return None
     return replace(ColumnFacts(*found[0]), comment=prose(found[0][3]) or None)
@@ -122,6 +122,11 @@ def function_dependents(db: Database, signature: str) -> list[Dependent]:
 def typed_name(db: Database, name: str | None = None) -> str:
     """A name, or else the current role's, for SQL that a person will run: keywords are quoted."""
     return str(db.value("SELECT quote_ident(coalesce($1::text, current_user::text))", name))
+
+
+def typed_table(db: Database, table: Relation) -> str:
+    """A table's name for SQL that a person will run, under any search_path."""
+    return str(db.value("SELECT format('%I.%I', $1::text, $2::text)", table.schema, table.name))
 
 
 def extension_schema(db: Database, name: str) -> str | None:

@@ -15,4 +15,7 @@ SELECT format_type(a.atttypid, a.atttypmod),
                    'grantable', g.is_grantable)), '[]')
         FROM aclexplode(a.attacl) g)
 FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
-WHERE a.attrelid = to_regclass($1) AND a.attname = $2 AND a.attnum > 0 AND NOT a.attisdropped
+-- Not to_regclass, which fails for a role that may not use the schema.
+WHERE a.attrelid = (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                    WHERE n.nspname = $1 AND c.relname = $2)
+  AND a.attname = $3 AND a.attnum > 0 AND NOT a.attisdropped

@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from aegis_migrate.ciphers.legacy import LegacyForm
@@ -46,6 +46,8 @@ class Section:
     is_confirmed: bool = False  # these secrets are known to fit
     needs_password: bool = False
     roles: list[str] = field(default_factory=list)
+    key: str = ""  # if it must share one
+    key_note: str = ""
     role_notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -58,10 +60,24 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Unsearched:
+    """A table that may hold pgcrypto columns, and that `init` could not look at in full."""
+
+    table: str
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.table}: {self.reason}. {self.remedy}"
+
+
+@dataclass(frozen=True)
 class Draft:
     name: str
     sections: list[Section]
     by_application: bool
+    unsearched: Sequence[Unsearched] = ()
+    passed_over: Sequence[str] = ()
 
     @property
     def sure(self) -> list[Section]:
@@ -76,6 +92,7 @@ def render(draft: Draft) -> str:
     lines = [
         "# Written by `aegis-migrate init` from a sample. Check it with `aegis-migrate plan`.",
         "# It holds no secret. Paths are relative to this file.",
+        *_gaps(draft),
         f"version = {versions.LATEST}",
         f"name = {_string(draft.name)}",
         "",
@@ -91,6 +108,19 @@ def render(draft: Draft) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _gaps(draft: Draft) -> Iterator[str]:
+    """Not wrapped, since the remedies hold SQL that gets pasted."""
+    if draft.unsearched:
+        yield "#"
+        yield "# INCOMPLETE: these tables could not be searched, and may hold pgcrypto columns."
+        yield from (f"#   {_one_line(str(each))}" for each in draft.unsearched)
+        yield "# After those remedies, remove this file and run `aegis-migrate init` again."
+    if draft.passed_over:
+        yield "#"
+        yield "# Passed over:"
+        yield from (f"#   {_one_line(each)}" for each in draft.passed_over)
+
+
 def _section(section: Section) -> Iterator[str]:
     if section.doubt:
         yield from _comment(f"Left out, because {section.doubt}. Uncomment it if it is pgcrypto's.")
@@ -104,7 +134,11 @@ def _fields(section: Section) -> Iterator[str]:
     yield "[[columns]]"
     yield f"table = {_string(section.table)}"
     yield f"column = {_string(section.column)}"
-    yield '# key = "pii"    # the name in aegis_encrypt(value, name); default: schema.table.column'
+    if section.key:
+        yield from _comment(section.key_note)
+        yield f"key = {_string(section.key)}"
+    else:
+        yield '# key = "pii"    # as in aegis_encrypt(value, key); default: schema.table.column'
     advice = (
         "These can read the column today, and would read plaintext with no passphrase. Remove "
         "any that should see only ciphertext."
@@ -141,7 +175,10 @@ def _string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
+def _one_line(text: str) -> str:
+    """A name may hold a line break, which must not end a comment."""
+    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
+
+
 def _comment(text: str) -> list[str]:
-    """A name may hold a line break, which must not end the comment."""
-    plain = re.sub(r"[\x00-\x1f\x7f]", " ", text)
-    return [f"# {line}" for line in textwrap.wrap(plain, 96, break_on_hyphens=False)]
+    return [f"# {line}" for line in textwrap.wrap(_one_line(text), 96, break_on_hyphens=False)]

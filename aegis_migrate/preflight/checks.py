@@ -1,7 +1,11 @@
 """Runs every check that applies to where a migration stands. It changes nothing."""
 
+import logging
+import re
+import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
@@ -15,8 +19,12 @@ from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.preflight import (
     applications,
+    dependents,
     drift,
     exposure,
+    extension_version,
+    open_roles,
+    reader_path,
     replication,
     secrets,
     server,
@@ -26,12 +34,16 @@ from aegis_migrate.preflight import (
 )
 from aegis_migrate.preflight.finding import Finding, blocker, judged, note
 
+log = logging.getLogger(__name__)
+_PROGRESS_SECONDS = 5
+
 
 @dataclass
 class Inspection:
     findings: list[Finding] = field(default_factory=list)
     secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
     samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
+    round_trips: values.RoundTrips = field(default_factory=dict, repr=False)
 
 
 def inspect(
@@ -49,24 +61,32 @@ def inspect(
     can_sample = not any(each.blocks for each in found)
     if playbook.cutover.dual_write == "trigger":
         found += server.extension(db, wanted)
+        found += extension_version.findings(db, playbook, not state.new_is_master)
     found += replication.standbys(db, playbook, wanted)
     by_relation: dict[Relation, list[Finding]] = {}
-    for target, column in columns.items():
+    reach = cache(lambda table: list(server.reach(db, table)))
+    depended_on: dict[Relation, set[str]] = {}
+    for target, column in _with_progress(columns):
         found += server.keys(db, keyring, target, column)
         # Each of these makes the questions after it unanswerable.
         basic = list(drift.missing_parts(db, state, target)) if state.phase else []
-        basic = basic or list(server.reach(db, target))
+        basic = basic or reach(target.table)
         if basic:
             found += basic
             continue
         if target.table not in by_relation:
             by_relation[target.table] = list(_table(db, state, target.table))
+            depended_on[target.table] = dependents.depended_on(db, target.table)
         found += (about_table := [*by_relation[target.table], *_column(db, state, target)])
+        if state.has_legacy_column and target.legacy_column in depended_on[target.table]:
+            found += tables.dependents(db, target)
         is_readable = not {each.name for each in about_table if each.blocks} & _UNREADABLE
         if can_sample and is_readable and not state.new_is_master:
             found += _values(db, state, target, column, keyring, result)
     if playbook.cutover.dual_write == "trigger":
         found += exposure.findings(columns, result.secrets)
+        found += open_roles.findings(db, columns.values())
+        found += reader_path.findings(db, columns)
     if not state.new_is_master:
         found += applications.findings(db, columns)
     result.findings = judged(found, playbook)
@@ -83,6 +103,23 @@ def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -
     return judged(found, playbook)
 
 
+def _with_progress(columns: Mapping[Target, Column]) -> Iterator[tuple[Target, Column]]:
+    said_at = time.monotonic()
+    for done, pair in enumerate(columns.items()):
+        if done and time.monotonic() - said_at >= _PROGRESS_SECONDS:
+            log.info("Checked %d of %d columns.", done, len(columns))
+            said_at = time.monotonic()
+        yield pair
+
+
+def _with_rollback(finding: Finding) -> Finding:
+    """A migration that has begun refuses a playbook that describes the legacy form otherwise."""
+    if not re.search(r"legacy\.(form|storage|options|iv|unencrypted)", finding.remedy):
+        return finding
+    first = "Of the legacy fields, only the secrets can change without `rollback --to 0` first."
+    return replace(finding, remedy=f"{finding.remedy} {first}")
+
+
 def _table(db: Database, state: State, table: Relation) -> Iterator[Finding]:
     if state.has_legacy_column:
         yield from tables.shape(db, table)
@@ -96,7 +133,6 @@ def _column(db: Database, state: State, target: Target) -> Iterator[Finding]:
     )
     if state.has_legacy_column:
         yield from tables.legacy_column(db, target)
-        yield from tables.dependents(db, target)
         # Once the back-fill is over, the user's triggers may be put back as they were.
         if state.phase < 3:
             yield from user_triggers.against_workers(db, target)
@@ -135,7 +171,11 @@ def _values(
         result.secrets[target] = given = stored
         if state.phase >= 3:
             return
-    yield from values.findings(db, target, given, sample)
+    for each in (
+        *values.can_write(db, target, given, result.round_trips),
+        *values.findings(db, target, given, sample),
+    ):
+        yield _with_rollback(each) if state.phase else each
     # A secret dropped from the playbook may still be the only one that opens some row.
     earlier = stored.keys if stored and not target.legacy.is_raw else ()
     result.secrets[target] = LegacySecrets(

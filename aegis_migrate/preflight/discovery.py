@@ -13,6 +13,7 @@ from aegis_migrate.database.connection import Database, is_lost
 from aegis_migrate.database.quoting import Relation, ident, shown
 from aegis_migrate.database.target import ROW
 from aegis_migrate.errors import UsageError
+from aegis_migrate.playbook.write import Unsearched
 from aegis_migrate.preflight import recognition
 
 _SAMPLE_ROWS = 200
@@ -24,10 +25,10 @@ _SETTINGS = {**READ_SETTINGS, "lock_timeout": "2s", "statement_timeout": "30s"}
 _TABLES = """
     SELECT n.nspname, c.relname, c.relkind = 'p', EXISTS (
                SELECT FROM pg_partition_tree(c.oid) t JOIN pg_foreign_table f ON f.ftrelid = t.relid
-           ), array_agg(a.attname::text ORDER BY a.attnum),
+           ), has_schema_privilege(n.oid, 'USAGE'), row_security_active(c.oid),
+           array_agg(a.attname::text ORDER BY a.attnum),
            array_agg(t.typcategory <> 'S' ORDER BY a.attnum),
-           array_agg(has_column_privilege(c.oid, a.attnum, 'SELECT')
-                     AND has_schema_privilege(n.oid, 'USAGE') ORDER BY a.attnum)
+           array_agg(has_column_privilege(c.oid, a.attnum, 'SELECT') ORDER BY a.attnum)
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
     JOIN pg_type t ON t.oid = a.atttypid
@@ -54,7 +55,8 @@ class Sampled:
 class Survey:
     tables: int = 0
     sampled: list[Sampled] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)  # each with its reason
+    passed_over: list[str] = field(default_factory=list)  # needing no search; each says why
+    unsearched: list[Unsearched] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class _Table:
     relation: Relation
     is_partitioned: bool
     has_foreign_partition: bool
+    may_use_schema: bool
+    has_row_security: bool  # that applies to this role
     columns: list[tuple[str, bool, bool]]  # name, is bytea, may be read
 
 
@@ -76,27 +80,57 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
     }
     for table in _tables(db, patterns):
         result.tables += 1
-        where, wanted = table.relation, []
+        where, wanted, hidden = table.relation, [], []
         for name, is_bytea, may_read in table.columns:
             if migration := taken.get((where, name)):
                 result.passed_over.append(
                     f"{where}.{shown(name)}: the migration {migration} has it"
                 )
-            elif may_read and (where, name) not in taken:
+            elif (where, name) in taken:
+                continue
+            elif may_read and table.may_use_schema:
                 wanted.append((name, is_bytea))
-        if hidden := [shown(name) for name, _, may_read in table.columns if not may_read]:
-            what = ", ".join(hidden) if wanted else "it"
-            result.passed_over.append(f"{where}: this role may not read {what}")
-        if table.has_foreign_partition:
-            result.passed_over.append(f"{where}: it has a foreign partition")
-        elif wanted:
+            else:
+                hidden.append(name)
+        if wanted or hidden:
+            result.unsearched += _obstacles(db, table, hidden, is_all_hidden=not wanted)
+        if wanted and not table.has_foreign_partition and not table.has_row_security:
             _search(db, table, wanted, result)
     return result
 
 
+def _obstacles(
+    db: Database, table: _Table, hidden: list[str], is_all_hidden: bool
+) -> Iterator[Unsearched]:
+    """All that keep this role from the table, so that one round of remedies is enough."""
+    where = table.relation
+    if hidden:
+        role, grants = catalog.typed_name(db), []
+        if not table.may_use_schema:
+            schema = catalog.typed_name(db, where.schema)
+            grants.append(f"GRANT USAGE ON SCHEMA {schema} TO {role};")
+        if not all(may_read for _, _, may_read in table.columns):
+            grants.append(f"GRANT SELECT ON {catalog.typed_table(db, where)} TO {role};")
+        what = "it" if is_all_hidden else ", ".join(map(shown, hidden))
+        remedy = f"Have a superuser run: {' '.join(grants)}"
+        yield Unsearched(str(where), f"this role may not read {what}", remedy)
+    if table.has_row_security:
+        yield Unsearched(
+            str(where),
+            "its row-level security would hide rows from this role",
+            f"Have a superuser run: ALTER ROLE {catalog.typed_name(db)} BYPASSRLS;",
+        )
+    if table.has_foreign_partition:
+        yield Unsearched(
+            str(where),
+            "it has a foreign partition",
+            "Such a table can't be migrated. Move that partition's rows to a local one first.",
+        )
+
+
 def _tables(db: Database, patterns: Sequence[str]) -> Iterator[_Table]:
     tables = [
-        _Table(Relation(*row[:2]), row[2], row[3], list(zip(*row[4:], strict=True)))
+        _Table(Relation(*row[:2]), row[2], row[3], row[4], row[5], list(zip(*row[6:], strict=True)))
         for row in db.rows(_TABLES)
     ]
     for pattern in patterns:
@@ -136,10 +170,13 @@ def _search(db: Database, table: _Table, columns: list[tuple[str, bool]], result
     except psycopg.Error as error:
         if is_lost(error):
             raise
-        reason = error.diag.message_primary
+        reason, remedy = str(error.diag.message_primary), "Correct that, or try as a superuser."
         if isinstance(error, psycopg.errors.LockNotAvailable):
             reason = "another transaction has it locked"
-        result.passed_over.append(f"{where}: {reason}")
+            remedy = "Wait for that transaction to end."
+        elif isinstance(error, psycopg.errors.QueryCanceled):
+            remedy = f"A sample may take {_SETTINGS['statement_timeout']}. Try at a quieter time."
+        result.unsearched.append(Unsearched(str(where), reason, remedy))
 
 
 def _sample(

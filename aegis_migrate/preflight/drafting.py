@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from aegis_migrate.database import catalog
+from aegis_migrate.database import catalog, copies
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Draft, Section
-from aegis_migrate.preflight import access, proposal
+from aegis_migrate.preflight import access, open_roles, proposal
 from aegis_migrate.preflight.discovery import Sampled, Survey
 
 DEFAULT_VARIABLE = "PII_PASSPHRASE"
@@ -31,9 +32,13 @@ def draft(db: Database, survey: Survey, sources: Sequence[SecretSource], folder:
         if not section.secrets:
             section.secrets = _placeholder(sampled, section, sources, in_use, folder)
         _propose_roles(db, sampled, section)
+    _share_keys(db, {(sampled.table, sampled.column): section for sampled, section in found})
     sure = [sampled for sampled, section in found if not section.doubt]
     has_extension = db.value("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'")
-    return Draft(_name(db, sure), [section for _, section in found], not has_extension)
+    sections = [section for _, section in found]
+    return Draft(
+        _name(db, sure), sections, not has_extension, survey.unsearched, survey.passed_over
+    )
 
 
 def can_try_secrets(db: Database) -> bool:
@@ -60,15 +65,49 @@ def _placeholder(
 
 def _propose_roles(db: Database, found: Sampled, section: Section) -> None:
     users = access.table_users(db, found.table, found.column)
-    section.roles = users.readers
+    too_wide = open_roles.among(db, [*users.readers, *users.writers])
+    section.roles = [role for role in users.readers if role not in too_wide]
+    if too_wide:
+        names = ", ".join(too_wide)
+        section.role_notes.append(f"Left out, as open to all users or to anonymous ones: {names}.")
     if users.is_public:
         section.role_notes.append("PUBLIC may read it, but can't have a key: name the roles.")
-    if users.writers:
-        names = ", ".join(users.writers)
+    if names := ", ".join(role for role in users.writers if role not in too_wide):
         section.role_notes.append(f"These only write it, and need the key to seal: {names}.")
     if users.read_all:
         names = ", ".join(users.read_all)
         section.role_notes.append(f"Left out, though in pg_read_all_data: {names}.")
+
+
+def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> None:
+    """A copied value opens only under the key that sealed it, so a copy gets its source's key."""
+    in_use = {
+        (target.table, name): target.key
+        for state in state_store.load_all(db)
+        if state.phase
+        for target in state.targets
+        for name in (target.column, target.new_column)
+    }
+    known = sections.keys() | in_use.keys()
+    pairs = [
+        pair
+        for pair in copies.copied_columns(db, {table for table, _ in known})
+        if set(pair) <= known
+    ]
+    groups: dict[tuple[Relation, str], set[tuple[Relation, str]]] = {}
+    for source, copy in pairs:
+        joined = groups.get(source, {source}) | groups.get(copy, {copy})
+        groups.update(dict.fromkeys(joined, joined))
+    copied = {copy for _, copy in pairs}
+    for column in groups.keys() & sections.keys():
+        first = min(groups[column], key=lambda each: (each not in in_use, each in copied, each))
+        others = ", ".join(f"{t}.{shown(name)}" for t, name in sorted(groups[column] - {column}))
+        section = sections[column]
+        section.key = in_use.get(first) or f"{first[0].schema}.{first[0].name}.{first[1]}"
+        section.key_note = (
+            f"Values are copied between this column and {others}, so they need the same key. "
+            "A role that is listed for one gets the key of all."
+        )
 
 
 def _name(db: Database, columns: Sequence[Sampled]) -> str:

@@ -1,7 +1,6 @@
 """Where a legacy secret on the server gives away more than the grants suggest."""
 
 from collections.abc import Iterator, Mapping
-from itertools import combinations
 
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.target import Target
@@ -12,18 +11,13 @@ from aegis_migrate.preflight.finding import Finding, warning
 def findings(
     columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
 ) -> Iterator[Finding]:
-    for one, other in combinations(secrets, 2):
-        differ = one.key != other.key and {*(columns[one].roles or ())} != {
-            *(columns[other].roles or ())
-        }
-        if differ and set(secrets[one].keys) & set(secrets[other].keys):
-            yield warning(
-                "shared-secret",
-                f"{one} and {other} share a legacy secret but not their roles. Until `keys "
-                "forget-legacy`, a role with the key of one can read the other's legacy values.",
-                "If that matters, grant the narrower role its key only then.",
-            )
-            break
+    if pair := _unequal_sharers(columns, secrets):
+        yield warning(
+            "shared-secret",
+            f"{pair[0]} and {pair[1]} share a legacy secret but not their roles. Until `keys "
+            "forget-legacy`, a role with the key of one can read the other's legacy values.",
+            "If that matters, grant the narrower role its key only then.",
+        )
     for target in secrets:
         if target.legacy.is_raw:
             yield warning(
@@ -32,3 +26,18 @@ def findings(
                 "work plaintexts out from which crafted values the trigger converts.",
                 "Let only the key's roles write the table meanwhile.",
             )
+
+
+def _unequal_sharers(
+    columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
+) -> tuple[Target, Target] | None:
+    """Two columns with a legacy secret in common, whose keys go to different roles."""
+    holders: dict[str, set[str]] = {}
+    for target, column in columns.items():
+        holders.setdefault(target.key, set()).update(column.roles or ())
+    first: dict[bytes, Target] = {}
+    for target, given in secrets.items():
+        for secret in given.keys:
+            if holders[first.setdefault(secret, target).key] != holders[target.key]:
+                return first[secret], target
+    return None

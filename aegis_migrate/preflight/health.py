@@ -1,6 +1,7 @@
 """What `doctor` finds, and its checks of the host that it runs on."""
 
 import platform
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -108,6 +109,7 @@ def root_key(playbook: Playbook) -> tuple[list[str], list[Check]]:
         return [], [Check(HOST, "root-key", Status.PROBLEM, error.cause, error.remedy)]
     found = [Check(HOST, "root-key", Status.OK, f"{', '.join(fingerprints)}, from {source}")]
     if source.kind == "file" and not playbook.root.hsm and source.path.stat().st_mode & 0o004:
-        detail, remedy = f"every user here can read {source}", f"Run: chmod 600 {source.path}"
+        detail = f"every user here can read {source}"
+        remedy = f"Run: chmod 600 {shlex.quote(str(source.path))}"
         found.append(Check(HOST, "root-key-file", Status.WARNING, detail, remedy))
     return fingerprints, found

@@ -9,13 +9,18 @@ from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import ident, shown
+from aegis_migrate.database.quoting import Relation, ident, shown
 from aegis_migrate.database.target import Target
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.preflight.finding import Finding, blocker, warning
 
 OLDEST_VERSION = 15
+GIVE_KEY = (
+    "To give the host that key, run `aegis-migrate keys export FILE` there as the server's user, "
+    "with an absolute path for FILE. Then, as a superuser, one at a time: LOAD 'pg_aegis'; "
+    "ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; SELECT pg_reload_conf();"
+)
 
 
 def extension_home(db: Database) -> str:
@@ -29,6 +34,16 @@ def extension_home(db: Database) -> str:
 
 def create_extension_sql(db: Database) -> str:
     return f"CREATE EXTENSION IF NOT EXISTS pg_aegis SCHEMA {ident(extension_home(db))}"
+
+
+def extension_access(db: Database) -> str:
+    """The statement that a role needs when it can't create pg_aegis, or can't call it."""
+    if schema := catalog.extension_schema(db, "pg_aegis"):
+        name, role = catalog.typed_name(db, schema), catalog.typed_name(db)
+        if not db.value("SELECT has_schema_privilege($1, 'USAGE')", schema):
+            return f"GRANT USAGE ON SCHEMA {name} TO {role};"
+        return f"GRANT EXECUTE ON FUNCTION {name}.aegis_status() TO {role};"
+    return f"{create_extension_sql(db)};"
 
 
 def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
@@ -78,10 +93,12 @@ def extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
                 db.execute(create_extension_sql(db))
             status = catalog.extension_status(db)
     except psycopg.errors.InsufficientPrivilege:
+        statement = extension_access(db)
         yield blocker(
             "extension",
             "This role may not create pg_aegis, or use its schema.",
-            f"Have a superuser run, in this database: {create_extension_sql(db)};",
+            f"Have a superuser run, in this database: {statement}",
+            grants=(statement,) if statement.startswith("GRANT") else (),
         )
         return
     except psycopg.errors.ReadOnlySqlTransaction:
@@ -90,33 +107,49 @@ def extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
         yield blocker(
             "root-key",
             f"The database host can't use the playbook's root key: {problem}",
-            "Check keys.root. To give the host that key, run `aegis-migrate keys export FILE` "
-            "there as the server's user, then: LOAD 'pg_aegis'; "
-            "ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; SELECT pg_reload_conf();",
+            f"Check keys.root. {GIVE_KEY}",
         )
 
 
-def reach(db: Database, target: Target) -> Iterator[Finding]:
+def reach(db: Database, table: Relation) -> Iterator[Finding]:
     """What we need even to look at the table."""
-    role, schema = catalog.typed_name(db), target.table.schema
+    role, schema = catalog.typed_name(db), table.schema
     if not db.value("SELECT has_schema_privilege($1, 'USAGE')", schema):
-        yield _privilege(
-            f"use the schema {shown(schema)}", f"USAGE ON SCHEMA {shown(schema)} TO {role}"
-        )
+        name = catalog.typed_name(db, schema)
+        yield _privilege(f"use the schema {name}", f"GRANT USAGE ON SCHEMA {name} TO {role};")
         return
-    for table, owner, is_superuser in db.rows(
-        f"""SELECT c.oid::regclass::text, quote_ident(r.rolname), r.rolsuper
+    for part, owner, cannot_be_joined in db.rows(
+        f"""SELECT CASE c.relnamespace WHEN to_regnamespace('public') THEN c.oid::regclass::text
+                   ELSE (pg_identify_object(c.tableoid, c.oid, 0)).identity END,
+            quote_ident(r.rolname),
+            r.rolsuper OR r.rolname = 'pg_database_owner'
+            OR pg_has_role(r.oid, current_user, 'MEMBER')
         FROM pg_class c JOIN pg_roles r ON r.oid = c.relowner
         WHERE c.oid IN {TREE} AND NOT pg_has_role(r.oid, 'USAGE') ORDER BY 1""",
-        target.table.sql,
+        table.sql,
     ):
         # A member of a superuser's role could become that superuser.
-        way = f"ALTER TABLE {table} OWNER" if is_superuser else f"GRANT {owner}"
+        way = (f"ALTER TABLE {part} OWNER TO {role};",) if cannot_be_joined else _join(db, owner)
         yield blocker(
             "privilege",
-            f"Only the owner of {target.table} can alter it.",
-            f"Connect as {owner}, or have a superuser run: {way} TO {role};",
+            f"Only the owner of {table} can alter it.",
+            f"Connect as {owner}, or have a superuser run: {' '.join(way)}",
+            grants=way,
         )
+
+
+def _join(db: Database, group: str) -> tuple[str, ...]:
+    """Membership gives a group's privileges only if it is inherited."""
+    role = catalog.typed_name(db)
+    inherits, is_member = db.rows(
+        """SELECT rolinherit, pg_has_role($1::regrole, 'MEMBER')
+        FROM pg_roles WHERE rolname = current_user""",
+        group,
+    )[0]
+    if db.connection.info.server_version >= 160000:
+        return (f"GRANT {group} TO {role}{' WITH INHERIT TRUE' * (is_member or not inherits)};",)
+    grant = f"GRANT {group} TO {role};"
+    return (grant,) if inherits else (grant, f"ALTER ROLE {role} INHERIT;")
 
 
 def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
@@ -131,7 +164,9 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
         if owner is None and not db.value(
             "SELECT has_database_privilege(current_database(), 'CREATE')"
         ):
-            yield _privilege("create our schemas", f"CREATE ON DATABASE {database} TO {role}")
+            yield _privilege(
+                "create our schemas", f"GRANT CREATE ON DATABASE {database} TO {role};"
+            )
         elif is_superuser and not is_ours:
             yield blocker(
                 "privilege",
@@ -141,26 +176,26 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
             )
         elif owner and not is_ours:
             yield _privilege(
-                f"change {schema}.{table}, which belongs to {owner}", f"{owner} TO {role}"
+                f"change {schema}.{table}, which belongs to {owner}", *_join(db, owner)
             )
     if not db.value("SELECT has_database_privilege(current_database(), 'TEMP')"):
         yield _privilege(
             "create the temporary tables that keep secrets out of the log",
-            f"TEMP ON DATABASE {database} TO {role}",
+            f"GRANT TEMP ON DATABASE {database} TO {role};",
         )
     needed = [(t.table.schema, "CREATE", "create the reader") for t in targets if t.reader]
     if schema := catalog.extension_schema(db, "pgcrypto") or "":
         needed.append((schema, "USAGE", "call pgcrypto"))
-    for schema, privilege, purpose in needed:
+    for schema, privilege, purpose in dict.fromkeys(needed):
         lacks = "SELECT NOT has_schema_privilege(oid, $2) FROM pg_namespace WHERE nspname = $1"
         if db.value(lacks, schema, privilege):
-            yield _privilege(purpose, f"{privilege} ON SCHEMA {shown(schema)} TO {role}")
+            name = catalog.typed_name(db, schema)
+            yield _privilege(purpose, f"GRANT {privilege} ON SCHEMA {name} TO {role};")
 
 
-def _privilege(purpose: str, grant: str) -> Finding:
-    return blocker(
-        "privilege", f"This role may not {purpose}.", f"Have a superuser run: GRANT {grant};"
-    )
+def _privilege(purpose: str, *grants: str) -> Finding:
+    remedy = f"Have a superuser run: {' '.join(grants)}"
+    return blocker("privilege", f"This role may not {purpose}.", remedy, grants=grants)
 
 
 def keys(db: Database, keyring: Keyring, target: Target, column: Column) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """`doctor`'s checks of the server, its replicas and our objects there. They change nothing."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -14,15 +14,13 @@ from aegis_migrate.database.state import Activity, State
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.preflight import drift, health, replication, server
+from aegis_migrate.preflight import drift, extension_version, health, replication, server
+from aegis_migrate.preflight.finding import Finding, judged
 from aegis_migrate.preflight.health import Check, Status
 from aegis_migrate.preflight.resolve import resolve
+from aegis_migrate.preflight.server import GIVE_KEY
 
 SERVER, MIGRATION = "server", "migration"
-_GIVE_KEY = (
-    "Run `aegis-migrate keys export FILE` on that host as the server's user, then: "
-    "LOAD 'pg_aegis'; ALTER SYSTEM SET pg_aegis.key_file = 'FILE'; SELECT pg_reload_conf();"
-)
 
 
 def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iterator[Check]:
@@ -36,12 +34,14 @@ def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iter
     if in_use:
         yield _wrapping(in_use, ours)
     wanted = in_use or ours[:1]
+    is_done = any(s.new_is_master for s in states if playbook and s.name == playbook.name)
     if modes == {"application"}:
         yield Check(SERVER, "extension", Status.OK, "not needed in application mode")
     else:
         yield from _extension(db, SERVER, wanted, is_needed=bool(modes))
+        yield from _extension_version(db, SERVER, playbook, is_done)
     if playbook:
-        yield from _replicas(db, playbook, wanted)
+        yield from _replicas(db, playbook, wanted, is_done)
         yield _fit(db, playbook)
     for state in states:
         yield from _migration(db, state)
@@ -112,7 +112,7 @@ def _extension(
     try:
         status = _status(db)
     except psycopg.errors.InsufficientPrivilege:
-        remedy = f"Have a superuser run, in this database: {server.create_extension_sql(db)};"
+        remedy = f"Have a superuser run, in this database: {server.extension_access(db)}"
         detail = "this role may not create pg_aegis, or use its schema"
         yield Check(where, "extension", lacking, detail, remedy)
         return
@@ -127,17 +127,24 @@ def _extension(
         remedy = "Run `aegis-migrate extension install` there again."
         yield Check(where, "extension", Status.PROBLEM, explain(error).cause, remedy)
         return
-    if created and created != on_host:
-        detail = f"this database has pg_aegis {created}, and its host {on_host}"
-        yield Check(
-            where, "extension", Status.WARNING, detail, "Run: ALTER EXTENSION pg_aegis UPDATE;"
-        )
-    else:
-        when = "in this database" if created else "is on its host; `add-columns` creates it"
-        yield Check(where, "extension", Status.OK, f"pg_aegis {status['version']} {when}")
+    when = "in this database" if created else "is on its host; `add-columns` creates it"
+    yield Check(where, "extension", Status.OK, f"pg_aegis {status['version']} {when}")
     yield health.aes(where, status["aes"], [])
     yield health.sha(where, status["s2k"], [])
     yield _root_key(where, status, wanted)
+
+
+def _extension_version(
+    db: Database, where: str, playbook: Playbook | None, is_done: bool
+) -> Iterator[Check]:
+    found = extension_version.of_server(db, "This server", bool(playbook) and not is_done)
+    return _as_checks(where, found, playbook)
+
+
+def _as_checks(where: str, found: Iterable[Finding], playbook: Playbook | None) -> Iterator[Check]:
+    for each in judged(found, playbook) if playbook else found:
+        status = Status.PROBLEM if each.blocks else Status.WARNING
+        yield Check(where, each.name, status, each.message, each.remedy)
 
 
 def _status(db: Database) -> dict[str, Any]:
@@ -150,13 +157,15 @@ def _status(db: Database) -> dict[str, Any]:
 
 def _root_key(where: str, status: dict[str, Any], wanted: Collection[str]) -> Check:
     if problem := server.missing_root_key(status, wanted):
-        return Check(where, "root-key", Status.PROBLEM, problem, _GIVE_KEY)
+        return Check(where, "root-key", Status.PROBLEM, problem, GIVE_KEY)
     if has := status["root_fingerprints"]:
         return Check(where, "root-key", Status.OK, f"{', '.join(has)}, by {status['key_source']}")
-    return Check(where, "root-key", Status.WARNING, status["problem"] or "it has none", _GIVE_KEY)
+    return Check(where, "root-key", Status.WARNING, status["problem"] or "it has none", GIVE_KEY)
 
 
-def _replicas(db: Database, playbook: Playbook, wanted: Collection[str]) -> Iterator[Check]:
+def _replicas(
+    db: Database, playbook: Playbook, wanted: Collection[str], is_done: bool
+) -> Iterator[Check]:
     listed, by_trigger = playbook.cutover.replicas, playbook.cutover.dual_write == "trigger"
     connected = db.value("SELECT count(*) FROM pg_stat_replication")
     if by_trigger and connected > len(listed):
@@ -172,6 +181,7 @@ def _replicas(db: Database, playbook: Playbook, wanted: Collection[str]) -> Iter
                 yield health.fips(where, _is_in_fips_mode(replica))
                 if by_trigger:
                     yield from _extension(replica, where, wanted, is_needed=True)
+                    yield from _extension_version(replica, where, playbook, is_done)
         except (AegisMigrateError, psycopg.Error) as error:
             cause = (error if isinstance(error, AegisMigrateError) else explain(error)).cause
             remedy = "Start it, or correct cutover.replicas."
@@ -215,7 +225,7 @@ def _proof_checks(db: Database, state: State) -> Iterator[Check]:
         ):
             continue
         name = shown(target.proof_check)
-        remedy = f"Run: ALTER TABLE {target.table} DROP CONSTRAINT {name};"
+        remedy = f"Run: ALTER TABLE {catalog.typed_table(db, target.table)} DROP CONSTRAINT {name};"
         if state.activity is Activity.DROP:
             remedy = "Unless a drop is running now, run `aegis-migrate drop` again, or `rollback`."
         elif state.activity is Activity.REBUILD:

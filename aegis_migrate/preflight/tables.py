@@ -7,6 +7,7 @@ from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.database.target import Target
+from aegis_migrate.preflight.dependents import with_remedies
 from aegis_migrate.preflight.finding import Finding, blocker, warning
 
 _KINDS = {"v": "a view", "m": "a materialized view", "f": "a foreign table"}
@@ -38,19 +39,22 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
         yield blocker(
             "foreign-partition",
             f"{table} has the foreign partition {foreign[0]}, which our trigger can't reach.",
-            "Detach it, and migrate it on its own server.",
+            "Detaching it hides its rows from queries on the table. If that is acceptable, "
+            "detach it and migrate it on its own server. Otherwise make it a local partition.",
         )
     if is_typed:
         yield blocker(
-            "typed-table", f"{table} is a typed table.", f"Run: ALTER TABLE {table} NOT OF;"
+            "typed-table",
+            f"{table} is a typed table.",
+            f"Run: ALTER TABLE {catalog.typed_table(db, table)} NOT OF;",
         )
     if relatives:
         yield blocker(
             "inherits",
             f"{table} is joined to {', '.join(relatives)} by INHERITS: a child would get the new "
             "column, but no trigger.",
-            "Separate them with ALTER TABLE ... NO INHERIT and list each table, or convert them to "
-            "declarative partitions.",
+            "Convert them to declarative partitions. Or separate them with ALTER TABLE ... NO "
+            "INHERIT and list each table, but queries on the parent then miss the child's rows.",
         )
     for name in db.column(
         f"""SELECT DISTINCT conname FROM pg_constraint WHERE conrelid IN {TREE}
@@ -88,12 +92,12 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         yield blocker(
             "generated-column",
             f"{target} is a generated column, which no trigger can follow.",
-            f"Run: ALTER TABLE {target.table} ALTER {column} DROP EXPRESSION; and "
-            "have the application write it.",
+            _ungenerate(db, target, column),
         )
     for table in db.column(
-        f"""SELECT attrelid::regclass::text FROM pg_attribute
-        WHERE attrelid IN {TREE} AND attname = $2 AND atthasdef AND attgenerated = ''
+        f"""SELECT (pg_identify_object('pg_class'::regclass, attrelid, 0)).identity
+        FROM pg_attribute
+        WHERE attrelid = ANY (ARRAY{TREE}) AND attname = $2 AND atthasdef AND attgenerated = ''
           AND (SELECT pg_get_expr(adbin, adrelid) !~ '^NULL(::|$)' FROM pg_attrdef
                WHERE adrelid = attrelid AND adnum = attnum) ORDER BY attinhcount LIMIT 1""",
         target.table.sql,
@@ -110,14 +114,31 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
             "searchable",
             f"{target} is deterministic, so queries can search, join or be unique on its "
             "ciphertext. AEGIS is randomised, and ends that.",
-            "If any do, give them a column of hmac(value, key, 'sha256') before the drop.",
+            "If any do, stop at phase 4, where they still work. To go on, first move them to a "
+            "column that the application fills with hmac(plaintext, key, 'sha256') in every row "
+            "and at every write.",
         )
     if target.reader and any(grant["privilege"] == "SELECT" for grant in facts.grants):
         yield warning(
             "column-grants",
             f"Some roles may read {target} by a column grant. The reader needs the whole table.",
-            f"They get the same grant on {shown(target.new_column)}, and can call aegis_decrypt.",
+            f"They get the same grant on {shown(target.new_column)}. Those in `roles` can call "
+            "aegis_decrypt on it, but only after the back-fill: until then it may be NULL.",
         )
+
+
+def _ungenerate(db: Database, target: Target, column: str) -> str:
+    if db.value(
+        "SELECT attgenerated = 'v' FROM pg_attribute"
+        " WHERE attrelid = $1::regclass AND attname = $2",
+        target.table.sql,
+        target.legacy_column,
+    ):
+        return "It is virtual, and stores nothing. Take it out of the playbook."
+    return (
+        f"Run: ALTER TABLE {catalog.typed_table(db, target.table)} ALTER {column} DROP EXPRESSION; "
+        "and deploy an application that writes it at the same time."
+    )
 
 
 def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
@@ -146,14 +167,13 @@ def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
 
 
 def dependents(db: Database, target: Target) -> Iterator[Finding]:
-    use = f"{shown(target.reader)} or " if target.reader else ""
-    for each in catalog.dependents(db, target, target.legacy_column):
+    for each, remedy in with_remedies(db, target):
         also = ""
         if each.kind == "trigger":
             also = " Until then, it may miss writes made through the new column."
         yield blocker(
             "dependent",
             f"The {each} depends on {target}, and `drop` never cascades.{also}",
-            f"Before the drop, remove it or rewrite it to use {use}{shown(target.new_column)}.",
+            remedy,
             phase=5,
         )

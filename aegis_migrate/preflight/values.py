@@ -1,5 +1,6 @@
 """Tries the secrets on a sample, since decryption can fail, or succeed and be wrong."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,12 +14,19 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.target import ROW, Target
+from aegis_migrate.preflight import recognition
 from aegis_migrate.preflight.finding import Finding, blocker, note, risk, warning
+
+RoundTrips = dict[tuple[LegacyForm, LegacySecrets], bytes | str]
 
 SAMPLE_ROWS = 200
 _SAMPLE_PAGES = 100
 _SAMPLE_BYTES = 8_000_000
 _LOOKED_AT_BYTES = 65_536  # a small compressed value can open to a huge one
+_MESSAGE_START = 4096  # holds any session-key packet, and ends where hex and base64 stay whole
+# A session-key packet's first byte: as it is, escaped, in hex, in base64, or in armor.
+_MAY_BE_A_MESSAGE = re.compile(rb"\s*(?:[\xc3\xc1\x8c\x84\x85\\]|[cC8][1345cC]|[wjh]|-)")
+_ARMOR_HEADER = re.compile(rb"\s*-----BEGIN PGP MESSAGE-----\r?\n(?:[^\r\n]+\r?\n)*\r?\n")
 _USUAL_S2K_COUNT = 253_952  # the most that pgcrypto picks by itself
 _NOT_ENCRYPTED_AT_ALL = (
     "Values written with bf or cast5 on a server without OpenSSL's legacy provider were never "
@@ -31,6 +39,7 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
     pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
     stored = f"octet_length({ROW}.{target.legacy_sql})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
+    carried = "*" if more else target.legacy_sql
     found: list[Row] = []
     with db.transaction(undo=False, **READ_SETTINGS):
         # The second try is for a column that is NULL nearly everywhere.
@@ -39,7 +48,7 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
                 f"""SELECT {", ".join([target.stored_bytes(), *more])} FROM (
                     SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - ({size}) AS aegis_bytes
                     FROM (SELECT * FROM (
-                        SELECT {ROW}.* FROM {target.table.sql} AS {ROW}
+                        SELECT {ROW}.{carried} FROM {target.table.sql} AS {ROW}
                         TABLESAMPLE SYSTEM ({percent})
                         WHERE {stored} <= {4 * _SAMPLE_BYTES} AND {where} LIMIT 20000
                     ) some_rows ORDER BY random() LIMIT {SAMPLE_ROWS}) {ROW}
@@ -55,7 +64,6 @@ def findings(
     db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes]
 ) -> Iterator[Finding]:
     form = target.legacy
-    yield from _can_write(db, target, secrets)
     if not sample:
         yield warning(
             "empty-sample",
@@ -79,8 +87,9 @@ def findings(
         yield warning(
             "rejects-expected",
             f"{causes.total()} of {len(sample)} sampled values of {target} fail ({found}).",
-            "They will be listed by `aegis-migrate rejects`. Another passphrase goes in the "
-            "legacy.secret list; blanks and clear text need legacy.unencrypted.",
+            "They will be listed by `aegis-migrate rejects`. "
+            + "Another secret goes in the legacy.secret list. " * (not form.is_raw)
+            + "Blanks and clear text need legacy.unencrypted.",
         )
     else:
         also = f"; {len(strays)} of them are in the clear, and will be sealed as they are"
@@ -139,17 +148,23 @@ def _fits_column(
             f"column holds {limit}. Such a write through the new column would fail, and so "
             "could a rebuild.",
             "Widening it rewrites nothing, but our triggers pin its type. So before `add-columns`, "
-            f"or after `rollback --to 0`, run: ALTER TABLE {target.table} ALTER "
+            f"or after `rollback --to 0`, and with no view on the column, run: ALTER TABLE "
+            f"{catalog.typed_table(db, target.table)} ALTER "
             f"{catalog.typed_name(db, target.column)} TYPE varchar;",
         )
 
 
-def _can_write(db: Database, target: Target, secrets: LegacySecrets) -> Iterator[Finding]:
-    pgcrypto = Pgcrypto(db, target.legacy, secrets)
-    result = next(pgcrypto.encrypt([b"sixteen bytes..."]))
-    if isinstance(result, bytes):
-        result = next(pgcrypto.decrypt([result]))
-    if isinstance(result, str):
+def can_write(
+    db: Database, target: Target, secrets: LegacySecrets, tried: RoundTrips
+) -> Iterator[Finding]:
+    """Columns with the same form and secrets share one trial."""
+    if (target.legacy, secrets) not in tried:
+        pgcrypto = Pgcrypto(db, target.legacy, secrets)
+        result = next(pgcrypto.encrypt([b"sixteen bytes..."]))
+        if isinstance(result, bytes):
+            result = next(pgcrypto.decrypt([result]))
+        tried[target.legacy, secrets] = result
+    if isinstance(result := tried[target.legacy, secrets], str):
         yield blocker(
             "legacy-options",
             f"pgcrypto can't write and read back a value for {target}: {result}.",
@@ -157,10 +172,15 @@ def _can_write(db: Database, target: Target, secrets: LegacySecrets) -> Iterator
         )
 
 
+def _with_option(form: LegacyForm, option: str) -> str:
+    return f'legacy.options = "{", ".join(filter(None, [form.options, option]))}"'
+
+
 def _likely_remedy(target: Target, sample: Sequence[bytes], causes: Counter[str]) -> str:
     form = target.legacy
     if any("Cipher cannot be initialized" in cause for cause in causes):
-        return f'{_NOT_ENCRYPTED_AT_ALL} They open with legacy.options = "ignore-cipher-failure=1".'
+        setting = _with_option(form, "ignore-cipher-failure=1")
+        return f"{_NOT_ENCRYPTED_AT_ALL} They open with {setting}."
     if Cause.BAD_TEXT in causes and form.is_text:
         return (
             "They were written in another encoding than this database's. To migrate their bytes "
@@ -188,12 +208,17 @@ def _is_text(data: bytes) -> bool:
 
 
 def _is_a_message(data: bytes) -> bool:
-    """In any storage. The start is enough, and is cut where hex and base64 both stay whole."""
-    start = b"".join(data[:256].split())[:64]
-    return data.startswith(b"-----BEGIN PGP") or any(
-        LegacyForm(storage=name).looks_encrypted(value)
+    """An encrypted message in any storage, and not a key, a signature or a chance first byte."""
+    if not _MAY_BE_A_MESSAGE.match(data):
+        return False
+    start = data[: 2 * _MESSAGE_START]
+    if armor := _ARMOR_HEADER.match(start):
+        start = start[armor.end() :].split(b"\n=")[0]
+    start = b"".join(start.split())[:_MESSAGE_START]
+    return any(
+        recognition.message(name, value)
         for name in storage.STORAGES
-        for value in (start, data[:4096])
+        for value in (start, data[:_LOOKED_AT_BYTES])
     )
 
 
@@ -203,7 +228,8 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes]) -> Iterator[Findi
         yield warning(
             "double-encryption",
             f"{nested} sampled values of {target} decrypt to another pgcrypto message.",
-            "Only the outer layer is migrated. Decrypt such rows twice and rewrite them first.",
+            "Only the outer layer is migrated, so the application reads what it reads today. If "
+            "they were encrypted twice by mistake, decrypt them twice and write them again.",
         )
     if form.is_text and not form.converts_crlf and any(b"\r\n" in text for text in plaintexts):
         yield warning(
@@ -254,5 +280,5 @@ def _options_fit(target: Target, sample: Sequence[bytes]) -> Iterator[Finding]:
         yield warning(
             "legacy-options",
             f"Most values of {target} use {usual}, but ours would be written with aes128.",
-            f'Set legacy.options = "cipher-algo={usual}", as the application does.',
+            f"Set {_with_option(form, f'cipher-algo={usual}')}, as the application does.",
         )

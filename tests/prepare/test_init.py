@@ -244,12 +244,58 @@ def test_tables_that_cannot_be_read_are_reported(blank):
         create_player(db, 5, table=table)
     db.conn.execute(f"""GRANT SELECT ON player, filtered, locked TO {role};
         ALTER TABLE filtered ENABLE ROW LEVEL SECURITY""")
-    db.connect().execute("BEGIN; LOCK TABLE locked")
-    out = blank.run("init", "--dsn", db.dsn_as(role)).out
+    db.conn.execute('CREATE SCHEMA "user"')
+    create_player(db, 5, table='"user".both')
+    db.conn.execute('ALTER TABLE "user".both ENABLE ROW LEVEL SECURITY')
+    locker = db.connect()
+    locker.execute("BEGIN; LOCK TABLE locked")
+    out = blank.run("init", "--dsn", db.dsn_as(role), expect=3).out
     assert "public.hidden: this role may not read it" in out
     assert re.search(r"public.filtered: .*row-level security", out)
     assert "public.locked: another transaction has it locked" in out
     assert [column.table for column in parse.load(blank.playbook).columns] == ["public.player"]
+    written = blank.playbook.read_text()
+    assert all(
+        line in written for line in out.split("Not searched:")[1].split("\n\n")[0].split("\n")
+    )
+
+    for remedy in re.findall("run: (.*)", written):
+        db.conn.execute(remedy)
+    locker.execute("COMMIT")
+    blank.playbook.unlink()
+    blank.run("init", "--dsn", db.dsn_as(role))
+    assert len(parse.load(blank.playbook).columns) == 5
+
+
+def test_no_key_is_proposed_for_a_role_that_stands_for_everyone(blank):
+    db = blank.db
+    create_player(db, 5)
+    names = ("canonical", "anon", "web_anon", "authenticated", "readers", "browser")
+    app, anon, _, _, group, configured = roles = [db.create_role(name) for name in names]
+    db.conn.execute(f"""GRANT SELECT ON player TO {", ".join(roles)}; GRANT {group} TO {anon};
+        ALTER DATABASE {db.name} SET pgrst.db_anon_role = '{configured}'""")
+    blank.run("init")
+    assert columns_of(blank)["pii"].roles == (app,)
+    assert anon in blank.playbook.read_text()
+    blank.playbook.write_text(blank.playbook.read_text().replace(f'"{app}"', f'"{anon}"'))
+    assert "open-role" in [each["name"] for each in plan_with_the_servers_key(blank)["findings"]]
+
+
+def test_a_copy_gets_the_key_of_its_source(blank):
+    db = blank.db
+    for table in ("player", "history", "archive", "unrelated"):
+        create_player(db, 2, table=table)
+    db.conn.execute("""ALTER TABLE history DROP CONSTRAINT history_pkey;
+        ALTER TABLE archive RENAME pii TO old_pii;
+        CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO history SELECT OLD.*; RETURN NULL; END';
+        CREATE TRIGGER audit AFTER UPDATE ON player FOR EACH ROW EXECUTE FUNCTION audit();
+        CREATE PROCEDURE put_away() LANGUAGE sql AS 'INSERT INTO archive SELECT * FROM history'""")
+    blank.run("init")
+    keys = {each.table: each.key for each in parse.load(blank.playbook).columns}
+    assert keys.pop("public.unrelated") is None
+    assert list(keys.values()) == ["public.player.pii"] * 3
+    assert plan_with_the_servers_key(blank)["ready"]
 
 
 def test_a_column_that_is_migrating_is_left_out(project):
