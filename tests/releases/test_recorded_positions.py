@@ -1,0 +1,59 @@
+"""From every position that a release left a migration in, this code finishes it and undoes it.
+
+The dumps are made by record_dumps.py, and are never edited.
+"""
+
+import gzip
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from releases import scenario
+
+FOLDER = Path(__file__).parent
+DUMPS = sorted(str(path.relative_to(FOLDER)) for path in FOLDER.glob("*/*.sql.gz"))
+EXTENSION_VERSIONS = {"0.1.0": "1.0"}
+
+
+def restore(project, dump, update_extension=True):
+    """Returns the application, which has written before and after the extension's update."""
+    db, path = project.db, FOLDER / dump
+    mode = path.name.split(".")[0]
+    if mode == "trigger":
+        version = EXTENSION_VERSIONS[path.parent.name]
+        db.conn.execute(f"CREATE EXTENSION pg_aegis VERSION '{version}'")
+    script = gzip.decompress(path.read_bytes())
+    if db.server.version < 17:
+        script = script.replace(b"SET transaction_timeout = 0;", b"")
+    psql = [db.server.bin("psql"), "-qv", "ON_ERROR_STOP=1", "--dbname", db.dsn]
+    restored = subprocess.run(psql, input=script, capture_output=True, check=False)
+    assert restored.returncode == 0, restored.stderr.decode()
+    application = scenario.Application(scenario.write_playbook(project, mode), mode)
+    application.write()
+    if mode == "trigger" and update_extension:
+        db.conn.execute("ALTER EXTENSION pg_aegis UPDATE")
+        application.write()
+    return application
+
+
+@pytest.mark.parametrize("dump", DUMPS)
+def test_it_is_finished(project, dump):
+    application = restore(project, dump)
+    project.to(5)
+    application.write()
+    application.check_finished()
+
+
+@pytest.mark.parametrize("dump", DUMPS)
+def test_it_is_undone(project, dump):
+    application = restore(project, dump)
+    project.back_to(0)
+    application.write()
+    application.check_undone()
+
+
+def test_a_drop_is_undone_before_the_extension_is_updated(project):
+    application = restore(project, "0.1.0/trigger.drop.sql.gz", update_extension=False)
+    project.back_to(0)
+    application.check_undone()
