@@ -18,6 +18,7 @@ from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
 from aegis_migrate.phases import repack, statistics
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook import durations
+from aegis_migrate.preflight import drift, finding
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ def _note(session: Session, **progress: object) -> None:
 
 def plan(session: Session) -> list[Rewrite]:
     db, done = session.db, _progress(session.state)["tables"]
+    lost = [each for t in session.targets for each in drift.missing_parts(db, session.state, t)]
+    finding.enforce(lost, 5)
     missing = repack.missing(db)
     planned = []
     for table in by_table(session.targets):
