@@ -22,7 +22,7 @@ include $(PGXS)
 # The server may have been built by a newer compiler than this one, with more warnings.
 override CFLAGS := $(filter-out -Wmissing-variable-declarations,$(CFLAGS))
 
-$(OWN_OBJS): pg_aegis.h
+$(OWN_OBJS): $(wildcard *.h)
 $(OBJS): $(wildcard $(CORE)/*.h)
 
 core_%.o: $(CORE)/%.c

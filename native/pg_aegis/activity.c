@@ -41,12 +41,20 @@ find_note(Oid sequence)
 	return oldest;
 }
 
+/* The relation of that name in aegis-migrate's schema, if there is one. */
+Oid
+state_relation(const char *name)
+{
+	Oid			schema = get_namespace_oid("aegis_migrate", true);
+
+	return OidIsValid(schema) ? get_relname_relid(name, schema) : InvalidOid;
+}
+
 /* The sequence of that name, unless there is none or this process has only just set it. */
 Oid
 activity_due(const char *sequence_name)
 {
-	Oid			schema = get_namespace_oid("aegis_migrate", true);
-	Oid			sequence = OidIsValid(schema) ? get_relname_relid(sequence_name, schema) : InvalidOid;
+	Oid			sequence = state_relation(sequence_name);
 	const Note *note;
 
 	if (!OidIsValid(sequence) || get_rel_relkind(sequence) != RELKIND_SEQUENCE)

@@ -1,323 +1,237 @@
 /*
- * What does an UPDATE mean when it leaves the source column alone and its copy
- * NULL?
+ * What does a statement mean by the value that it gives the copy?
  *
- * The columns that the statement names nearly tell. But for MERGE they are the
- * union of all its actions, and on a row that has no copy yet, "copy = NULL"
- * gives the same row as "copy = coalesce($1, copy)". Only one of them may
- * erase, so this file reads the assignment in the running plan.
+ * On a row that has no copy yet, "copy = NULL" gives the same row as
+ * "copy = coalesce($1, copy)". A statement must do to such a row what it would
+ * do to a filled one, so it goes ahead only if its plan proves what that is.
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/sysattr.h"
+#include "access/xact.h"
+#include "catalog/pg_trigger.h"
 #include "executor/executor.h"
-#include "nodes/nodeFuncs.h"
-#include "optimizer/clauses.h"
-#include "optimizer/optimizer.h"
 #include "parser/parsetree.h"
 #include "replication/logicalworker.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 
 #include "pg_aegis.h"
+#include "statement.h"
 
-/* Far more than a memory context's own headers, and far less than its first block. */
-#define EXECUTOR_SEARCH_BYTES 512
-
-typedef struct
+/* Lasts for one statement on one table. */
+struct Assignment
 {
-	Index		relation;		/* in the range table */
-	List	   *columns;		/* that relation's attribute numbers */
-	List	   *targets;		/* one for each column, first */
-	Plan	   *plan;			/* whose inputs the targets refer to, if any */
-} SetClause;
+	Statement	statement;
+	const char *source_name;
+	const char *copy_name;
+	AttrNumber	source;
+	AttrNumber	copy;
+	bool		copy_is_legacy;
 
-/* Ordered: of several parts, the strongest counts. */
-typedef enum
+	/* What is known of the last SET clause. An origin is 0 if the clause does not name the column. */
+	List	   *targets;
+	Origin		source_origin;
+	Origin		copy_origin;
+	bool		conditions_read_copy;
+};
+
+Assignment *
+assignment_create(MemoryContext context, Relation relation, AttrNumber source, AttrNumber copy, bool copy_is_legacy)
 {
-	IGNORES_OLD_VALUE,
-	USES_OLD_VALUE,
-	KEEPS_OLD_VALUE,			/* NULL only if the old value is */
-} OldValueUse;
+	Assignment *assignment = MemoryContextAllocZero(context, sizeof(Assignment));
 
-typedef struct
-{
-	Index		relation;
-	AttrNumber	column;
-	Plan	   *plan;
-} OldValue;
-
-/*
- * A trigger is not given its executor, and a hook would miss the statement that
- * loads this library. But the executor's state is the first thing in its own
- * memory context, and points back at it.
- */
-static EState *
-find_executor(MemoryContext context)
-{
-	if (!IsA(context, AllocSetContext) || strcmp(context->name, "ExecutorState") != 0)
-		return NULL;
-
-	for (size_t offset = 0; offset < EXECUTOR_SEARCH_BYTES; offset += MAXIMUM_ALIGNOF)
-	{
-		EState	   *estate = (EState *) ((char *) context + offset);
-
-		if (IsA(estate, EState) && estate->es_query_cxt == context)
-			return estate;
-	}
-	return NULL;
-}
-
-static ResultRelInfo *
-find_target(List *candidates, const Trigger *trigger)
-{
-	ListCell   *cell;
-
-	foreach(cell, candidates)
-	{
-		ResultRelInfo *target = lfirst(cell);
-
-		for (int i = 0; target->ri_TrigDesc != NULL && i < target->ri_TrigDesc->numtriggers; i++)
-			if (&target->ri_TrigDesc->triggers[i] == trigger)
-				return target;
-	}
-	return NULL;
-}
-
-/* NULL if that can't be told. */
-static MergeAction *
-running_merge_action(ResultRelInfo *target)
-{
-#if PG_VERSION_NUM >= 170000
-	List	   *actions = list_concat_copy(target->ri_MergeActions[MERGE_WHEN_MATCHED],
-										   target->ri_MergeActions[MERGE_WHEN_NOT_MATCHED_BY_SOURCE]);
-#else
-	List	   *actions = target->ri_matchedMergeAction;
-#endif
-	List	   *updates = NIL;
-	MergeActionState *first;
-	ListCell   *cell;
-
-	foreach(cell, actions)
-		if (lfirst_node(MergeActionState, cell)->mas_action->commandType == CMD_UPDATE)
-			updates = lappend(updates, lfirst(cell));
-	if (updates == NIL)
-		return NULL;
-	first = linitial(updates);
-
-#if PG_VERSION_NUM >= 170000
-	return castNode(ModifyTableState, first->mas_proj->pi_state.parent)->mt_merge_action->mas_action;
-#else
-	/* These releases keep no note of it, so the conditions are tested again, if that is safe. */
-	foreach(cell, updates)
-	{
-		MergeActionState *action = lfirst(cell);
-		Node	   *condition = action->mas_action->qual;
-
-		if (lnext(updates, cell) == NULL)
-			return action->mas_action;
-		if (contain_volatile_functions(condition) || contain_subplans(condition))
-			break;
-		if (ExecQual(action->mas_whenqual, first->mas_proj->pi_exprContext))
-			return action->mas_action;
-	}
-	return NULL;
-#endif
+	assignment->source_name = NameStr(TupleDescAttr(RelationGetDescr(relation), source - 1)->attname);
+	assignment->copy_name = NameStr(TupleDescAttr(RelationGetDescr(relation), copy - 1)->attname);
+	assignment->source = source;
+	assignment->copy = copy;
+	assignment->copy_is_legacy = copy_is_legacy;
+	return assignment;
 }
 
 static bool
-read_set_clause(ModifyTable *node, int position, ResultRelInfo *target, SetClause *set)
+has_column(const Bitmapset *columns, AttrNumber column)
 {
-	if (node->operation == CMD_MERGE)
-	{
-		MergeAction *action = running_merge_action(target);
+	return bms_is_member(column - FirstLowInvalidHeapAttributeNumber, columns);
+}
 
-		if (action == NULL)
-			return false;
-		set->columns = action->updateColnos;
-		set->targets = action->targetList;
-	}
-	else if (node->operation == CMD_INSERT)
+static AttrNumber
+column_in_plan(const Statement *statement, const char *name)
+{
+	return get_attnum(exec_rt_fetch(statement->relation, statement->estate)->relid, name);
+}
+
+static Origin
+assigned_origin(const SetClause *set, const TracedColumn *column)
+{
+	AttrNumber	number = column_in_plan(column->statement, column->name);
+	ListCell   *cell;
+
+	foreach(cell, set->columns)
 	{
-		set->columns = node->onConflictCols;
-		set->targets = node->onConflictSet;
+		if (lfirst_int(cell) == number)
+		{
+			TargetEntry *entry = list_nth(set->targets, foreach_current_index(cell));
+			Origin		origin = origin_of((Node *) entry->expr, set->plan, column);
+
+			return origin & FROM_ANYWHERE ? origin : origin | FROM_ELSEWHERE;
+		}
 	}
-	else
+	return 0;
+}
+
+/* False if the clause that updates this row can't be found. */
+static bool
+read_clause(Assignment *assignment, const TriggerData *data)
+{
+	Statement  *statement = &assignment->statement;
+	TracedColumn source = {statement, assignment->source_name, !assignment->copy_is_legacy};
+	TracedColumn copy = {statement, assignment->copy_name, assignment->copy_is_legacy};
+	SetClause	set;
+
+	if (!statement_find(statement, data->tg_trigger) || !statement_set_clause(statement, &set))
+		return false;
+	if (set.targets != assignment->targets)
 	{
-		set->columns = list_nth(node->updateColnosLists, position);
-		set->plan = outerPlan(node);
-		set->targets = set->plan->targetlist;
+		if (assignment->targets == NIL)
+			assignment->conditions_read_copy = conditions_read(&statement->node->plan, &copy);
+		assignment->source_origin = assigned_origin(&set, &source);
+		assignment->copy_origin = assigned_origin(&set, &copy);
+		assignment->targets = set.targets;
 	}
 	return true;
 }
 
+/* If so, a second scan in this statement may have seen the row before a worker filled it. */
 static bool
-find_set_clause(EState *estate, const Trigger *trigger, SetClause *set)
+changed_since_statement_began(HeapTuple row)
 {
-	ResultRelInfo *target = find_target(estate->es_opened_result_relations, trigger);
-	PlannedStmt *statement = estate->es_plannedstmt;
-	List	   *plans;
-	ListCell   *cell;
+	TransactionId writer = HeapTupleHeaderGetXmin(row->t_data);
 
-	if (target == NULL)
-		target = find_target(estate->es_tuple_routing_result_relations, trigger);
-	if (target == NULL || statement == NULL)
-		return false;
-
-	/* An upsert's partition is not in the plan: the clause is written for the root. */
-	set->relation = target->ri_RangeTableIndex != 0 ?
-		target->ri_RangeTableIndex : target->ri_RootResultRelInfo->ri_RangeTableIndex;
-
-	plans = lcons(statement->planTree, list_copy(statement->subplans));
-	foreach(cell, plans)
-	{
-		ModifyTable *node = lfirst(cell);
-		ListCell   *relation;
-
-		if (node == NULL || !IsA(node, ModifyTable))
-			continue;
-		foreach(relation, node->resultRelations)
-			if ((Index) lfirst_int(relation) == set->relation)
-				return read_set_clause(node, foreach_current_index(relation), target, set);
-	}
-	return false;
+	return ActiveSnapshotSet() && !TransactionIdIsCurrentTransactionId(writer) &&
+		XidInMVCCSnapshot(writer, GetActiveSnapshot());
 }
 
-static OldValueUse old_value_use(Node *expression, OldValue *old);
-
-static bool
-mentions_old_value(Node *expression, void *old)
+static Intent
+intent_of_value(const Assignment *assignment)
 {
-	return old_value_use(expression, old) != IGNORES_OLD_VALUE;
+	Origin		origin = assignment->copy_origin;
+
+	if ((origin & MAY_REPLACE_NULL) && (origin & READS_OLD_VALUE))
+		return INTENT_UNCLEAR;
+	return (origin & MAY_REPLACE_NULL) || assignment->conditions_read_copy ? INTENT_UNPROVED : INTENT_WRITE;
 }
 
-/* Follows a column of a plan node's input down to where it is computed. */
-static OldValueUse
-input_use(const Var *var, const OldValue *old)
+static Intent
+intent_of_null(const Assignment *assignment)
 {
-	OldValueUse use = IGNORES_OLD_VALUE;
-	List	   *inputs;
-	ListCell   *cell;
+	Origin		origin = assignment->copy_origin;
 
-	if (IsA(old->plan, Append))
-		inputs = ((Append *) old->plan)->appendplans;
-	else if (IsA(old->plan, MergeAppend))
-		inputs = ((MergeAppend *) old->plan)->mergeplans;
-	else
-		inputs = list_make1(var->varno == OUTER_VAR ? outerPlan(old->plan) : innerPlan(old->plan));
-
-	foreach(cell, inputs)
-	{
-		OldValue	below = {old->relation, old->column, lfirst(cell)};
-		TargetEntry *entry = below.plan != NULL ? get_tle_by_resno(below.plan->targetlist, var->varattno) : NULL;
-		OldValueUse found = entry != NULL ? old_value_use((Node *) entry->expr, &below) : IGNORES_OLD_VALUE;
-
-		use = Max(use, found);
-	}
-	return use;
+	if ((origin & FROM_ANYWHERE) == FROM_OLD_VALUE)
+		return INTENT_KEEP;
+	if (origin & READS_COLUMN)
+		return INTENT_UNCLEAR;
+	return origin == FROM_ENCRYPTION && !assignment->conditions_read_copy ? INTENT_WRITE : INTENT_UNPROVED;
 }
 
-static OldValueUse
-old_value_use(Node *expression, OldValue *old)
+/* A publisher names every column but an unchanged large one, and its own erasures change the source. */
+static Intent
+intent_of_replicated_null(const Assignment *assignment, const TriggerData *data, bool was_null)
 {
-	ListCell   *cell;
-
-	if (expression == NULL)
-		return IGNORES_OLD_VALUE;
-	if (IsA(expression, Var))
-	{
-		Var		   *var = (Var *) expression;
-
-		if (old->plan != NULL && (var->varno == OUTER_VAR || var->varno == INNER_VAR))
-			return input_use(var, old);
-		return (Index) var->varno == old->relation && var->varattno == old->column ?
-			KEEPS_OLD_VALUE : IGNORES_OLD_VALUE;
-	}
-	/* A subquery's result, or a LATERAL reference: it may carry the old value. */
-	if (IsA(expression, Param) && ((Param *) expression)->paramkind == PARAM_EXEC)
-		return USES_OLD_VALUE;
-	if (IsA(expression, RelabelType))
-		return old_value_use((Node *) ((RelabelType *) expression)->arg, old);
-	if (IsA(expression, CoalesceExpr))
-	{
-		foreach(cell, ((CoalesceExpr *) expression)->args)
-			if (old_value_use(lfirst(cell), old) == KEEPS_OLD_VALUE)
-				return KEEPS_OLD_VALUE;
-	}
-	return expression_tree_walker(expression, mentions_old_value, old) ? USES_OLD_VALUE : IGNORES_OLD_VALUE;
+	if (!was_null && !has_column(data->tg_updatedcols, assignment->source))
+		ereport(WARNING,
+				(errmsg("a replicated NULL was not taken as an erasure in \"%s\"",
+						RelationGetRelationName(data->tg_relation)),
+				 errhint("Keep the publisher and the subscriber in the same phase of the migration.")));
+	return was_null ? INTENT_KEEP : INTENT_RECOMPUTE;
 }
 
-/* Partitions number their columns in their own order, but share the names. */
-static AttrNumber
-column_in_plan(EState *estate, const SetClause *set, Relation relation, AttrNumber column)
+/* For an UPDATE that gives the copy a new value, or leaves it NULL. */
+Intent
+assignment_intent(Assignment *assignment, const TriggerData *data, bool was_null, bool is_null)
 {
-	return get_attnum(exec_rt_fetch(set->relation, estate)->relid,
-					  NameStr(TupleDescAttr(RelationGetDescr(relation), column - 1)->attname));
-}
+	bool		names_source = has_column(data->tg_updatedcols, assignment->source);
+	bool		names_copy = has_column(data->tg_updatedcols, assignment->copy);
+	bool		raced = !was_null && changed_since_statement_began(data->tg_trigtuple);
 
-static NullIntent
-intent_of_clause(const SetClause *set, AttrNumber source, AttrNumber copy, bool was_null)
-{
-	OldValue	old = {set->relation, copy, set->plan};
-	ListCell   *cell;
-
-	if (was_null && !list_member_int(set->columns, copy))
-		return NULL_CARRIED_OVER;
-	if (list_member_int(set->columns, source))
-		return NULL_SAVED_BACK;
-	if (!was_null)
-		return NULL_ERASES;
-
-	foreach(cell, set->columns)
-	{
-		if (lfirst_int(cell) == copy)
-		{
-			TargetEntry *entry = list_nth(set->targets, foreach_current_index(cell));
-			OldValueUse use = old_value_use((Node *) entry->expr, &old);
-
-			if (use != IGNORES_OLD_VALUE)
-				return use == KEEPS_OLD_VALUE ? NULL_CARRIED_OVER : NULL_UNCLEAR;
-		}
-	}
-	return NULL_ERASES;
-}
-
-static bool
-is_named(const TriggerData *data, AttrNumber column)
-{
-	return bms_is_member(column - FirstLowInvalidHeapAttributeNumber, data->tg_updatedcols);
-}
-
-NullIntent
-null_intent(FunctionCallInfo fcinfo, AttrNumber source, AttrNumber copy, bool was_null)
-{
-	TriggerData *data = (TriggerData *) fcinfo->context;
-	SetClause	set = {0};
-	EState	   *estate;
-
-	if (was_null && !is_named(data, copy))
-		return NULL_CARRIED_OVER;
-
-	/*
-	 * A publisher names every column but an unchanged large one, and its own
-	 * erasures change the source column.
-	 */
+	if (was_null && is_null && !names_copy)
+		return INTENT_KEEP;
 	if (IsLogicalWorker())
+		return is_null ? intent_of_replicated_null(assignment, data, was_null) : INTENT_WRITE;
+	if (!is_null && (!names_copy || (!was_null && !raced)))
+		return INTENT_WRITE;
+
+	if (!read_clause(assignment, data))
 	{
-		if (!was_null && !is_named(data, source))
-			ereport(WARNING,
-					(errmsg("a replicated NULL was not taken as an erasure in \"%s\"",
-							RelationGetRelationName(data->tg_relation)),
-					 errhint("Keep the publisher and the subscriber in the same phase of the migration.")));
-		return was_null ? NULL_CARRIED_OVER : NULL_SAVED_BACK;
+		if (!is_null)
+			return was_null ? INTENT_UNPROVED : INTENT_WRITE;
+		return was_null || names_source ? INTENT_UNCLEAR : INTENT_WRITE;
+	}
+	if (is_null && was_null && assignment->copy_origin == 0)
+		return INTENT_KEEP;
+	if (is_null && assignment->source_origin != 0)
+		return INTENT_RECOMPUTE;
+	if (was_null || (raced && (assignment->copy_origin & READS_INDIRECTLY)))
+		return is_null ? intent_of_null(assignment) : intent_of_value(assignment);
+
+	/* This row is filled, but the one that the NULL was copied from may not be. */
+	return is_null && (assignment->copy_origin & FROM_ANYWHERE) == FROM_OTHER_SCAN ? INTENT_UNPROVED : INTENT_WRITE;
+}
+
+/* Whether an INSERT of a single row gives the column a literal NULL. */
+static bool
+inserts_null(const Statement *statement, const char *name)
+{
+	TargetEntry *entry;
+
+	if (statement->node == NULL || statement->node->operation != CMD_INSERT)
+		return false;
+	entry = get_tle_by_resno(outerPlan(statement->node)->targetlist, column_in_plan(statement, name));
+	return entry != NULL && IsA(entry->expr, Const) && ((Const *) entry->expr)->constisnull;
+}
+
+static bool
+others_may_assign_source(const Assignment *assignment, const TriggerData *data)
+{
+	const TriggerDesc *all = data->tg_relation->trigdesc;
+
+	for (int i = 0; all != NULL && i < all->numtriggers; i++)
+		if (TRIGGER_FOR_ROW(all->triggers[i].tgtype) && TRIGGER_FOR_BEFORE(all->triggers[i].tgtype) &&
+			all->triggers[i].tgfoid != data->tg_trigger->tgfoid)
+			return true;
+	return TupleDescAttr(RelationGetDescr(data->tg_relation), assignment->source - 1)->atthasdef;
+}
+
+/*
+ * Whether the statement writes the copy and not the source, so that a change to
+ * the source is the work of an earlier trigger or a default. False if in doubt,
+ * since a write to the source must not fail.
+ */
+bool
+assignment_is_to_copy_alone(Assignment *assignment, const TriggerData *data)
+{
+	Statement  *statement = &assignment->statement;
+	Bitmapset  *columns = data->tg_updatedcols;
+
+	if (IsLogicalWorker() || !others_may_assign_source(assignment, data))
+		return false;
+	if (TRIGGER_FIRED_BY_UPDATE(data->tg_event))
+	{
+		if (!has_column(columns, assignment->copy))
+			return false;
+		if (!read_clause(assignment, data))
+			return !has_column(columns, assignment->source);
+		return assignment->copy_origin != 0 && (assignment->source_origin & FROM_ANYWHERE & ~FROM_OLD_VALUE) == 0;
 	}
 
-	if (!was_null && !is_named(data, source))
-		return NULL_ERASES;
-
-	estate = find_executor(fcinfo->flinfo->fn_mcxt);
-	if (estate == NULL || !find_set_clause(estate, data->tg_trigger, &set))
-		return NULL_UNCLEAR;
-	return intent_of_clause(&set, column_in_plan(estate, &set, data->tg_relation, source),
-							column_in_plan(estate, &set, data->tg_relation, copy), was_null);
+	if (!statement_find(statement, data->tg_trigger))
+		return false;
+	/* A row that an UPDATE moves to another partition is inserted there. */
+	columns = bms_union(ExecGetInsertedCols(statement->target, statement->estate),
+						statement->node != NULL && statement->node->operation != CMD_INSERT ?
+						ExecGetUpdatedCols(statement->target, statement->estate) : NULL);
+	return has_column(columns, assignment->copy) &&
+		(!has_column(columns, assignment->source) || inserts_null(statement, assignment->source_name));
 }

@@ -111,29 +111,39 @@ decrypt_legacy(FunctionCallInfo fcinfo, bytea *stored)
 	return legacy_open(record, stored);
 }
 
-/* Defines a SQL function that gives NULL for a NULL `value`, its first argument. */
-#define SQL_FUNCTION(name, result) \
+/* The value is checked before it is fetched. */
+static bytea *
+plaintext_argument(FunctionCallInfo fcinfo)
+{
+	check_length(value_length(PG_GETARG_DATUM(0)), MAX_PLAINTEXT_LEN);
+	return PG_GETARG_BYTEA_PP(0);
+}
+
+/* Defines a SQL function that gives NULL if its first argument is NULL, or if `also_null` holds. */
+#define SQL_FUNCTION(name, also_null, result) \
 	PG_FUNCTION_INFO_V1(name); \
 	Datum \
 	name(PG_FUNCTION_ARGS) \
 	{ \
-		bytea	   *value; \
-		if (PG_ARGISNULL(0)) \
+		if (PG_ARGISNULL(0) || (also_null)) \
 			PG_RETURN_NULL(); \
-		value = PG_GETARG_BYTEA_PP(0); \
 		PG_RETURN_POINTER(result); \
 	} \
 	extern int no_such_variable
 
-SQL_FUNCTION(aegis_encrypt_text, encrypt_by_name(fcinfo, text_to_utf8(value)));
-SQL_FUNCTION(aegis_encrypt_bytea, encrypt_by_name(fcinfo, value));
-SQL_FUNCTION(aegis_decrypt_text, text_from_utf8(decrypt_by_name(fcinfo, value)));
-SQL_FUNCTION(aegis_decrypt_bytea, decrypt_by_name(fcinfo, value));
+#define PLAINTEXT plaintext_argument(fcinfo)
+#define CIPHERTEXT PG_GETARG_BYTEA_PP(0)
+#define NO_KEY_NAME (PG_NARGS() == 2 && PG_ARGISNULL(1))
 
-SQL_FUNCTION(aegis_encrypt_with_key_text, encrypt_with_key(fcinfo, text_to_utf8(value)));
-SQL_FUNCTION(aegis_encrypt_with_key_bytea, encrypt_with_key(fcinfo, value));
-SQL_FUNCTION(aegis_decrypt_with_key_text, text_from_utf8(decrypt_with_key(fcinfo, value)));
-SQL_FUNCTION(aegis_decrypt_with_key_bytea, decrypt_with_key(fcinfo, value));
+SQL_FUNCTION(aegis_encrypt_text, false, encrypt_by_name(fcinfo, text_to_utf8(PLAINTEXT)));
+SQL_FUNCTION(aegis_encrypt_bytea, false, encrypt_by_name(fcinfo, PLAINTEXT));
+SQL_FUNCTION(aegis_decrypt_text, NO_KEY_NAME, text_from_utf8(decrypt_by_name(fcinfo, CIPHERTEXT)));
+SQL_FUNCTION(aegis_decrypt_bytea, NO_KEY_NAME, decrypt_by_name(fcinfo, CIPHERTEXT));
 
-SQL_FUNCTION(aegis_legacy_decrypt_text, text_from_utf8(decrypt_legacy(fcinfo, value)));
-SQL_FUNCTION(aegis_legacy_decrypt_bytea, decrypt_legacy(fcinfo, value));
+SQL_FUNCTION(aegis_encrypt_with_key_text, false, encrypt_with_key(fcinfo, text_to_utf8(PLAINTEXT)));
+SQL_FUNCTION(aegis_encrypt_with_key_bytea, false, encrypt_with_key(fcinfo, PLAINTEXT));
+SQL_FUNCTION(aegis_decrypt_with_key_text, false, text_from_utf8(decrypt_with_key(fcinfo, CIPHERTEXT)));
+SQL_FUNCTION(aegis_decrypt_with_key_bytea, false, decrypt_with_key(fcinfo, CIPHERTEXT));
+
+SQL_FUNCTION(aegis_legacy_decrypt_text, false, text_from_utf8(decrypt_legacy(fcinfo, CIPHERTEXT)));
+SQL_FUNCTION(aegis_legacy_decrypt_bytea, false, decrypt_legacy(fcinfo, CIPHERTEXT));

@@ -168,8 +168,10 @@ bytea *
 legacy_write(const LegacyRecord *record, bytea *plain)
 {
 	const char *cause = "it would not read back the same";
-	bytea	   *message = pgcrypto_encrypt(record, record->form->is_text ? text_from_utf8(plain) : plain, &cause);
+	bytea	   *message;
 
+	check_length(bytes_of(plain).len, MAX_PLAINTEXT_LEN);
+	message = pgcrypto_encrypt(record, record->form->is_text ? text_from_utf8(plain) : plain, &cause);
 	if (message == NULL || (is_raw(record) && !reads_back(record, message, plain, &cause)))
 		ereport(ERROR,
 				(errcode(ERRCODE_DOES_NOT_OPEN),

@@ -1,10 +1,15 @@
 /* A legacy record: how one column was encrypted, and which table it belongs to. */
 #include "postgres.h"
 
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
 #include "catalog/namespace.h"
 #include "catalog/partition.h"
+#include "catalog/pg_trigger.h"
 #include "port/pg_bswap.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -146,18 +151,60 @@ legacy_record_parse(const KeyRow *row)
 	return record;
 }
 
-/* The name survives a dump and restore; the oid survives a rename. */
+/* The table's oldest trigger that names the record, if any. It takes no lock on the table. */
+static Oid
+trigger_for(const LegacyRecord *record, Oid table)
+{
+	Relation	catalog = table_open(TriggerRelationId, AccessShareLock);
+	Oid			oldest = InvalidOid;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple	row;
+
+	ScanKeyInit(&key, Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
+	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 1, &key);
+	while (HeapTupleIsValid(row = systable_getnext(scan)))
+	{
+		Form_pg_trigger trigger = (Form_pg_trigger) GETSTRUCT(row);
+		bool		is_null;
+		Datum		arguments = heap_getattr(row, Anum_pg_trigger_tgargs, RelationGetDescr(catalog), &is_null);
+
+		if (trigger->tgnargs > 0 && strcmp(VARDATA_ANY(DatumGetByteaPP(arguments)), record->name) == 0 &&
+			(!OidIsValid(oldest) || trigger->oid < oldest))
+			oldest = trigger->oid;
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return oldest;
+}
+
+/*
+ * The name survives a dump and restore, and the oid survives a rename. After
+ * either, the other may lead to someone else's table. Ours had its trigger first.
+ */
+static Oid
+table_of(const LegacyRecord *record)
+{
+	Oid			schema = get_namespace_oid(record->schema, true);
+	Oid			named = OidIsValid(schema) ? get_relname_relid(record->table, schema) : InvalidOid;
+	char		kind = get_rel_relkind(named);
+	Oid			by_name;
+	Oid			by_oid;
+
+	if (named == record->table_oid || (kind != RELKIND_RELATION && kind != RELKIND_PARTITIONED_TABLE))
+		return record->table_oid;
+	by_name = trigger_for(record, named);
+	by_oid = trigger_for(record, record->table_oid);
+	return OidIsValid(by_oid) && (!OidIsValid(by_name) || by_oid < by_name) ? record->table_oid : named;
+}
+
 bool
 legacy_record_covers(const LegacyRecord *record, Relation relation)
 {
-	Oid			schema = get_namespace_oid(record->schema, true);
-	Oid			table = OidIsValid(schema) ? get_relname_relid(record->table, schema) : InvalidOid;
+	Oid			table = table_of(record);
 
 	if (relation->rd_rel->relkind != RELKIND_RELATION || RelationUsesLocalBuffers(relation))
 		return false;
-	if (!OidIsValid(table))
-		table = record->table_oid;
-
 	return RelationGetRelid(relation) == table ||
 		(relation->rd_rel->relispartition &&
 		 list_member_oid(get_partition_ancestors(RelationGetRelid(relation)), table));

@@ -1,3 +1,6 @@
 \echo Use "ALTER EXTENSION pg_aegis UPDATE TO '1.1'" to load this file. \quit
 
--- Version 1.1 changes only the library, which also works under the SQL objects of 1.0.
+-- The planner replaces a strict call on NULL by a plain NULL. The trigger could then not tell
+-- aegis_encrypt(aegis_decrypt($1, ...), ...) from an erasure. Both still give NULL for any NULL.
+ALTER FUNCTION aegis_decrypt(bytea, text) CALLED ON NULL INPUT;
+ALTER FUNCTION aegis_decrypt_bytea(bytea, text) CALLED ON NULL INPUT;

@@ -18,6 +18,10 @@
 
 #define PG_AEGIS_VERSION "1.1"
 
+/* The longest plaintext that is sealed. aegis-migrate's workers have the same limit. */
+#define MAX_PLAINTEXT_MB 128
+#define MAX_PLAINTEXT_LEN ((size_t) MAX_PLAINTEXT_MB * 1024 * 1024)
+
 #define ROOT_KEY_LEN 32
 #define FINGERPRINT_LEN 16
 #define FORMAT_LEGACY_RECORD 128
@@ -112,6 +116,8 @@ extern const KeyRow *keyring_version(Keyring *keyring, am_bytes name, uint32 id)
 extern const LegacyRecord *keyring_record(Keyring *keyring, am_bytes name);
 
 /* sealing.c: a NULL nonce asks for a random one */
+extern size_t value_length(Datum value);
+extern void check_length(size_t len, size_t limit);
 extern bytea *seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce,
 						 am_bytes plain, am_bytes aad);
 extern bytea *seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad);
@@ -181,6 +187,7 @@ extern bytea *pgcrypto_decrypt(const LegacyRecord *record, bytea *message, bytea
 extern bytea *pgcrypto_encrypt(const LegacyRecord *record, bytea *plain, const char **cause);
 
 /* storage.c: decoding gives NULL for what the storage could not hold */
+extern size_t storage_limit(LegacyStorage storage);
 extern bytea *storage_decode(LegacyStorage storage, bytea *stored);
 extern bytea *storage_encode(LegacyStorage storage, bytea *message);
 
@@ -189,17 +196,24 @@ extern bytea *legacy_open(const LegacyRecord *record, bytea *stored);
 extern bytea *legacy_write(const LegacyRecord *record, bytea *plain);
 
 /* assignment.c */
+typedef struct Assignment Assignment;
+
 typedef enum
 {
-	NULL_CARRIED_OVER,			/* the statement left the column as it was */
-	NULL_SAVED_BACK,			/* it names both columns */
-	NULL_ERASES,
-	NULL_UNCLEAR,
-} NullIntent;
+	INTENT_KEEP,				/* the statement leaves the copy as it was */
+	INTENT_RECOMPUTE,			/* it saves both columns, with a NULL copy that it loaded earlier */
+	INTENT_WRITE,				/* it writes the copy; a NULL erases */
+	INTENT_UNPROVED,			/* a write under playbook version 1, and refused under version 2 */
+	INTENT_UNCLEAR,				/* refused */
+} Intent;
 
-extern NullIntent null_intent(FunctionCallInfo fcinfo, AttrNumber source, AttrNumber copy, bool was_null);
+extern Assignment *assignment_create(MemoryContext context, Relation relation, AttrNumber source, AttrNumber copy,
+									 bool copy_is_legacy);
+extern Intent assignment_intent(Assignment *assignment, const TriggerData *data, bool was_null, bool is_null);
+extern bool assignment_is_to_copy_alone(Assignment *assignment, const TriggerData *data);
 
 /* activity.c */
+extern Oid	state_relation(const char *name);
 extern Oid	activity_due(const char *sequence_name);
 extern void activity_note(Oid sequence);
 

@@ -1,6 +1,7 @@
 /* Seals and opens envelopes, with PostgreSQL's memory and errors. */
 #include "postgres.h"
 
+#include "access/detoast.h"
 #include "miscadmin.h"
 
 #include "pg_aegis.h"
@@ -29,11 +30,32 @@ random_nonce(size_t len)
 	return pool + left;
 }
 
+/* Neither fetches nor decompresses the value. */
+size_t
+value_length(Datum value)
+{
+	return toast_raw_datum_size(value) - VARHDRSZ;
+}
+
+/* The limit is the length that the longest plaintext can have in the caller's form. */
+void
+check_length(size_t len, size_t limit)
+{
+	if (len > limit)
+		ereport(ERROR,
+				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+				 errmsg("the value is larger than the %d MB limit", MAX_PLAINTEXT_MB),
+				 errhint("Split the value."),
+				 errhidestmt(true)));
+}
+
 bytea *
 seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce, am_bytes plain, am_bytes aad)
 {
-	bytea	   *sealed = bytea_alloc(plain.len + format->overhead);
+	bytea	   *sealed;
 
+	check_length(plain.len, MAX_PLAINTEXT_LEN);
+	sealed = bytea_alloc(plain.len + format->overhead);
 	if (nonce == NULL)
 		nonce = random_nonce(format->key_len);
 	am_envelope_seal((uint8 *) VARDATA(sealed), format, key_id, key, nonce, plain, aad);

@@ -28,6 +28,17 @@ without_hex_prefix(bytea *stored)
 	return bytea_from((am_bytes) {bytes.data + HEX_PREFIX_LEN, bytes.len - HEX_PREFIX_LEN});
 }
 
+/* No value of this storage is longer, if its plaintext is within the limit. */
+size_t
+storage_limit(LegacyStorage storage)
+{
+	size_t		message = MAX_PLAINTEXT_LEN + MAX_PLAINTEXT_LEN / 1000;
+
+	if (storage == STORAGE_BYTEA)
+		return message;
+	return storage == STORAGE_BASE64 || storage == STORAGE_ARMOR ? message / 5 * 7 : message * 2;
+}
+
 bytea *
 storage_decode(LegacyStorage storage, bytea *stored)
 {

@@ -40,10 +40,12 @@ typedef struct
 	Column		sealed;
 	Column	   *source;
 	Column	   *copy;
+	Assignment *assignment;
 	Keyring    *keyring;
 	const LegacyRecord *record; /* once it is known to cover the relation */
 	bool		record_failed;
 	bool		warned;
+	bool		warned_of_version;
 } DualWrite;
 
 typedef struct
@@ -119,6 +121,7 @@ set_up(const TriggerData *data, MemoryContext context)
 
 	state->source = forward ? &state->legacy : &state->sealed;
 	state->copy = forward ? &state->sealed : &state->legacy;
+	state->assignment = assignment_create(context, state->relation, state->source->number, state->copy->number, !forward);
 	state->keyring = keyring_create(context);
 	return state;
 }
@@ -205,23 +208,36 @@ check_fits(const Column *column, bytea *value)
  * Sealing needs no grant. Opening does: a role that knows the legacy secret
  * could otherwise copy in any value under the same key, and read it back.
  */
+static bytea *
+plaintext_of(DualWrite *state, const Column *column, Datum value)
+{
+	const LegacyRecord *record = require_record(state);
+
+	if (column == &state->legacy)
+	{
+		check_length(value_length(value), storage_limit(record->storage));
+		return legacy_open(record, DatumGetByteaPP(value));
+	}
+	check_length(value_length(value), MAX_PLAINTEXT_LEN + am_format_by_id(AM_FORMAT_256)->overhead);
+	return open_by_name(state->keyring, record->key_name, bytes_of(DatumGetByteaPP(value)), NO_BYTES);
+}
+
 static void
 convert(void *arg)
 {
 	Conversion *conversion = arg;
 	DualWrite  *state = conversion->state;
 	const LegacyRecord *record = require_record(state);
-	bytea	   *from = DatumGetByteaPP(conversion->value);
 	bytea	   *to;
 
 	if (conversion->to == &state->sealed)
 	{
 		const KeyRow *key = keyring_newest(state->keyring, record->key_name);
 
-		to = seal_with_row(key, bytes_of(legacy_open(record, from)), NO_BYTES);
+		to = seal_with_row(key, bytes_of(plaintext_of(state, &state->legacy, conversion->value)), NO_BYTES);
 	}
 	else
-		to = legacy_write(record, open_by_name(state->keyring, record->key_name, bytes_of(from), NO_BYTES));
+		to = legacy_write(record, plaintext_of(state, &state->sealed, conversion->value));
 
 	check_fits(conversion->to, to);
 	conversion->value = PointerGetDatum(to);
@@ -290,48 +306,94 @@ note_write(DualWrite *state, const Column *column)
 		try_in_subtransaction(note_if_entitled, &activity);
 }
 
-static void
-report_unclear(const DualWrite *state)
+/* aegis-migrate creates this relation under playbook version 2. */
+static bool
+is_version_2(const DualWrite *state)
 {
-	ereport(ERROR,
-			(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
-			 errmsg("cannot tell whether this statement means to erase \"%s\" of \"%s\"",
-					state->copy->name, RelationGetRelationName(state->relation)),
-			 errdetail("It leaves \"%s\" NULL, while \"%s\" holds a value.", state->copy->name, state->source->name),
-			 errhint("To erase, set the column to NULL in a plain UPDATE. To keep the value, leave the column out.")));
+	return OidIsValid(state_relation(psprintf("%s_strict", state->sealed.sequence)));
+}
+
+/* The statement is hidden from the log, since it may hold plaintext or the application's passphrase. */
+static void
+report_unclear(int level, const DualWrite *state, bool is_null)
+{
+	const char *copy = state->copy->name;
+	const char *source = state->source->name;
+
+	ereport(level,
+			(errcode(level == ERROR ? ERRCODE_TRIGGERED_ACTION_EXCEPTION : ERRCODE_WARNING),
+			 errmsg("cannot tell whether this statement means to %s \"%s\" of \"%s\"%s", is_null ? "erase" : "overwrite",
+					copy, RelationGetRelationName(state->relation),
+					level == ERROR ? "" : ": it did so, but playbook version 2 refuses it"),
+			 errdetail("Until a row is filled, \"%s\" is NULL while \"%s\" holds the value. The statement may rely on that NULL.",
+					   copy, source),
+			 !is_null ?
+			 errhint("Read the old value through the reader function, and leave \"%s\" out of the conditions.", copy) :
+			 state->copy == &state->sealed ?
+			 errhint("To erase, set \"%s\" to NULL, or \"%s\" to aegis_encrypt(NULL, key_name) in a plain UPDATE. "
+					 "To keep the value, leave \"%s\" out.", source, copy, copy) :
+			 errhint("To erase, set \"%s\" to NULL. To keep the value, leave \"%s\" out.", source, copy),
+			 errhidestmt(level != ERROR), errhidecontext(level != ERROR)));
+}
+
+/* Returns only if the statement may go ahead. */
+static Intent
+checked_intent(const TriggerData *data, DualWrite *state, const Cell *copy)
+{
+	Intent		intent = assignment_intent(state->assignment, data, copy->was_null, copy->is_null);
+
+	if (intent == INTENT_UNCLEAR || (intent == INTENT_UNPROVED && is_version_2(state)))
+		report_unclear(ERROR, state, copy->is_null);
+	if (intent != INTENT_UNPROVED)
+		return intent;
+	if (!state->warned_of_version)
+		report_unclear(WARNING, state, copy->is_null);
+	state->warned_of_version = true;
+	return INTENT_WRITE;
+}
+
+/* The statement wrote the copy, and an earlier trigger changed the source. Neither may be dropped in silence. */
+static void
+require_agreement(DualWrite *state, const Cell *source, const Cell *copy)
+{
+	if (source->is_null != copy->is_null ||
+		(!copy->is_null && !bytes_equal(bytes_of(plaintext_of(state, state->copy, copy->value)),
+										bytes_of(plaintext_of(state, state->source, source->value)))))
+		ereport(ERROR,
+				(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
+				 errmsg("the statement wrote \"%s\" of \"%s\", but another trigger gave \"%s\" a different value",
+						state->copy->name, RelationGetRelationName(state->relation), state->source->name),
+				 errhint("Make that trigger fire only on INSERT OR UPDATE OF %s, or write that column instead.",
+						 quote_identifier(state->source->name))));
 }
 
 static HeapTuple
-keep_in_step(FunctionCallInfo fcinfo, DualWrite *state, HeapTuple before, HeapTuple row)
+keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTuple row)
 {
 	Cell		source = read_cell(state, state->source, before, row);
 	Cell		copy = read_cell(state, state->copy, before, row);
+	bool		may_write_copy = copy.changed || (copy.is_null && before != NULL && !source.is_null);
+	Intent		intent = INTENT_KEEP;
 
-	if (source.changed)
+	if (may_write_copy && (!source.changed || assignment_is_to_copy_alone(state->assignment, data)))
+		intent = before == NULL || (copy.is_null && source.is_null) ? INTENT_WRITE : checked_intent(data, state, &copy);
+
+	if (intent == INTENT_WRITE)
 	{
-		/* A NULL copy beside a new value is an ORM saving what it loaded, not a write to both. */
-		if (!copy.changed || (copy.is_null && !source.is_null))
-			note_write(state, state->source);
-		return copy_follows(state, row, &source);
-	}
-	if (copy.is_null ? source.is_null : !copy.changed)
-		return row;
-
-	if (copy.is_null)
-	{
-		NullIntent	intent = null_intent(fcinfo, state->source->number, state->copy->number, copy.was_null);
-
-		if (intent == NULL_CARRIED_OVER)
+		if (source.changed && before != NULL)
+			require_agreement(state, &source, &copy);
+		else if (source.is_null && copy.is_null)
 			return row;
-		if (intent == NULL_SAVED_BACK)
-			return copy_follows(state, row, &source);
-		if (intent == NULL_UNCLEAR)
-			report_unclear(state);
+		else
+			row = source_follows(state, row, &copy);
+		note_write(state, state->copy);
+		return row;
 	}
 
-	row = source_follows(state, row, &copy);
-	note_write(state, state->copy);
-	return row;
+	/* A NULL copy beside a new value is an ORM saving what it loaded, not a write to both. */
+	if (source.changed && (!copy.changed || (copy.is_null && !source.is_null)))
+		note_write(state, state->source);
+	return source.changed || intent == INTENT_RECOMPUTE ? copy_follows(state, row, &source) : row;
 }
 
 PG_FUNCTION_INFO_V1(aegis_dual_write);
@@ -354,5 +416,5 @@ aegis_dual_write(PG_FUNCTION_ARGS)
 
 	if (call_site->fn_extra == NULL)
 		call_site->fn_extra = set_up(data, call_site->fn_mcxt);
-	return PointerGetDatum(keep_in_step(fcinfo, call_site->fn_extra, before, row));
+	return PointerGetDatum(keep_in_step(data, call_site->fn_extra, before, row));
 }

@@ -43,6 +43,14 @@ def add_trigger(conn, mode="forward", table="t", record="record"):
     )
 
 
+def use_version(conn, version):
+    """Tell the trigger which playbook version applies."""
+    change = "CREATE SEQUENCE IF NOT EXISTS" if version == 2 else "DROP SEQUENCE IF EXISTS"
+    conn.execute(
+        f"CREATE SCHEMA IF NOT EXISTS aegis_migrate; {change} aegis_migrate.new_writes_strict"
+    )
+
+
 def as_worker(conn, statement):
     with conn.transaction():
         conn.execute("SET LOCAL aegis_migrate.worker = on")
@@ -79,10 +87,11 @@ class Pair:
     def run(self, template):
         self.conn.execute(self.sql(template))
 
-    def read(self, id):
+    def read(self, id, table="t"):
         """The plaintexts of the source and of the copy, by pgcrypto and pyaegis."""
         legacy, sealed = self.conn.execute(
-            "SELECT pgp_sym_decrypt(legacy, %s), sealed FROM t WHERE id = %s", [PASSPHRASE, id]
+            f"SELECT pgp_sym_decrypt(legacy, %s), sealed FROM {table} WHERE id = %s",
+            [PASSPHRASE, id],
         ).fetchone()
         plain = {"legacy": legacy, "sealed": sealed and self.key.open(sealed).decode()}
         return plain[self.source], plain[self.copy]
