@@ -84,8 +84,8 @@ RELAYS = {
     "postgres_fdw": Shape(_PLAIN.replace("{table}", "remote")),
     "variable": Shape(f"DO $$ {_FETCH} {_PLAIN}; END $$", "o"),
     "dynamic": Shape(
-        f"""DO $$ DECLARE v bytea; BEGIN SELECT {{value}} INTO v FROM t p WHERE id = {{id}};
-            EXECUTE 'UPDATE t SET {{column}} = $1 WHERE id = {{id}}' USING v; END $$"""
+        """DO $$ DECLARE v bytea; BEGIN SELECT {value} INTO v FROM t p WHERE id = {id};
+            EXECUTE 'UPDATE t SET {column} = $1 WHERE id = {id}' USING v; END $$"""
     ),
     "proposed row": Shape(
         """INSERT INTO t (id, {column}) SELECT id, {value} FROM t p WHERE id = {id}
