@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State
@@ -18,6 +19,7 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.preflight import (
+    access,
     applications,
     dependents,
     drift,
@@ -64,10 +66,13 @@ def inspect(
         found += extension_version.findings(db, playbook, not state.new_is_master)
     found += replication.standbys(db, playbook, wanted)
     by_relation: dict[Relation, list[Finding]] = {}
+    known_roles = roles.existing(
+        db, {role for each in columns.values() for role in each.roles or ()}
+    )
     reach = cache(lambda table: list(server.reach(db, table)))
     depended_on: dict[Relation, set[str]] = {}
     for target, column in _with_progress(columns):
-        found += server.keys(db, keyring, target, column)
+        found += server.keys(keyring, target, column, known_roles)
         # Each of these makes the questions after it unanswerable.
         basic = list(drift.missing_parts(db, state, target)) if state.phase else []
         basic = basic or reach(target.table)
@@ -89,6 +94,7 @@ def inspect(
         found += reader_path.findings(db, columns)
     if not state.new_is_master:
         found += applications.findings(db, columns)
+    found += access.missing_grants(db, state, columns)
     result.findings = judged(found, playbook)
     return result
 

@@ -198,9 +198,11 @@ def _privilege(purpose: str, *grants: str) -> Finding:
     return blocker("privilege", f"This role may not {purpose}.", remedy, grants=grants)
 
 
-def keys(db: Database, keyring: Keyring, target: Target, column: Column) -> Iterator[Finding]:
+def keys(
+    keyring: Keyring, target: Target, column: Column, known_roles: Collection[str]
+) -> Iterator[Finding]:
     for role in column.roles or ():
-        if not db.value("SELECT true FROM pg_roles WHERE rolname = $1", role):
+        if role not in known_roles:
             yield blocker(
                 "unknown-role",
                 f"The playbook grants the key of {target} to {shown(role)}, which is not a role.",

@@ -14,7 +14,15 @@ from aegis_migrate.database.state import Activity, State
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.preflight import drift, extension_version, health, replication, server
+from aegis_migrate.preflight import (
+    access,
+    drift,
+    extension_version,
+    health,
+    reader_path,
+    replication,
+    server,
+)
 from aegis_migrate.preflight.finding import Finding, judged
 from aegis_migrate.preflight.health import Check, Status
 from aegis_migrate.preflight.resolve import resolve
@@ -42,7 +50,9 @@ def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iter
         yield from _extension_version(db, SERVER, playbook, is_done)
     if playbook:
         yield from _replicas(db, playbook, wanted, is_done)
-        yield _fit(db, playbook)
+        yield from _fit(db, playbook)
+    for each in access.missing_grants_of_others(db, playbook.name if playbook else None):
+        yield Check(MIGRATION, "grants", Status.WARNING, each.message, each.remedy)
     for state in states:
         yield from _migration(db, state)
     if not states:
@@ -188,15 +198,21 @@ def _replicas(
             yield Check(where, "connection", Status.PROBLEM, cause, remedy)
 
 
-def _fit(db: Database, playbook: Playbook) -> Check:
+def _fit(db: Database, playbook: Playbook) -> Iterator[Check]:
     state = state_store.load(db, playbook.name)
     try:
-        resolve(db, playbook, state)
+        columns = resolve(db, playbook, state)
     except AegisMigrateError as error:
-        return Check(MIGRATION, "playbook", Status.PROBLEM, error.cause, error.remedy)
-    return Check(
+        yield Check(MIGRATION, "playbook", Status.PROBLEM, error.cause, error.remedy)
+        return
+    yield Check(
         MIGRATION, "playbook", Status.OK, f"{playbook.path} fits; {state.name} is in {state}"
     )
+    for each in access.missing_grants(db, state, columns):
+        status = Status.PROBLEM if each.name == "missing-grant" else Status.WARNING
+        yield Check(MIGRATION, "grants", status, each.message, each.remedy)
+    if playbook.cutover.dual_write == "trigger":
+        yield from _as_checks(MIGRATION, reader_path.findings(db, columns), playbook)
 
 
 def _migration(db: Database, state: State) -> Iterator[Check]:

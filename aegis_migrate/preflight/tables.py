@@ -142,22 +142,28 @@ def _ungenerate(db: Database, target: Target, column: str) -> str:
 
 
 def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
-    columns = catalog.column_names(db, target.table)
+    columns, has_function, used = db.rows(
+        """SELECT ARRAY(SELECT attname::text FROM pg_attribute
+                        WHERE attrelid = c.oid AND attnum > 0 AND attname IN ($2, $3)),
+               to_regprocedure($4) IS NOT NULL, relnatts
+        FROM pg_class c WHERE oid = $1::regclass""",
+        target.table.sql,
+        target.new_column,
+        target.reader,
+        target.reader_signature if target.reader else None,
+    )[0]
     if target.new_column in columns:
         yield blocker(
             "name-taken",
             f"{target.table} already has a column {shown(target.new_column)}.",
             "Choose another with new_column in the playbook.",
         )
-    if target.reader and (
-        target.reader in columns or db.value("SELECT to_regprocedure($1)", target.reader_signature)
-    ):
+    if target.reader and (target.reader in columns or has_function):
         yield blocker(
             "name-taken",
             f"{target.table} already has a column or function {shown(target.reader)}.",
             "Choose another with reader in the playbook.",
         )
-    used = db.value("SELECT relnatts FROM pg_class WHERE oid = $1::regclass", target.table.sql)
     if used > _MAX_COLUMNS - 3:
         yield blocker(
             "too-many-columns",

@@ -135,6 +135,8 @@ def _fits_column(
     strays: Sequence[bytes],
 ) -> Iterator[Finding]:
     """Ours can be longer than the application's: with line breaks, in hex, or uncompressed."""
+    if target.column_type == "bytea":
+        return
     facts = catalog.column(db, target.table, target.legacy_column)
     limit = catalog.length_limit(facts.type) if facts else None
     values = [*plaintexts, *(strays if target.legacy.unencrypted == "any" else ())]
