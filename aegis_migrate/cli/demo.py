@@ -32,7 +32,8 @@ def demo(
 
     output.log.info("Starting a throwaway PostgreSQL.")
     try:
-        with only_our_narration(), Server() as server:
+        settings = {"shared_preload_libraries": "pg_stat_statements"}  # for the `readers` gate
+        with only_our_narration(), Server(settings=settings) as server:
             stage = Stage(server, story.pause_for(rows))
             outcome = story.play(stage, rows, progress.showing)
             _report(outcome)

@@ -36,7 +36,9 @@ class Body:
     queries: dict[str, Row] = field(default_factory=dict)
     assigned: set[Column] = field(default_factory=set)  # in a row that is returned
     encrypted: set[Column] = field(default_factory=set)  # by an UPDATE
-    followed: dict[object, set[Column]] = field(default_factory=dict)  # each call, and its result
+    followed: dict[tuple[object, ...], set[Column]] = field(
+        default_factory=dict
+    )  # each call, and its result
     depth: int = 0
     _typed: set[str] = field(default_factory=set)
     _fields: dict[str, set[Column]] = field(default_factory=dict)  # assigned, by variable
@@ -52,7 +54,7 @@ class Body:
                 self._typed.add(name)
         last: Row = ()
         for each in sqltext.statements(function.source):
-            last = self.statement(each)
+            last = self.statement(each) or last
         if function.is_sql and function.returns and len(last) + len(list(tables_of(last))) > 1:
             self.usage.copies.append(Copy(last, function.returns, Fit.EXACT))
         for name in ("new", *(name for name, _ in function.parameters)):

@@ -1,6 +1,7 @@
 """What the user's functions, triggers and rules do with some tables, by their source text."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from aegis_migrate.database import catalog, sqltext
@@ -11,11 +12,18 @@ from aegis_migrate.database.table_names import TableNames
 from aegis_migrate.database.target import TRIGGER_PREFIX
 from aegis_migrate.database.usage import Column, Copy, Fit, Row, Usage, Value
 
+# Printing a parsed body, a WHEN clause or a rule locks its tables. So we print only those that
+# depend on the tables in question, whose names are $1.
+_DEPENDS = """IN (SELECT d.objid FROM pg_depend d JOIN pg_class c ON c.oid = d.refobjid
+    WHERE d.classid = '{}'::regclass AND d.refclassid = 'pg_class'::regclass
+      AND c.relname = ANY ($1::text[]))"""
+_SOURCE = f"""CASE WHEN p.prosqlbody IS NOT NULL AND p.oid {_DEPENDS.format("pg_proc")}
+    THEN pg_get_function_sqlbody(p.oid) ELSE p.prosrc END"""
 # Readers are left out: they are ours, and each phase replaces them.
 _FUNCTIONS = f"""
     SELECT p.oid, n.nspname, p.proname, p.oid::regprocedure::text, p.prokind = 'p', l.lanname,
         p.prosqlbody IS NOT NULL,
-        {catalog.prose_sql("coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)")},
+        {catalog.prose_sql(_SOURCE)},
         (SELECT substr(s, 13) FROM unnest(p.proconfig) s WHERE s LIKE 'search\\_path=%'),
         p.proargnames, p.proargmodes::text[], r.typrelid,
         ARRAY(SELECT t.typrelid
@@ -27,34 +35,36 @@ _FUNCTIONS = f"""
       AND NOT (l.lanname = 'sql' AND p.prosrc ~ '^SELECT .*aegis_(legacy_)?decrypt.*[(][$]1[.]')
       AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'aegis_migrate') ORDER BY 4"""
 _TRIGGERS = f"""
-    SELECT t.tgname, t.tgrelid, t.tgrelid::regclass::text, t.tgfoid, t.tgfoid::regproc::text,
-        t.tgtype, t.tgenabled <> 'D', t.tgargs, t.tgoldtable, t.tgnewtable,
+    SELECT t.tgrelid, t.tgargs,
+        CASE WHEN t.tgqual IS NOT NULL AND root.relname = ANY ($1::text[])
+            THEN {catalog.prose_sql("pg_get_triggerdef(t.oid)")} END,
+        t.tgname, t.tgrelid::regclass::text, t.tgfoid, t.tgfoid::regproc::text, t.tgtype,
+        t.tgenabled <> 'D', array_remove(ARRAY[t.tgoldtable, t.tgnewtable]::text[], NULL),
         ARRAY(SELECT attname::text FROM pg_attribute
-              WHERE attrelid = t.tgrelid AND attnum = ANY (t.tgattr)),
-        {catalog.prose_sql("pg_get_triggerdef(t.oid)")}
+              WHERE attrelid = t.tgrelid AND attnum = ANY (t.tgattr))
     FROM pg_trigger t
+    JOIN pg_class root ON root.oid = coalesce(pg_partition_root(t.tgrelid)::oid, t.tgrelid)
     WHERE NOT t.tgisinternal AND t.tgparentid = 0 AND t.tgname NOT LIKE '{TRIGGER_PREFIX}%'
-    ORDER BY 3, 1"""
-# Printing a rule locks its tables, so only those that depend on the tables in question are.
+    ORDER BY 5, 4"""
 _RULES = f"""
     SELECT r.rulename, r.ev_class, {catalog.prose_sql("pg_get_ruledef(r.oid)")} FROM pg_rewrite r
-    WHERE r.ev_type <> '1' AND r.ev_enabled <> 'D' AND r.oid IN (
-        SELECT d.objid FROM pg_depend d JOIN pg_class c ON c.oid = d.refobjid
-        WHERE d.classid = 'pg_rewrite'::regclass AND d.refclassid = 'pg_class'::regclass
-          AND c.relname = ANY ($1::text[])) ORDER BY 1"""
+    WHERE r.ev_type <> '1' AND r.ev_enabled <> 'D' AND r.oid {_DEPENDS.format("pg_rewrite")}
+    ORDER BY 1"""
 
 
 @dataclass(frozen=True)
 class Trigger:
-    name: str
     table: Relation
+    arguments: list[str]
+    definition: str  # only if it has a WHEN clause
+    name: str
     on: str  # the table or the partition, as SQL
+    function_oid: int
     function: str
     type: int  # pg_trigger.tgtype
     is_enabled: bool
+    transition_tables: list[str]
     update_of: list[str]
-    definition: sqltext.Tokens
-    arguments: list[str]
 
 
 @dataclass
@@ -74,55 +84,68 @@ def scan(db: Database, names: TableNames) -> list[Routine]:
     by_name: dict[str, list[Function]] = {}
     for each in by_oid.values():
         by_name.setdefault(each.name, []).append(each)
-    found, has_trigger = [], set()
-    for name, oid, on, function_oid, called, kind, enabled, raw, old, new, *more in db.rows(
-        _TRIGGERS
-    ):
-        table, function = names.by_oid(oid), by_oid.get(function_oid)
-        arguments = [catalog.prose(each) for each in bytes(raw).split(b"\0")[:-1]]
-        text = " ".join([function.source if function else "", *arguments])
-        if table is None or not (table in names.tables or names.may_be_in(text)):
-            continue
-        definition = sqltext.tokens(catalog.prose(more[1]))
-        trigger = Trigger(name, table, on, called, kind, enabled, more[0], definition, arguments)
-        body = _trigger_body(Body(names, by_name, [table.schema]), trigger, [old, new])
-        if function:
-            has_trigger.add(function.label)
+    found, has_trigger, is_called = [], set(), set()
+    for trigger in _triggers(db, names):
+        function = by_oid.get(trigger.function_oid)
+        text = " ".join([function.source if function else "", *trigger.arguments])
+        if trigger.table in names.tables or names.may_be_in(text):
+            body = Body(names, by_name, [trigger.table.schema])
+            found.append(_fire(body, trigger, function))
+            has_trigger.add(trigger.function_oid)
+            is_called |= {call[0] for call in body.followed}
+    found += _rules(db, names, by_name)
+    for oid, function in by_oid.items():
+        rows = [function.returns, *(row for _, row in function.parameters)]
+        has_row = any(row and row[0] in names.tables for row in rows)
+        if oid not in has_trigger and (has_row or names.may_be_in(function.source)):
+            body = Body(names, {}, [])
             body.run(function)
-        label = f"trigger {shown(name)} on {table} (function {called}())"
-        found.append(Routine(label, body.usage, trigger, body.assigned, body.encrypted))
+            if function.label in is_called:  # its trigger has shown which rows it is given
+                body.usage.copies = [each for each in body.usage.copies if None not in each.source]
+            found.append(Routine(function.label, body.usage))
+    return found
+
+
+def _triggers(db: Database, names: TableNames) -> Iterator[Trigger]:
+    wanted = [table.name for table in names.tables]
+    for oid, raw_arguments, raw_definition, *facts in db.rows(_TRIGGERS, wanted):
+        if table := names.by_oid(oid):
+            arguments = [catalog.prose(each) for each in bytes(raw_arguments).split(b"\0")[:-1]]
+            yield Trigger(table, arguments, catalog.prose(raw_definition), *facts)
+
+
+def _fire(body: Body, trigger: Trigger, function: Function | None) -> Routine:
+    table, names = trigger.table, body.names
+    body.variables |= {"new": (table,), "old": (table,)}
+    body.queries |= dict.fromkeys(trigger.transition_tables, (table,))
+    body.texts |= {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
+    body.texts |= {"tg_table_name": table.name, "tg_relname": table.name}
+    body.texts |= {"tg_table_schema": table.schema, "tg_relid": table.sql}
+    if function:
+        body.run(function)
+    # A generic history trigger, such as that of temporal_tables, gets its table as an argument.
+    for argument in trigger.arguments:
+        name = sqltext.dotted(sqltext.tokens(argument))[0]
+        other = names.find(name, [table.schema]) or names.find((argument,))
+        is_known = any(each.into == (other,) for each in body.usage.copies)
+        if other and not is_known and names.columns(table).keys() <= names.columns(other).keys():
+            body.usage.copies.append(Copy((table,), (other,), Fit.BY_NAME))
+    label = f"trigger {shown(trigger.name)} on {table} (function {trigger.function}())"
+    return Routine(label, body.usage, trigger, body.assigned, body.encrypted)
+
+
+def _rules(
+    db: Database, names: TableNames, functions: dict[str, list[Function]]
+) -> Iterator[Routine]:
     for name, oid, raw in db.rows(_RULES, [table.name for table in names.tables]):
         if table := names.by_oid(oid):
-            body = Body(names, by_name, [], variables={"new": (table,), "old": (table,)})
+            body = Body(names, functions, [], variables={"new": (table,), "old": (table,)})
             rule = sqltext.tokens(catalog.prose(raw))
             actions = rule[sqltext.find(rule, {"do"}) + 1 : -1]
             actions = actions[sqltext.at(actions, 0).key == "instead" :]
             for action in sqltext.split(actions[0].inner if len(actions) == 1 else actions, ";"):
                 body.statement(action)
-            found.append(Routine(f"rule {shown(name)} on {table}", body.usage))
-    for function in by_oid.values():
-        rows = [function.returns, *(row for _, row in function.parameters)]
-        takes_row = any(row and row[0] in names.tables for row in rows)
-        if function.label not in has_trigger and (takes_row or names.may_be_in(function.source)):
-            body = Body(names, {}, [])
-            body.run(function)
-            found.append(Routine(function.label, body.usage))
-    return found
-
-
-def _trigger_body(body: Body, trigger: Trigger, transition_tables: list[str | None]) -> Body:
-    table = trigger.table
-    body.variables |= {"new": (table,), "old": (table,)}
-    body.queries |= {name: (table,) for name in transition_tables if name}
-    body.texts |= {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
-    body.texts |= {"tg_table_name": table.name, "tg_relname": table.name}
-    body.texts |= {"tg_table_schema": table.schema, "tg_relid": table.sql}
-    # A generic history trigger, such as that of temporal_tables, gets its table as an argument.
-    for argument in trigger.arguments:
-        name = sqltext.dotted(sqltext.tokens(argument))[0]
-        if other := body.names.find(name, [table.schema]) or body.names.find((argument,)):
-            body.usage.copies.append(Copy((table,), (other,), Fit.BY_NAME))
-    return body
+            yield Routine(f"rule {shown(name)} on {table}", body.usage)
 
 
 def _functions(db: Database, names: TableNames) -> dict[int, Function]:
@@ -131,7 +154,7 @@ def _functions(db: Database, names: TableNames) -> dict[int, Function]:
 
     found = {}
     for oid, schema, name, signature, is_procedure, language, is_parsed, raw, *more in db.rows(
-        _FUNCTIONS
+        _FUNCTIONS, [table.name for table in names.tables]
     ):
         path, labels, modes, returns, types = more
         source = catalog.prose(raw)

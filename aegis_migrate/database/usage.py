@@ -47,7 +47,7 @@ class Usage:
 
 _CLAUSES = {"where", "group", "having", "window", "order", "limit", "offset", "fetch", "for"}
 _SET_OPERATIONS = {"union", "intersect", "except"}
-_QUERIES = {"select", "values", "table", "with", "insert", "update", "delete", "merge"}
+QUERIES = {"select", "values", "table", "with", "insert", "update", "delete", "merge"}
 _NOT_ALIASES = {
     *_CLAUSES,
     *("on", "using", "join", "left", "right", "inner", "full", "cross", "natural", "set"),
@@ -81,11 +81,13 @@ class Scope:
         if len(some) == 1 and first.key == "(":
             return self.read(first.inner)
         scope = self
-        if first.key in _QUERIES or first.key in ("perform", "copy"):
+        if first.key in QUERIES or first.key in ("perform", "copy"):
             aliases, some = self._sources(some)
             scope = replace(self, levels=(aliases, *self.levels))
             if first.key in ("update", "merge"):
                 scope._assignments(some, next(iter(aliases.values()), (None,)))
+            if first.key == "copy" and at(some, 1).key != "(":
+                self.usage.copies += [Copy(row, (None,), Fit.ANY) for row in aliases.values()]
         scope._names(some)
         return scope._output(some)
 
@@ -104,7 +106,7 @@ class Scope:
         if first.key == "case":
             results = split(some, "when", "then", "else", "end")
             return next(filter(None, map(self.row, results)), None)
-        if last.key != "(" or end != len(some) - 1 or at(last.inner, 0).key in _QUERIES:
+        if last.key != "(" or end != len(some) - 1 or at(last.inner, 0).key in QUERIES:
             return None
         parts, function = split(last.inner, ","), name[-1] if name else ""
         if function == "row" or (not function and len(parts) > 1):
@@ -169,7 +171,7 @@ class Scope:
     def _fill(self, table: Row, some: Tokens) -> None:
         """Reads the optional column list of an INSERT, and the query after it."""
         into, fit, listed = table, Fit.AT_MOST, at(some, 0)
-        if listed.key == "(" and at(listed.inner, 0).key not in _QUERIES:
+        if listed.key == "(" and at(listed.inner, 0).key not in QUERIES:
             names = [each[0].name for each in split(listed.inner, ",")]
             into, fit, some = self._listed(table, names), Fit.EXACT, some[1:]
         some = some[3:] if at(some, 0).key == "overriding" else some
@@ -228,7 +230,7 @@ class Scope:
             end += 1
             self._names(some[start:end])
             row = self.row(some[start:end]) or (None,)
-        elif find(group.inner, {"join"}) < len(group.inner) and group.inner[0].key not in _QUERIES:
+        elif find(group.inner, {"join"}) < len(group.inner) and group.inner[0].key not in QUERIES:
             joined, rest = self._sources((some[0]._replace(key="from"), *group.inner))
             aliases.update(joined)
             self._names(rest)

@@ -1,20 +1,16 @@
 """The conditions that a step waits for. All but `converted` are cheap enough to watch."""
 
 import logging
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aegis_migrate.backfill import runs
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.database import state as state_store
-from aegis_migrate.database import statements
-from aegis_migrate.database.quoting import ident
-from aegis_migrate.database.statements import mentions
-from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError
+from aegis_migrate.phases import readers as legacy_readers
 from aegis_migrate.phases.session import Session
-from aegis_migrate.playbook import durations
+from aegis_migrate.playbook import durations, versions
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +24,13 @@ class Gate:
     is_open: bool
     detail: str
     remedy: str = ""
+    is_checked: bool = True  # False if it is open only because the playbook is at version 1
 
 
-def enforce(session: Session, gates: Iterable[Gate]) -> None:
+def enforce(session: Session, gates: Sequence[Gate]) -> None:
+    for gate in gates:
+        if not gate.is_checked:
+            log.warning("The gate `%s` is %s.", gate.name, gate.detail)
     shut = [gate for gate in gates if not gate.is_open]
     if refusing := [gate for gate in shut if gate.name not in session.overrides]:
         lines = [
@@ -126,60 +126,66 @@ def converted(session: Session) -> Gate:
     return Gate("converted", True, "every row has its AEGIS value")
 
 
-def _legacy_statements(session: Session) -> dict[str, int]:
-    if session.state.by_application:  # it names the legacy column until it is told to stop
-        return {}
-    return {
-        str(each): each.calls
-        for each in statements.application_statements(session.db).statements
-        if any(_uses_legacy(each.text, target) for target in session.targets)
-    }
-
-
-def _uses_legacy(text: str, target: Target) -> bool:
-    """`p.pii_plain AS pii` is no use of pii, and nor is an ORM's outer query on that alias."""
-    name = rf"(?:{re.escape(ident(target.column))}|{re.escape(target.column)}(?![\w$]))"
-    text = re.sub(rf'(?i)(?:\bAS\s+|"subquery"\.){name}', "", text)
-    return mentions(text, target.table.name) and mentions(text, target.column)
-
-
-def _risen(session: Session, calls: dict[str, int]) -> list[str]:
-    before = (session.state.notes.get("readers") or {}).get("calls", {})
-    return [name for name, count in calls.items() if count != before.get(name, 0)]
-
-
 def observe_readers(session: Session, afresh: bool = False) -> None:
-    """pg_stat_statements has counts but no times, so a use is dated by when we first saw it."""
-    calls = _legacy_statements(session)
-    if afresh:
-        session.note("readers", {"calls": calls})
-    elif risen := _risen(session, calls):
-        session.note("readers", {"calls": calls, "risen": risen, "at": state_store.now(session.db)})
+    legacy_readers.observe(session, afresh)
 
 
 def readers(session: Session) -> Gate:
-    noted, needed = session.state.notes.get("readers") or {}, session.playbook.cutover.quiet
-    risen = _risen(session, _legacy_statements(session))
-    left = needed if risen else noted.get("at", 0) + needed - state_store.now(session.db)
-    if not risen and left <= 0:
-        return Gate("readers", True, "pg_stat_statements shows no recent use of the legacy column")
-    users = ", ".join((risen or noted["risen"])[:3])
-    return Gate(
-        "readers",
-        False,
-        f"pg_stat_statements shows the legacy column in use by {users}",
-        f"If that has stopped, run `drop` again in {durations.show(left)}: it goes on if the "
-        "counts have not risen.",
-    )
+    found = legacy_readers.look(session)
+    if found.routines:
+        remedy = "Rewrite each to use the new column, or remove it."
+        detail = f"the legacy column is named by the {', the '.join(found.routines)}"
+        return Gate("readers", False, detail, remedy)
+    if session.state.by_application:
+        detail = "no function names the legacy column; the application's own reads are not checked"
+        return Gate("readers", True, detail)
+    if (left := _quiet_left(session, bool(found.risen), found.noted.get("at"))) is not None:
+        users = ", ".join((found.risen or found.noted["risen"])[:3])
+        return Gate(
+            "readers",
+            False,
+            f"pg_stat_statements shows the legacy column in use by {users}",
+            f"If that has stopped, run `drop` again in {durations.show(left)}: it goes on if the "
+            "counts have not risen.",
+        )
+    if spots := found.seen.blind_spots:
+        remedies = " ".join(each.remedy for each in spots)
+        remedy = f"{remedies} The next `drop` then starts a wait of `quiet`."
+        return _unseen(session, "; ".join(each.cause for each in spots), remedy)
+    if (left := _quiet_left(session, bool(found.gap), found.noted.get("gap_at"))) is not None:
+        remedy = (
+            f"Run `drop` again in {durations.show(left)}: it goes on if nothing was lost "
+            "meanwhile. If statements keep being evicted, raise pg_stat_statements.max."
+        )
+        return _unseen(session, found.gap or found.noted["gap"], remedy)
+    return Gate("readers", True, "pg_stat_statements shows no recent use of the legacy column")
+
+
+def _quiet_left(session: Session, is_new: bool, seen_at: float | None) -> float | None:
+    """The seconds until an event is `quiet` old, or None if it is."""
+    needed = session.playbook.cutover.quiet
+    if is_new:
+        return needed
+    left = (seen_at or 0) + needed - state_store.now(session.db)
+    return left if left > 0 else None
+
+
+def _unseen(session: Session, cause: str, remedy: str) -> Gate:
+    detail = f"reads of the legacy column could not be seen ({cause})"
+    if versions.only_warns(session.playbook.version, "readers"):
+        warning = versions.WARNING_UNDER_VERSION_1.rstrip(".")
+        return Gate("readers", True, f"not checked: {detail}. {warning}", is_checked=False)
+    override = "If you have checked in another way, pass --override readers --reason TEXT."
+    return Gate("readers", False, detail, f"{remedy} {override}")
 
 
 def blind_spots(session: Session) -> str:
-    spot = statements.application_statements(session.db).blind_spot
     if session.state.by_application:
-        spot = "in application mode the application's own reads name it"
-    if spot:
-        return f"whether anything still reads the legacy column ({spot})"
+        return (
+            "whether anything still reads the legacy column (in application mode the application's "
+            "own reads name it)"
+        )
     return (
         "reads of the legacy column on standbys, through *, by jobs that did not run in the soak, "
-        "or so rare that a full pg_stat_statements forgot them"
+        "by sessions that switch tracking off, or by functions that get its name at run time"
     )

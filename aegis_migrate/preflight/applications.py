@@ -1,22 +1,33 @@
 """What adding and dropping a column does to the SQL around it. No tool can fix these."""
 
-import re
 from collections.abc import Collection, Iterator
 
-from aegis_migrate.database import catalog, statements
+from aegis_migrate.database import routines, statements
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import ident
-from aegis_migrate.database.statements import mentions
+from aegis_migrate.database.routines import Routine
+from aegis_migrate.database.statements import Statement
+from aegis_migrate.database.table_names import TableNames
 from aegis_migrate.database.target import Target
-from aegis_migrate.preflight.finding import Finding, note, warning
+from aegis_migrate.database.usage import Copy
+from aegis_migrate.preflight import row_copies, user_triggers
+from aegis_migrate.preflight.finding import Finding, note, risk, warning
+from aegis_migrate.preflight.row_copies import Layouts
 
+_PREPARED_AFTER = 5  # psycopg and JDBC prepare a statement once it has run this often
+_STAYS_BROKEN = (
+    'Adding or dropping a column fails a prepared SELECT * on the table with "cached plan must not '
+    'change result type", and it keeps failing until it is prepared again. Some drivers never do '
+    "that, and PgBouncer hands the broken statement to new clients too."
+)
+_RECOVERY = (
+    "If one fails, have the application reconnect; behind PgBouncer, run RECONNECT on its console."
+)
 _GENERAL = (
     note(
         "prepared-select-star",
-        'Adding or dropping a column fails a prepared SELECT * on the table once, with "cached '
-        'plan must not change result type". COPY or INSERT with no column list, INSERT ... '
-        "SELECT * and NEW.* break for good.",
-        "Name the columns in such statements.",
+        f"{_STAYS_BROKEN} COPY or INSERT with no column list, INSERT ... SELECT * and NEW.* break "
+        "for good.",
+        f"Name the columns in such statements. {_RECOVERY}",
     ),
     note(
         "repeatable-read",
@@ -40,58 +51,82 @@ _GENERAL = (
 )
 
 
-def findings(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
-    seen = statements.application_statements(db)
-    functions = db.rows(
-        f"""SELECT p.oid::regprocedure::text, {catalog.prose_sql("p.prosrc")},
-               ARRAY(SELECT DISTINCT c.relname::text FROM pg_trigger t
-                     JOIN pg_class c ON c.oid = t.tgrelid WHERE t.tgfoid = p.oid)
-        FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
-        JOIN pg_namespace n ON n.oid = p.pronamespace
-        WHERE l.lanname NOT IN ('c', 'internal')
-          AND p.prosrc !~ 'aegis_(legacy_)?decrypt.*[(][$]1[.]'
-          AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'aegis_migrate')"""
-    )
-    functions = [(name, catalog.prose(source), on) for name, source, on in functions]
+def findings(
+    db: Database, targets: Collection[Target], by_application: bool = False
+) -> Iterator[Finding]:
+    names = TableNames(db, {target.table for target in targets})
+    layouts, found = Layouts.of(names, targets), routines.scan(db, names)
+    seen = statements.application_statements(db, names)
+    yield from _breakage(layouts, found, targets, by_application)
+    yield from _positional(layouts, found, seen.statements)
+    yield from _select_star(layouts, seen.statements)
+    users = [(each.label, each.usage) for each in found]
+    users += [(str(each), each.usage) for each in seen.statements]
     for target in targets:
-        table = target.table.name
-        sources = [
-            (f"function {name}", text)
-            for name, text, on in functions
-            if table in on or mentions(text, table)
-        ]
-        sources += [
-            (str(each), each.text) for each in seen.statements if mentions(each.text, table)
-        ]
-        if positional := [name for name, text in sources if _is_positional(text, table)]:
-            yield warning(
-                "positional-sql",
-                f"These rely on the order or number of {target.table}'s columns, through * or a "
-                f"missing column list: {_some(positional)}.",
-                "Name the columns there before `add-columns`.",
-            )
-        if using := [name for name, text in sources if mentions(text, target.column)]:
+        if using := [name for name, used in users if (target.table, target.column) in used.columns]:
             yield warning(
                 "legacy-users",
                 f"These name {target}, and will fail after the drop: {_some(using)}.",
                 "Move them to the new column at any time in phases 2 to 4.",
             )
-    if seen.blind_spot:
-        yield note(
-            "statements", f"The application's SQL was not searched in full: {seen.blind_spot}."
-        )
+    for spot in seen.blind_spots:
+        gate = " Under playbook version 2, that shuts the `readers` gate." * (not by_application)
+        message = f"The application's SQL was not searched in full: {spot.cause}.{gate}"
+        yield note("statements", message, spot.remedy)
     yield from _GENERAL
 
 
-def _is_positional(text: str, table: str) -> bool:
-    name = rf"""(?:(?:\w+|"[^"]+")\.)?(?:{re.escape(table)}|{re.escape(ident(table))})"""
-    patterns = (
-        r"\b(?:select|returning)\s+(?:distinct\s+)?\*",
-        r"""[\w")]\.\*""",
-        rf"\bcopy\s+{name}\s+(?:from|to)\b",
-        rf"\binsert\s+into\s+{name}\s+(?:values|select|table)\b",
-    )
-    return bool(re.search("|".join(patterns), text, re.IGNORECASE))
+def breakage(db: Database, targets: Collection[Target], by_application: bool) -> list[Finding]:
+    """The user's functions and triggers that fail, or lose values, while both columns exist."""
+    names = TableNames(db, {target.table for target in targets})
+    found = _breakage(Layouts.of(names, targets), routines.scan(db, names), targets, by_application)
+    return [each for each in dict.fromkeys(found) if each.blocks and each.phase == 1]
+
+
+def _breakage(
+    layouts: Layouts, found: list[Routine], targets: Collection[Target], by_application: bool
+) -> Iterator[Finding]:
+    yield from row_copies.findings(layouts, found, targets)
+    triggers = [each for each in found if each.trigger]
+    for target in targets:
+        yield from user_triggers.on_legacy_column(triggers, target, by_application)
+
+
+def _positional(layouts: Layouts, found: list[Routine], seen: list[Statement]) -> Iterator[Finding]:
+    """A statement that was seen may never run again, so it is not a blocker."""
+    doubtful: list[tuple[str, Copy]] = [
+        (each.label, copy) for each in found for copy in each.usage.copies if None in copy.source
+    ]
+    doubtful += [(str(each), copy) for each in seen for copy in each.usage.copies]
+    users: dict[str, dict[str, None]] = {}
+    for name, copy in doubtful:
+        if layouts.is_unknown(copy) or layouts.misfit(copy):
+            for table in layouts.moved(copy.source + copy.into):
+                users.setdefault(str(table), {})[name] = None
+    for name, each in users.items():
+        yield warning(
+            "positional-sql",
+            f"These rely on the order or number of {name}'s columns, through * or a missing "
+            f"column list: {_some(list(each))}.",
+            "Name the columns there before `add-columns`.",
+        )
+
+
+def _select_star(layouts: Layouts, seen: list[Statement]) -> Iterator[Finding]:
+    """pg_stat_statements does not say whether a statement is prepared."""
+    for table, moves in layouts.moves.items():
+        if not (found := [each for each in seen if table in each.returns]):
+            continue
+        message = f"These return all of {table}'s columns: {_some([*map(str, found)])}. "
+        remedy = (
+            "Name the columns there, and have a superuser clear each old entry with "
+            f"pg_stat_statements_reset(0, 0, queryid). {_RECOVERY}"
+        )
+        if all(each.calls < _PREPARED_AFTER for each in found):
+            yield warning("select-star", message + _STAYS_BROKEN, remedy)
+        else:
+            is_added = set(moves.values()) <= layouts.names.columns(table).keys()
+            yield risk("select-star", message + _STAYS_BROKEN, remedy, phase=5 if is_added else 1)
 
 
 def _some(names: list[str]) -> str:

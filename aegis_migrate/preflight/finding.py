@@ -40,9 +40,11 @@ def blocker(
     return Finding(Severity.BLOCKER, name, message, remedy, phase, grants)
 
 
-def risk(name: str, message: str, remedy: str, grants: tuple[str, ...] = ()) -> Finding:
+def risk(
+    name: str, message: str, remedy: str, grants: tuple[str, ...] = (), phase: int = 1
+) -> Finding:
     accept = f'To go on regardless, put accept = ["{name}"] at the top of the playbook.'
-    return Finding(Severity.RISK, name, message, f"{remedy} {accept}", grants=grants)
+    return Finding(Severity.RISK, name, message, f"{remedy} {accept}", phase, grants)
 
 
 def warning(name: str, message: str, remedy: str = "") -> Finding:

@@ -1,17 +1,18 @@
 """The user's triggers, rules and row security, which the workers must neither fire nor obey."""
 
-import re
 from collections.abc import Iterator
 
-from aegis_migrate.database import catalog
+from aegis_migrate.database import catalog, sqltext
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import Relation, ident, shown
+from aegis_migrate.database.quoting import Relation, ident, literal, shown
+from aegis_migrate.database.routines import Routine, Trigger
 from aegis_migrate.database.target import TRIGGER_PREFIX, Target
 from aegis_migrate.preflight.finding import Finding, blocker, risk
 
 _THEIRS = f"t.tgrelid IN {TREE} AND NOT t.tgisinternal AND t.tgname NOT LIKE '{TRIGGER_PREFIX}%'"
-_EACH_ROW, _BEFORE_EACH_ROW, _ON_UPDATE, _ON_INSERT_OR_UPDATE = 1, 3, 16, 20  # bits of tgtype
+_EACH_ROW, _BEFORE, _ON_INSERT, _ON_UPDATE = 1, 2, 4, 16  # bits of tgtype
+_BEFORE_EACH_ROW, _ON_INSERT_OR_UPDATE = _BEFORE | _EACH_ROW, _ON_INSERT | _ON_UPDATE
 
 
 def against_workers(db: Database, target: Target) -> Iterator[Finding]:
@@ -82,18 +83,71 @@ def against_ours(db: Database, target: Target) -> Iterator[Finding]:
             f"Triggers fire by name: ALTER TRIGGER {shown(name)} ON {table} RENAME TO a name that "
             "starts with a letter from a to z.",
         )
-    names = "|".join(map(re.escape, (target.column, ident(target.column))))
-    uses_column = re.compile(rf"\b(new|old)\s*\.\s*({names})(?![\w$])", re.IGNORECASE)
-    for name, function, source in db.rows(
-        f"""SELECT DISTINCT t.tgname, p.oid::regproc::text, {catalog.prose_sql("p.prosrc")}
-        FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid WHERE {_THEIRS}""",
-        table.sql,
-    ):
-        if uses_column.search(re.sub(r"(?s)--[^\n]*|/\*.*?\*/", "", catalog.prose(source))):
+
+
+def on_legacy_column(
+    found: list[Routine], target: Target, by_application: bool
+) -> Iterator[Finding]:
+    """The triggers on the target's table that name the legacy column, or assign it."""
+    column = (target.table, target.column)
+    for routine in found:
+        trigger = routine.trigger
+        if trigger is None or trigger.table != target.table:
+            continue
+        if trigger.is_enabled and trigger.type & _ON_INSERT_OR_UPDATE:
+            is_before = trigger.type & _BEFORE_EACH_ROW == _BEFORE_EACH_ROW
+            assigns = column in routine.encrypted or (is_before and column in routine.assigned)
+            if assigns and (by_application or not _needs_legacy_write(trigger, target)):
+                yield _assigning(trigger, target, by_application)
+        if column in routine.usage.columns or column in routine.assigned:
             yield blocker(
                 "dependent",
-                f"The trigger {shown(name)} runs {function}(), which names {target}: after the "
-                "drop it would fail every write.",
+                f"The trigger {shown(trigger.name)} runs {trigger.function}(), which names "
+                f"{target}: after the drop it would fail every write.",
                 "Before the drop, rewrite the function or remove the trigger.",
                 phase=5,
             )
+
+
+def _needs_legacy_write(trigger: Trigger, target: Target) -> bool:
+    """True if the trigger does not fire for a statement that writes only the new column."""
+    if trigger.type & _ON_UPDATE and trigger.update_of != [target.legacy_column]:
+        return False
+    condition = _condition(trigger)
+    tests = [condition]
+    if sqltext.find(condition, {"or"}) == len(condition):
+        tests = [_unbracketed(each) for each in sqltext.split(condition, "and")]
+    wanted = ["new", ".", target.legacy_column, "is", "not", "null"]
+    is_guarded = any([token.name or token.key for token in each] == wanted for each in tests)
+    return is_guarded or not trigger.type & _ON_INSERT
+
+
+def _condition(trigger: Trigger) -> sqltext.Tokens:
+    definition = sqltext.tokens(trigger.definition)
+    start = sqltext.find(definition, {"when"}) + 1
+    return _unbracketed(definition[start : start + 1])
+
+
+def _unbracketed(some: sqltext.Tokens) -> sqltext.Tokens:
+    return _unbracketed(some[0].inner) if len(some) == 1 and some[0].inner else some
+
+
+def _assigning(trigger: Trigger, target: Target, by_application: bool) -> Finding:
+    name, column = ident(trigger.name), target.legacy_sql
+    remedy = "Have the application give the column's final value, and take that out of the trigger."
+    if not by_application and trigger.type & _EACH_ROW and not _condition(trigger):
+        events = {_ON_INSERT: "INSERT", _ON_UPDATE: f"UPDATE OF {column}"}
+        remedy = (
+            "Move any other work that it does to another trigger. Then, so that it fires only when "
+            f"the legacy column is written, run: CREATE OR REPLACE TRIGGER {name} "
+            f"{'BEFORE' if trigger.type & _BEFORE else 'AFTER'} "
+            f"{' OR '.join(text for bit, text in events.items() if trigger.type & bit)} "
+            f"ON {trigger.on} FOR EACH ROW WHEN (NEW.{column} IS NOT NULL) EXECUTE FUNCTION "
+            f"{trigger.function}({', '.join(map(literal, trigger.arguments))});"
+        )
+    return blocker(
+        "assigning-trigger",
+        f"The trigger {shown(trigger.name)} on {target.table} assigns {target}, and so would "
+        "overwrite what the application writes to the new column.",
+        remedy,
+    )

@@ -155,10 +155,6 @@ def test_sql_that_relies_on_column_order_is_warned_of_and_cannot_shift_values(pr
     db.track_statements()
     db.conn.execute("""
         CREATE TABLE player (id int PRIMARY KEY, pii bytea, photo bytea);
-        CREATE TABLE history (LIKE player);
-        CREATE FUNCTION archive() RETURNS trigger LANGUAGE plpgsql
-            AS 'BEGIN INSERT INTO history SELECT OLD.*; RETURN OLD; END';
-        CREATE TRIGGER archive BEFORE DELETE ON player FOR EACH ROW EXECUTE FUNCTION archive();
         CREATE FUNCTION peek() RETURNS bytea LANGUAGE sql AS 'SELECT pii FROM player';
         CREATE FUNCTION harmless() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM player'""")
     statements = [
@@ -173,14 +169,16 @@ def test_sql_that_relies_on_column_order_is_warned_of_and_cannot_shift_values(pr
         " datname = current_database() AND query ~ '^(INSERT INTO player|SELECT . FROM player)'",
     )
     assert len(ids) == 2
-    result = project.to(5)
-    positional, using = (
+    result = project.to(4)
+    positional, star, using = (
         next(line for line in result.text.splitlines() if words in line)
-        for words in ("rely on the order", "will fail after the drop")
+        for words in ("rely on the order", "return all of", "will fail after the drop")
     )
-    assert all(str(each) in positional for each in ["function archive()", *ids])
+    assert all(str(each) in positional + star for each in ids)
     assert "function peek()" in using
     assert "harmless" not in result.text
+    db.conn.execute("DROP FUNCTION peek")
+    project.to(5)
     with pytest.raises(psycopg.errors.CheckViolation):
         db.conn.execute(
             "INSERT INTO player VALUES (2, NULL, 'a photo, shifted into the new column...')"

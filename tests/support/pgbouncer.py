@@ -30,6 +30,7 @@ def pgbouncer(db, pool_size=8):
             unix_socket_dir =
             auth_type = scram-sha-256
             auth_file = {folder / "users"}
+            admin_users = {real["user"]}
             pool_mode = transaction
             default_pool_size = {pool_size}
             server_round_robin = 1

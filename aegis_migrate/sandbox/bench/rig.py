@@ -175,7 +175,8 @@ class Rig:
             backfill=Backfill(workers=workers),
         )
         kind = Session if self.server else scratch.UnrecordedSession
-        with kind(playbook, self.db.dsn) as session:
+        overrides = {"readers": "only the benchmark reads its table"}
+        with kind(playbook, self.db.dsn, overrides) as session:
             session.roots = self._roots
             migration.advance(session, to)
             yield session

@@ -96,6 +96,7 @@ class Stage:
         with Database(self.dsn) as db:
             db.execute(
                 """CREATE EXTENSION pgcrypto;
+                CREATE EXTENSION pg_stat_statements;
                 CREATE TABLE player (id bigint PRIMARY KEY, pii bytea);
                 GRANT SELECT, INSERT, UPDATE, DELETE ON player TO app"""
             )
