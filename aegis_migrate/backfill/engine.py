@@ -2,20 +2,24 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from uuid import UUID
 
 import psycopg
 
-from aegis_migrate.backfill import forecast, queue, runs, stragglers, throttle
+from aegis_migrate.backfill import forecast, queue, runs, stragglers, throttle, waiting
 from aegis_migrate.backfill.crew import Crew
 from aegis_migrate.backfill.jobs import Job, Kind
+from aegis_migrate.backfill.solo import SoloWorker
+from aegis_migrate.backfill.staffing import Staffing
 from aegis_migrate.backfill.tooling import Assignment
 from aegis_migrate.backfill.vacuum import PacedVacuum
-from aegis_migrate.database import connection, ddl
+from aegis_migrate.database import connection, ddl, locks
 from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import by_table
 from aegis_migrate.errors import GateError, Stale
@@ -25,6 +29,10 @@ log = logging.getLogger(__name__)
 
 # Sweeps that made progress and still found new rows, before we conclude that they won't stop.
 MAX_ROUNDS = 25
+
+# Called several times a second with the command's connection, so that a display needs none.
+Watcher = Callable[[Database, Assignment, throttle.Orders], None]
+watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,10 @@ class _Supervisor:
         self._job = job = assignment.job
         self._run = assignment.run
         self._crew = Crew(assignment, playbook.backfill.workers)
+        vacuums = job.kind is not Kind.VERIFY
+        self._staffing = Staffing(self._crew, self._run, playbook.backfill.workers, vacuums)
+        self._solo = SoloWorker(db, assignment, self._crew.departed)
+        self._contended, self._stuck = Reminder(), Reminder(logging.INFO)
         self._vacuum = PacedVacuum(db.dsn, self._run, by_table(job.targets))
         lag_limit = playbook.backfill.max_replica_lag if job.writes else 0
         self._lag = throttle.LagWatch(playbook.cutover.replicas, lag_limit)
@@ -78,22 +90,40 @@ class _Supervisor:
                 except (psycopg.Error, Unreachable) as error:
                     if connection.is_lost(error):
                         log.warning("Lost the connection. Reconnecting.")
+                        self._solo.stop()
                         self._db.reconnect()
-                    elif not connection.is_contention(error):
+                    elif isinstance(error, psycopg.Error) and connection.is_contention(error):
+                        self._after_contention(error)
+                    else:
                         raise
         finally:
+            self._solo.stop()
             self._vacuum.stop()
             self._lag.close()
             self._crew.dismiss(at_once=finished)
             with suppress(psycopg.Error, Unreachable):
                 self._release_departed()
 
+    def _after_contention(self, error: psycopg.Error) -> None:
+        if self._contended.is_due:
+            message = f"{connection.explain(error).cause} Trying again."
+            if isinstance(error, psycopg.errors.LockNotAvailable):
+                with suppress(psycopg.Error):  # the next turn deals with that
+                    message = waiting.describe(self._db, by_table(self._job.targets))
+            self._contended.say(message)
+        time.sleep(0.05)
+
     def _turn(self) -> bool:
         status = runs.status(self._db, self._run)
         if status.finished:
+            self._show(throttle.Orders(over=True))
             return True
         self._release_departed()
-        self._crew.staff(status.chunks_waiting)
+        self._staffing.adjust(self._db, status.chunks_waiting)
+        if self._staffing.is_empty_handed:
+            self._solo.keep_running()
+        else:
+            self._solo.stop()
         now = time.monotonic()
         if now >= self._next_look:
             # A short job needs close attention, and a long one must cost the server little.
@@ -114,18 +144,20 @@ class _Supervisor:
 
     def _look_around(self, now: float) -> None:
         self._lag.check(self._db, self._run)
-        hold = throttle.orders(self._db, self._run).hold
-        if bool(hold) != bool(self._hold):
-            how = " `aegis-migrate resume` goes on." if hold == "paused" else ""
-            log.info(f"Waiting: {hold}.{how}" if hold else "Going on.")
-        self._hold = hold
-        if hold:
+        orders = throttle.orders(self._db, self._run)
+        self._hold = orders.hold
+        self._show(orders)
+        if orders.hold or self._staffing.spare < 0:
             self._vacuum.stop()
-        elif self._job.kind is not Kind.VERIFY:
+        elif self._job.kind is not Kind.VERIFY and self._staffing.spare > 0:
             self._vacuum.start_if_due(self._db)
         if now >= self._next_sample:
             self._next_sample = now + 0.9
             forecast.take_sample(self._db, self._run)
+
+    def _show(self, orders: throttle.Orders) -> None:
+        if watch := watcher.get():
+            watch(self._db, self._assignment, orders)
 
     def _sweep(self, status: runs.RunStatus) -> None:
         began = time.monotonic()
@@ -139,10 +171,10 @@ class _Supervisor:
             self._stuck_rounds += 1
             locked = f"{pending:,} rows that other transactions hold locked"
             if self._stuck_rounds >= 2:
-                stragglers.chase(self._assignment, ranges)
-            if self._stuck_rounds == 3:
-                log.info("Waiting for %s.", locked)
+                stragglers.chase(self._db, self._assignment, ranges)
             if self._stuck_rounds >= 3:
+                if self._stuck.is_due:
+                    self._stuck.say(f"Waiting for {locked}. {self._suspect()}")
                 ddl.publish_wait(self._db, self._job.migration, locked)
             pause = max(time.monotonic() - began, min(2.0, 0.05 * 2 ** min(self._stuck_rounds, 6)))
             self._next_sweep = time.monotonic() + pause
@@ -152,6 +184,15 @@ class _Supervisor:
             if self._fruitful_rounds > MAX_ROUNDS:
                 raise self._endless(pending)
         runs.next_round(self._db, self._job, self._run, status, ranges, counts)
+
+    def _suspect(self) -> str:
+        holders = locks.holders(self._db, list(by_table(self._job.targets)))
+        if others := [each for each in holders if each.application != connection.APPLICATION_NAME]:
+            return f"The oldest transaction on the table is {others[0]}."
+        return (
+            "No transaction has the table open at this moment. If this lasts, look for a trigger "
+            "or rule that skips or undoes the update of those rows."
+        )
 
     def _endless(self, pending: int) -> GateError:
         remedy = (

@@ -29,7 +29,11 @@ class Job:
     @property
     def purpose(self) -> str:
         """An unfinished run is resumed only by a job with the same purpose."""
-        return str((self.repair, self.mirrored, self.alone, self.old_key_ids, sorted(self.vouched)))
+        facts = (self.repair, self.mirrored, self.alone, self.old_key_ids, sorted(self.vouched))
+        if self.kind is Kind.REENCRYPT or any(target.former_tables for target in self.targets):
+            # The chunks name their tables, which may have been renamed or detached since.
+            return f"{facts}{sorted({str(target.table) for target in self.targets})}"
+        return str(facts)
 
     @property
     def writes(self) -> bool:
@@ -72,16 +76,17 @@ class Job:
     def untried(self, target: Target) -> str:
         return f"CASE WHEN {self.pending(target)} THEN NOT {self.rejected(target)} ELSE false END"
 
-    def rejects_of(self, target: Target, kind: Kind | None = None) -> str:
-        """A query for the (digest, cause) of each value that the job gave up on."""
-        return f"""SELECT digest, cause FROM aegis_migrate.rejects
+    def reject_cause(self, target: Target, kind: Kind | None = None) -> str:
+        """SQL for why the job gave up on the row's value. It is NULL if the job did not."""
+        # Only the primary key gives this order, so it is an index probe whatever the statistics
+        # say. After a back-fill they still say that there are no rejects.
+        return f"""(SELECT cause FROM aegis_migrate.rejects
             WHERE target = '{target.slug}' AND run = (SELECT id FROM aegis_migrate.runs
-                WHERE migration = {literal(self.migration)} AND job = '{kind or self.kind}')"""
+                WHERE migration = {literal(self.migration)} AND job = '{kind or self.kind}')
+              AND digest = {self.digest(target)} ORDER BY row_key LIMIT 1)"""
 
     def rejected(self, target: Target, kind: Kind | None = None) -> str:
-        # OFFSET 0 keeps it an index probe: a hash of millions of rejects would not fit in memory.
-        known = self.rejects_of(target, kind)
-        return f"EXISTS ({known} AND digest = {self.digest(target)} OFFSET 0)"
+        return f"({self.reject_cause(target, kind)} IS NOT NULL)"
 
 
 def key_id_sql(target: Target) -> str:

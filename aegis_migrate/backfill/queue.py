@@ -10,6 +10,8 @@ from aegis_migrate.database.quoting import Relation
 LEASE = "interval '6 seconds'"
 # Bookkeeping that a crash may lose should not wait for the disk or for a synchronous standby.
 NO_FLUSH = "pg_catalog.set_config('synchronous_commit', 'off', true) IS NOT NULL"
+# What a worker is doing from when it is hired until it has its connections.
+CONNECTING = "connecting"
 
 
 @dataclass(frozen=True)

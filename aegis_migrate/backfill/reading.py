@@ -1,6 +1,7 @@
 """Reads a batch of rows by page range, without taking a row lock."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aegis_migrate.backfill.jobs import Job, Kind
@@ -12,6 +13,8 @@ from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.target import ROW, Target
 
 BATCH_BYTES = 4_000_000
+_RECENT_BATCH_ROWS = 512
+_PAST_THE_LAST_PAGE = 2**32 - 1
 # Row security must fail the read, not filter it.
 READ_SETTINGS = {"row_security": "off", "search_path": "pg_catalog, pg_temp", "jit": "off"}
 # Only a TID range scan returns rows in page order, which resuming relies on.
@@ -31,6 +34,10 @@ class Batch:
     chunk: Chunk
     rows: list[Row] = field(repr=False)
     is_last: bool
+
+    @property
+    def size(self) -> int:
+        return int(self.rows[-1][1]) if self.rows else 0
 
 
 def tid_text(tid: bytes) -> str:
@@ -72,14 +79,17 @@ class TableReader:
         self._untried = " OR ".join(job.untried(target) for target in targets)
 
     def read(self, chunk: Chunk, after_tid: str, limit: int) -> Batch:
-        query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
-            WHERE {ROW}.ctid > $1::tid AND {ROW}.ctid < $2::tid AND ({self._pending}) LIMIT $3
-            ) batch WHERE so_far - size < {BATCH_BYTES}"""
         settings = {**READ_SETTINGS, **_IN_PAGE_ORDER}
         # A frozen worker must not hold its table lock for long.
         settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
         with self._db.transaction(undo=False, lock_timeout="2s", **settings):
-            rows = self._db.rows(query, after_tid, f"({chunk.end_page},0)", limit, binary=True)
+            return self._read(chunk, after_tid, chunk.end_page, limit, "true")
+
+    def _read(self, chunk: Chunk, after_tid: str, end_page: int, limit: int, where: str) -> Batch:
+        query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
+            WHERE {ROW}.ctid > $1::tid AND {ROW}.ctid < $2::tid AND {where} AND ({self._pending})
+            LIMIT $3) batch WHERE so_far - size < {BATCH_BYTES}"""
+        rows = self._db.rows(query, after_tid, f"({end_page},0)", limit, binary=True)
         is_last = len(rows) < limit and (not rows or rows[-1][1] < BATCH_BYTES)
         return Batch(chunk, rows, is_last)
 
@@ -88,23 +98,32 @@ class TableReader:
         select = self._select.replace("NULL::text AS key", f"{self._key} AS key", 1)
         query = f"""{select} FROM ONLY {chunk.leaf.sql} AS {ROW} WHERE {self._untried} LIMIT $1
             ) batch WHERE so_far - size < {BATCH_BYTES}"""
-        with self._db.transaction(undo=False, **READ_SETTINGS):
+        with self._db.transaction(undo=False, lock_timeout="2s", **READ_SETTINGS):
             rows = self._db.rows(query, limit, binary=True)
         return [(Batch(chunk, [(*row[:2], None, *row[3:])], False), row[2]) for row in rows]
 
-    def written_since(self, chunk: Chunk, xid: str) -> Iterator[Batch]:
-        """Every row of a partition written since `xid`, all in one snapshot."""
-        query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
-            WHERE age({ROW}.xmin) <= age($1::xid8::xid) AND ({self._pending})) batch"""
-        with self._db.transaction(undo=False, tcp_user_timeout="0", **READ_SETTINGS):
-            rows: list[Row] = []
-            sent_bytes = 0
-            for row in self._db.connection.cursor().stream(query, [xid], binary=True):
-                rows.append(row)
-                if len(rows) >= 1024 or row[1] - sent_bytes >= BATCH_BYTES:
-                    yield Batch(chunk, rows, False)
-                    rows, sent_bytes = [], row[1]
-            yield Batch(chunk, rows, False)
+    @contextmanager
+    def written_since(self, chunks: Iterable[Chunk], xid: str) -> Iterator[Iterator[Batch]]:
+        """Every row of these partitions written since `xid`, all in one snapshot."""
+        settings = {**READ_SETTINGS, **_IN_PAGE_ORDER, "lock_timeout": "2s"}
+        # The caller converts each batch while the transaction is open.
+        settings["idle_in_transaction_session_timeout"] = "10min"
+        with self._db.transaction(undo=False, isolation="REPEATABLE READ", **settings):
+            now = int(self._db.value("SELECT pg_snapshot_xmax(pg_current_snapshot())::text"))
+            # A frozen row keeps its xmin, whose age turns negative after 2^31 transactions.
+            recent = f"age({ROW}.xmin) BETWEEN 0 AND age('{int(xid) % 2**32}'::xid)"
+            if not 0 <= now - int(xid) < 2**30:  # too long ago, or in another cluster
+                recent = "true"
+            yield (batch for chunk in chunks for batch in self._all(chunk, recent))
+
+    def _all(self, chunk: Chunk, where: str) -> Iterator[Batch]:
+        after_tid = "(0,0)"
+        while True:
+            batch = self._read(chunk, after_tid, _PAST_THE_LAST_PAGE, _RECENT_BATCH_ROWS, where)
+            yield batch
+            if batch.is_last:
+                return
+            after_tid = tid_text(batch.rows[-1][0])
 
 
 def _as_bytes(value: str, target: Target) -> str:

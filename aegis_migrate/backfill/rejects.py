@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
+from aegis_migrate.backfill import waiting
 from aegis_migrate.backfill.jobs import Job
 from aegis_migrate.backfill.reading import READ_SETTINGS
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.target import ROW
+from aegis_migrate.database.target import ROW, Target
 
 UNTRIED = "not tried yet"
 
@@ -33,16 +35,26 @@ def unconverted(db: Database, job: Job, limit: int | None, untried_too: bool) ->
     """Looks at the table itself, so a row that was fixed or deleted is no longer listed."""
     listing = Listing()
     for target in job.targets:
-        key = catalog.row_key_sql(db, target.table)
-        query = f"""SELECT {key}, coalesce(known.cause, '{UNTRIED}')
-            FROM {target.table.sql} AS {ROW} LEFT JOIN ({job.rejects_of(target)}) known
-              ON known.digest = {job.digest(target)}
-            WHERE {job.pending(target)} AND ({untried_too} OR known.cause IS NOT NULL)"""
-        with db.transaction(undo=False, **READ_SETTINGS):
-            for row, cause in db.connection.cursor().stream(query):
-                listing.causes[cause] += 1
-                if limit is None or len(listing.rows) < limit:
-                    listing.rows.append(BadRow(str(target), row, cause))
+        room = None if limit is None else limit - len(listing.rows)
+        found = waiting.until_unlocked(
+            db, [target.table], partial(_of, db, job, target, room, untried_too)
+        )
+        listing.causes += found.causes
+        listing.rows += found.rows
+    return listing
+
+
+def _of(db: Database, job: Job, target: Target, limit: int | None, untried_too: bool) -> Listing:
+    listing = Listing()
+    query = f"""SELECT key, coalesce(cause, '{UNTRIED}') FROM (
+            SELECT {catalog.row_key_sql(db, target.table)} AS key, {job.reject_cause(target)}
+            FROM {target.table.sql} AS {ROW} WHERE {job.pending(target)} OFFSET 0) found
+        WHERE {untried_too} OR cause IS NOT NULL"""
+    with db.transaction(undo=False, **READ_SETTINGS):
+        for row, cause in db.connection.cursor().stream(query):
+            listing.causes[cause] += 1
+            if limit is None or len(listing.rows) < limit:
+                listing.rows.append(BadRow(str(target), row, cause))
     return listing
 
 

@@ -1,11 +1,12 @@
 """Turns a batch of rows into what is to be written and reported."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import chain, groupby, islice
 
-from aegis_migrate.backfill.convert import Converter, Special
+from aegis_migrate.backfill.convert import Converter, Outcome, Special
 from aegis_migrate.backfill.queue import Chunk
 from aegis_migrate.backfill.reading import BATCH_BYTES, Batch, tid_text
 from aegis_migrate.database.connection import Row
@@ -16,6 +17,8 @@ _FLUSH_SECONDS = 0.5
 
 # A write: the row's ctid, the column's number, the source's digest, and the new value.
 Write = tuple[bytes, int, bytes, bytes | None]
+# A row, the outcome for each of its columns, and whether it is the last of its slice.
+_Converted = tuple[Row, tuple[Outcome, ...], bool]
 
 
 @dataclass(frozen=True)
@@ -39,34 +42,52 @@ class Results:
 
 
 def convert(batch: Batch, converters: Sequence[Converter]) -> Iterator[Results]:
+    return convert_together([batch], {batch.chunk.table_name: converters})
+
+
+def convert_together(
+    batches: Sequence[Batch], converters: Mapping[str, Sequence[Converter]]
+) -> Iterator[Results]:
     """One Results a batch, or more if it is slow or inflates to much more than was read."""
-    results, size, began = Results(batch.chunk), 0, time.monotonic()
-    slices = -(-len(batch.rows) // _SLICE_ROWS)
-    for number in range(slices):
-        rows = batch.rows[
-            len(batch.rows) * number // slices : len(batch.rows) * (number + 1) // slices
-        ]
-        columns = list(zip(*rows, strict=True))
+    for table, group in groupby(batches, lambda batch: batch.chunk.table_name):
+        of_table = list(group)
+        rows = [row for batch in of_table for row in batch.rows]
+        converted = chain.from_iterable(_slices(rows, converters[table]))
+        for batch in of_table:
+            yield from _collect(batch, islice(converted, len(batch.rows)))
+
+
+def _slices(rows: list[Row], converters: Sequence[Converter]) -> Iterator[Iterator[_Converted]]:
+    count = -(-len(rows) // _SLICE_ROWS)
+    for number in range(count):
+        part = rows[len(rows) * number // count : len(rows) * (number + 1) // count]
+        columns = list(zip(*part, strict=True))
         outcomes = [
             converter.convert(columns[3 + 2 * index], columns[4 + 2 * index])
             for index, converter in enumerate(converters)
         ]
-        for row, row_outcomes in zip(rows, zip(*outcomes, strict=True), strict=True):
-            for index, outcome in enumerate(row_outcomes):
-                if isinstance(outcome, bytes):
-                    digest = sha256(row[3 + 2 * index]).digest()
-                    results.writes.append((row[0], index, digest, outcome))
-                    size += len(outcome)
-                elif outcome is not None:
-                    special = Special(cause=outcome) if isinstance(outcome, str) else outcome
-                    _add_special(results, row, index, special)
-                    size += len(special.value or b"")
-            results.rows += 1
-            is_slow = row is rows[-1] and time.monotonic() - began > _FLUSH_SECONDS
-            if (size > 2 * BATCH_BYTES or is_slow) and row is not batch.rows[-1]:
-                results.last_tid = tid_text(row[0])
-                yield results
-                results, size, began = Results(batch.chunk), 0, time.monotonic()
+        ends_slice = [False] * (len(part) - 1) + [True]
+        yield zip(part, zip(*outcomes, strict=True), ends_slice, strict=True)
+
+
+def _collect(batch: Batch, converted: Iterator[_Converted]) -> Iterator[Results]:
+    results, size, began = Results(batch.chunk), 0, time.monotonic()
+    for row, outcomes, ends_slice in converted:
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, bytes):
+                digest = sha256(row[3 + 2 * index]).digest()
+                results.writes.append((row[0], index, digest, outcome))
+                size += len(outcome)
+            elif outcome is not None:
+                special = Special(cause=outcome) if isinstance(outcome, str) else outcome
+                _add_special(results, row, index, special)
+                size += len(special.value or b"")
+        results.rows += 1
+        is_slow = ends_slice and time.monotonic() - began > _FLUSH_SECONDS
+        if (size > 2 * BATCH_BYTES or is_slow) and row is not batch.rows[-1]:
+            results.last_tid = tid_text(row[0])
+            yield results
+            results, size, began = Results(batch.chunk), 0, time.monotonic()
     results.last_tid = tid_text(batch.rows[-1][0]) if batch.rows else None
     results.is_last = batch.is_last
     yield results

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from uuid import UUID
 
 from aegis_migrate.backfill import forecast, queue
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.queue import PageRange
 from aegis_migrate.backfill.reading import READ_SETTINGS
+from aegis_migrate.backfill.waiting import until_unlocked
 from aegis_migrate.database import catalog, locks
 from aegis_migrate.database.catalog import Leaf
-from aegis_migrate.database.connection import Database
+from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State, as_json
-from aegis_migrate.database.target import ROW, by_table
+from aegis_migrate.database.target import ROW, Target, by_table
 from aegis_migrate.errors import Stale
 
 
@@ -36,9 +38,17 @@ class Count:
 def open_run(db: Database, state: State, job: Job) -> UUID:
     """Joins the job's unfinished run, or starts one. Earlier rejects get another try."""
     tables = by_table(job.targets)
-    estimates = {table: forecast.rows(db, job, targets) for table, targets in tables.items()}
-    closing = sum(forecast.closing_seconds(db, job, targets) for targets in tables.values())
-    with db.transaction():
+    # Taken before the pages are counted, so that it covers every row that lands beyond them.
+    start_xid = db.value("SELECT pg_snapshot_xmin(pg_current_snapshot())::text")
+    # Each table in a transaction of its own, since looking at it locks all its partitions.
+    estimates, closing = {}, 0.0
+    for table, targets in tables.items():
+        estimates[table] = until_unlocked(db, [table], partial(forecast.rows, db, job, targets))
+        closing += until_unlocked(db, [table], partial(forecast.closing_seconds, db, job, targets))
+    # The few rows of `rejects keep` are found faster by a sweep.
+    marks, ranges = ({}, []) if job.kind is Kind.KEEP else unmarked(db, job, {})
+
+    def join_or_start() -> UUID:
         db.execute(locks.fence(job.migration))
         query = "SELECT revision FROM aegis_migrate.migrations WHERE name = $1"
         if db.value(query, job.migration) != state.revision:
@@ -60,20 +70,18 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
                 db.execute("DELETE FROM aegis_migrate.rejects WHERE run = $1", run)
             return run
         new: UUID = db.value(
-            "INSERT INTO aegis_migrate.runs (migration, job, purpose, closing_seconds)"
-            " VALUES ($1, $2, $3, $4) RETURNING id",
-            *this,
-            float(closing),
+            "INSERT INTO aegis_migrate.runs (migration, job, purpose, closing_seconds, start_xid,"
+            f" marks) VALUES ($1, $2, $3, $4, $5::xid8, {as_json(marks)}) RETURNING id",
+            *(*this, closing, start_xid),
         )
         for table, rows in estimates.items():
             db.execute(
                 "INSERT INTO aegis_migrate.tallies VALUES ($1, $2, $3)", new, str(table), rows
             )
-        if job.kind is not Kind.KEEP:  # its few rows are found faster by a sweep
-            marks, ranges = unmarked(db, job, {})
-            db.execute(f"UPDATE aegis_migrate.runs SET marks = {as_json(marks)} WHERE id = $1", new)
-            queue.add(db, new, 0, ranges)
+        queue.add(db, new, 0, ranges)
         return new
+
+    return until_unlocked(db, tables, join_or_start)
 
 
 def status(db: Database, run: UUID) -> RunStatus:
@@ -94,8 +102,8 @@ def unmarked(db: Database, job: Job, old: dict[str, str]) -> tuple[dict[str, str
     marks: dict[str, str] = {}
     ranges: list[PageRange] = []
     for table, targets in by_table(job.targets).items():
-        stamps = catalog.trigger_stamps(db, targets)
-        leaves = catalog.leaves(db, table)
+        stamps = until_unlocked(db, [table], partial(catalog.trigger_stamps, db, targets))
+        leaves = _leaves(db, table)
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves))
         for leaf in leaves:
             name = str(leaf.relation)
@@ -104,6 +112,10 @@ def unmarked(db: Database, job: Job, old: dict[str, str]) -> tuple[dict[str, str
             if old.get(name) != marks[name] and leaf.oid not in job.vouched:
                 ranges += _cover(table, leaf, size)
     return marks, ranges
+
+
+def _leaves(db: Database, table: Relation) -> list[Leaf]:
+    return until_unlocked(db, [table], partial(catalog.leaves, db, table))
 
 
 def _cover(table: Relation, leaf: Leaf, size: int) -> Iterator[PageRange]:
@@ -116,21 +128,9 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
     counts: dict[str, Count] = {}
     ranges: list[PageRange] = []
     for table, targets in by_table(job.targets).items():
-        leaves = {leaf.oid: leaf for leaf in catalog.leaves(db, table)}
+        leaves = {leaf.oid: leaf for leaf in _leaves(db, table)}
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves.values()))
-        untried = " OR ".join(job.untried(target) for target in targets)
-        # A row's `chunk` is -1 if it is converted, -2 if it is rejected, or else where it lies.
-        with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
-            found = db.rows(
-                f"""SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
-                    SELECT {ROW}.tableoid AS leaf, CASE
-                        WHEN NOT ({" OR ".join(job.pending(t) for t in targets)}) THEN -1
-                        WHEN NOT ({untried}) THEN -2
-                        ELSE ({ROW}.ctid::text::point)[0]::bigint / {size} END AS chunk
-                    FROM {table.sql} AS {ROW} WHERE {" OR ".join(job.has_value(t) for t in targets)}
-                    OFFSET 0) found
-                GROUP BY 1, 2"""
-            )
+        found = until_unlocked(db, [table], partial(_count_by_chunk, db, job, targets, size))
         count = counts[str(table)] = Count()
         for oid, chunk, rows in sorted(found, key=lambda row: (row[0] or 0, row[1])):
             if chunk == -1:
@@ -145,6 +145,21 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
     return counts, ranges
 
 
+def _count_by_chunk(db: Database, job: Job, targets: Sequence[Target], size: int) -> list[Row]:
+    """A row's `chunk` is -1 if it is converted, -2 if it is rejected, or else where it lies."""
+    with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
+        return db.rows(
+            f"""SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
+                SELECT {ROW}.tableoid AS leaf, CASE
+                    WHEN NOT ({" OR ".join(job.pending(t) for t in targets)}) THEN -1
+                    WHEN NOT ({" OR ".join(job.untried(t) for t in targets)}) THEN -2
+                    ELSE ({ROW}.ctid::text::point)[0]::bigint / {size} END AS chunk
+                FROM {targets[0].table.sql} AS {ROW}
+                WHERE {" OR ".join(job.has_value(t) for t in targets)} OFFSET 0) found
+            GROUP BY 1, 2"""
+        )
+
+
 def next_round(
     db: Database,
     job: Job,
@@ -156,7 +171,8 @@ def next_round(
 ) -> None:
     """Queues more work, or ends the run if there is none. Of several hosts, the first one does."""
     finished = not ranges and not any(count.pending for count in (counts or {}).values())
-    with db.transaction():
+
+    def advance() -> None:
         db.execute(locks.fence(job.migration))
         if not db.execute(
             f"""UPDATE aegis_migrate.runs SET round = round + 1, marks = {as_json(marks or {})},
@@ -190,3 +206,5 @@ def next_round(
                 run,
             )
         queue.add(db, run, seen.round + 1, ranges)
+
+    until_unlocked(db, by_table(job.targets), advance)

@@ -1,9 +1,10 @@
 """The rows that page ranges can't catch, because the application keeps moving them."""
 
 from collections.abc import Iterable
+from functools import partial
 from uuid import uuid4
 
-from aegis_migrate.backfill import results
+from aegis_migrate.backfill import results, waiting
 from aegis_migrate.backfill.queue import Chunk, PageRange
 from aegis_migrate.backfill.tooling import Assignment, Tooling
 from aegis_migrate.database import catalog
@@ -20,9 +21,9 @@ def _whole(table: Relation, leaf: Relation) -> Chunk:
     return Chunk(-1, -1, str(table), leaf, "", 0)
 
 
-def chase(assignment: Assignment, ranges: Iterable[PageRange]) -> None:
+def chase(db: Database, assignment: Assignment, ranges: Iterable[PageRange]) -> None:
     """A row that is updated without a pause is always locked, or elsewhere, when a batch comes."""
-    with Tooling(assignment, uuid4(), Keyring(assignment.roots)) as tools:
+    with Tooling(assignment, uuid4(), Keyring(assignment.roots), db) as tools:
         for chunk in {_whole(each.table, each.leaf) for each in ranges}:
             name = chunk.table_name
             for batch, key in tools.readers[name].leftovers(chunk, _CHASED_AT_ONCE):
@@ -36,13 +37,20 @@ def chase(assignment: Assignment, ranges: Iterable[PageRange]) -> None:
 def verify_moved(db: Database, assignment: Assignment, start_xid: str) -> None:
     """An update can carry a row from a page not yet read to one already read."""
     job = assignment.job
-    with Tooling(assignment, uuid4(), Keyring(assignment.roots)) as tools:
+    with Tooling(assignment, uuid4(), Keyring(assignment.roots), db) as tools:
         for table in by_table(job.targets):
             name = str(table)
-            for leaf in catalog.leaves(db, table):
-                if leaf.oid in job.vouched:
-                    continue
-                chunk = _whole(table, leaf.relation)
-                for batch in tools.readers[name].written_since(chunk, start_xid):
-                    for converted in results.convert(batch, tools.converters[name]):
-                        tools.writers[name].write(converted)
+            leaves = waiting.until_unlocked(db, [table], partial(catalog.leaves, db, table))
+            chunks = [
+                _whole(table, leaf.relation) for leaf in leaves if leaf.oid not in job.vouched
+            ]
+            with tools.readers[name].written_since(chunks, start_xid) as batches:
+                findings = [
+                    converted
+                    for batch in batches
+                    for converted in results.convert(batch, tools.converters[name])
+                    if converted.rejects or converted.writes
+                ]
+            # Only after the snapshot's transaction, which would keep the rows locked.
+            for converted in findings:
+                tools.writers[name].write(converted)

@@ -10,7 +10,8 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from aegis_migrate.backfill.queue import NO_FLUSH
-from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.connection import Database, Unreachable, explain
+from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.playbook import durations
 
 log = logging.getLogger(__name__)
@@ -94,12 +95,24 @@ def adopt_playbook(db: Database, migration: str, in_playbook: float | None) -> N
     )
 
 
+def in_force(db: Database, migration: str, in_playbook: float | None) -> tuple[bool, float | None]:
+    """Whether a job that started now would be paused, and its rate limit. It writes nothing."""
+    found = db.has_relation("aegis_migrate", "controls") and db.rows(
+        """SELECT paused, CASE WHEN playbook_rate_limit IS DISTINCT FROM $2::float8 THEN $2
+            ELSE rate_limit END FROM aegis_migrate.controls WHERE migration = $1""",
+        migration,
+        in_playbook,
+    )
+    return (found[0][0], found[0][1]) if found else (False, in_playbook)
+
+
 class Replicas:
     """Measures replay lag: as the primary reports it, and by asking the playbook's `replicas`."""
 
     def __init__(self, dsns: Sequence[str]) -> None:
         self._listed = [Database(_impatient(dsn)) for dsn in dsns]
         self._down_until = [0.0] * len(dsns)
+        self._reminders = [Reminder() for _ in dsns]
 
     def lags(self, db: Database) -> dict[str, float] | None:
         """Seconds behind, by replica. None if there are some, and this role can't see how far."""
@@ -129,15 +142,20 @@ class Replicas:
         for index, replica in enumerate(self._listed):
             if time.monotonic() < self._down_until[index]:
                 continue
+            name = f"replica {index + 1}"
             try:
-                lags[f"replica {index + 1}"] = replica.value(
+                lags[name] = replica.value(
                     """SELECT CASE WHEN pg_is_in_recovery() AND pg_last_wal_replay_lsn() < $1
                     THEN greatest(0, extract(epoch FROM now()
                         - coalesce(pg_last_xact_replay_timestamp(), pg_postmaster_start_time())))
                     ELSE 0 END::float8""",
                     position,
                 )
-            except (Unreachable, psycopg.OperationalError):
+            except (Unreachable, psycopg.OperationalError) as error:
+                told = error if isinstance(error, Unreachable) else explain(error)
+                self._reminders[index].say(
+                    f"The lag of {name} is not watched until it answers. {told.cause}"
+                )
                 replica.close()  # a replica that is down serves no stale reads
                 self._down_until[index] = time.monotonic() + _RETRY_REPLICA_SECONDS
         return lags

@@ -1,5 +1,6 @@
 """What a process needs to work on a job: keys, and a reader, converters and a writer by table."""
 
+import threading
 from dataclasses import dataclass, field
 from uuid import UUID
 
@@ -26,12 +27,24 @@ class Assignment:
 
 
 class Tooling:
-    """Reading, converting and writing overlap, so each has a connection of its own."""
+    """A worker has two connections, so that converting overlaps with reading and writing.
 
-    def __init__(self, assignment: Assignment, worker: UUID, keyring: Keyring) -> None:
-        self.reading = Database(assignment.dsn)
-        self.writing = Database(assignment.dsn)
-        self._judging = Database(assignment.dsn)  # connects only if pgcrypto is needed
+    pgcrypto shares the reading one, which is idle while a batch is converted. A command passes
+    its own connection as `shared`, and everything then takes turns on that.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        worker: UUID,
+        keyring: Keyring,
+        shared: Database | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        self._stop = stop or threading.Event()
+        self.reading = shared or Database(assignment.dsn)
+        self.writing = shared or Database(assignment.dsn)
+        self._own = () if shared else (self.reading, self.writing)
         self.readers: dict[str, TableReader] = {}
         self.converters: dict[str, list[Converter]] = {}
         self.writers: dict[str, TableWriter] = {}
@@ -46,14 +59,16 @@ class Tooling:
             for table, targets in by_table(job.targets).items():
                 name = str(table)
                 self.readers[name] = TableReader(self.reading, job, table, targets)
-                self.writers[name] = TableWriter(self.writing, job, run, self._worker, targets)
+                self.writers[name] = TableWriter(
+                    self.writing, job, run, self._worker, targets, self._stop
+                )
                 self.converters[name] = []
                 for target in targets:
                     # Re-encryption needs no legacy secret, and may come after they are forgotten.
                     secrets = legacy_record.load(keyring, target) or LegacySecrets(())
                     self.converters[name].append(
                         Converter(
-                            self._judging, job, target, keyring, secrets, self.reading.encoding
+                            self.reading, job, target, keyring, secrets, self.reading.encoding
                         )
                     )
         except BaseException:
@@ -62,5 +77,5 @@ class Tooling:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for db in (self.reading, self.writing, self._judging):
+        for db in self._own:
             db.close()

@@ -1,7 +1,8 @@
 """Writes a batch in one statement that waits for nobody and overwrites nothing newer."""
 
+import itertools
 import struct
-import time
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from uuid import UUID
@@ -10,11 +11,13 @@ from psycopg import Cursor, errors, postgres, pq
 from psycopg.abc import Buffer
 from psycopg.adapt import Dumper
 
+from aegis_migrate.backfill import waiting
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.results import Reject, Results, Write
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import Database, Row, is_contention
+from aegis_migrate.database.connection import Database, Row, explain, is_contention
 from aegis_migrate.database.quoting import Relation
+from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.database.target import ROW, Target
 from aegis_migrate.errors import Stale
 
@@ -26,6 +29,7 @@ _NEEDS_KEY_LOCK = f"""SELECT EXISTS (
     JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY (i.indkey)
     WHERE i.indrelid IN {catalog.TREE} AND i.indisunique
       AND (a.attgenerated <> '' OR a.attname = ANY ($2)))"""
+_QUIET_ATTEMPTS = 2
 _LENGTH = struct.Struct("!i").pack
 _NULL = _LENGTH(-1)
 
@@ -48,8 +52,15 @@ class _ArrayDumper(Dumper):
 
 class TableWriter:
     def __init__(
-        self, db: Database, job: Job, run: UUID, worker: UUID, targets: Sequence[Target]
+        self,
+        db: Database,
+        job: Job,
+        run: UUID,
+        worker: UUID,
+        targets: Sequence[Target],
+        stop: threading.Event,
     ) -> None:
+        self._stop = stop
         self._db = db
         self._job = job
         self._run = run
@@ -57,7 +68,10 @@ class TableWriter:
         self._targets = targets
         self._as_replica = job.writes and catalog.may_silence_triggers(db)
         written = [t.legacy_column if job.writes_legacy else t.new_column for t in targets]
-        needs_key_lock = db.value(_NEEDS_KEY_LOCK, targets[0].table.sql, written)
+        table = targets[0].table
+        needs_key_lock = waiting.until_unlocked(
+            db, [table], lambda: db.value(_NEEDS_KEY_LOCK, table.sql, written), stop
+        )
         self._lock = "FOR UPDATE" if needs_key_lock else "FOR NO KEY UPDATE"
 
     def write(self, results: Results) -> int:
@@ -84,7 +98,7 @@ class TableWriter:
             LIMIT 1 {self._lock})"""
         params = [self._run, -1, -1, self._worker, None, False, None, 0, self._as_replica]
         params += [self.statement(leaf), digest, *self._arrays(results.writes)[1:]]
-        with suppress(errors.LockNotAvailable, errors.CheckViolation):
+        with self._db.in_use, suppress(errors.LockNotAvailable, errors.CheckViolation):
             self._cursor().execute(_CALL.format(f"{newest}, $12, $13"), params)
 
     def _cursor(self) -> Cursor[Row]:
@@ -118,20 +132,29 @@ class TableWriter:
         params = [self._run, chunk.round, chunk.id, self._worker]
         params += [results.last_tid if final else None, final and results.is_last, checked, failed]
         params += [self._as_replica, self.statement(chunk.leaf)]
-        arrays = self._arrays(writes)
-        while True:
+        arrays, reminder = self._arrays(writes), Reminder()
+        for attempt in itertools.count(1):
             try:
-                written = self._send(params, arrays, unlogged=bool(results.kept and writes))
+                with self._db.in_use:
+                    written = self._send(params, arrays, unlogged=bool(results.kept and writes))
+                break
             except errors.OperationalError as error:
                 if not is_contention(error):
                     raise
                 if len(writes) > len(self._targets) and isinstance(error, errors.QueryCanceled):
                     raise
-                time.sleep(0.05)
-                continue
-            if written is None:
-                raise Stale
-            return written if checked is None else checked
+                if attempt >= _QUIET_ATTEMPTS and reminder.is_due:
+                    reminder.say(self._why_waiting(error))
+                if self._stop.wait(0.05):
+                    raise waiting.Stopped from None
+        if written is None:
+            raise Stale
+        return written if checked is None else checked
+
+    def _why_waiting(self, error: errors.OperationalError) -> str:
+        if isinstance(error, errors.LockNotAvailable):
+            return waiting.describe(self._db, [self._targets[0].table])
+        return f"A write keeps failing, and is tried again. {explain(error).cause}"
 
     def _send(self, params: list[object], arrays: list[_Array], unlogged: bool) -> int | None:
         db = self._db

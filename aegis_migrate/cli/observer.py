@@ -16,6 +16,7 @@ from aegis_migrate.backfill.throttle import Replicas
 from aegis_migrate.cli import output
 from aegis_migrate.database import connection
 from aegis_migrate.database import state as state_store
+from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.monitor import blocking, progress
 from aegis_migrate.monitor.progress import Progress
@@ -52,6 +53,7 @@ class Observer:
         self._last_at = self._gates_at = float("-inf")
         self._gates: list[GateView] | None = None
         self._gates_revision = -1
+        self._failing = Reminder()
 
     def __enter__(self) -> Self:
         return self
@@ -75,6 +77,13 @@ class Observer:
                     self._session.db.close()
                 self._last_at = time.monotonic()
             return self._last
+
+    def look_for_metrics(self) -> Snapshot | None:
+        """A scrape shows only that the look failed, so the reason goes to the log."""
+        seen = self.look_if_possible()
+        if seen is None:
+            self._failing.say(f"There are no metrics until the next look succeeds. {self.problem}")
+        return seen
 
     def look(self) -> Snapshot:
         session, db, name = self._session, self._session.db, self.playbook.name
@@ -127,5 +136,6 @@ def serving_metrics(observer: Observer, host: str, port: int | None) -> Iterator
         return
     from aegis_migrate.monitor import metrics  # slow to import, and seldom wanted
 
-    with metrics.serving(host, port, observer.playbook.name, observer.look_if_possible):
+    with metrics.serving(host, port, observer.playbook.name, observer.look_for_metrics):
+        observer.look_for_metrics()  # connects, so that the workers are fitted around it
         yield

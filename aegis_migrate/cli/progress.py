@@ -1,65 +1,103 @@
 """Shows long work: a bar on a terminal, and a plain line now and then elsewhere."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from uuid import UUID
 
-import psycopg
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from aegis_migrate.backfill import engine
+from aegis_migrate.backfill.throttle import Orders
+from aegis_migrate.backfill.tooling import Assignment
 from aegis_migrate.cli import output
 from aegis_migrate.database.connection import Database
-from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.monitor import progress
 from aegis_migrate.monitor.dashboard import job_name
 from aegis_migrate.monitor.progress import Progress
+from aegis_migrate.phases.key_session import GuestSession
 from aegis_migrate.phases.session import Session
 
 log = logging.getLogger(__name__)
 
-_LINE_SECONDS = 5
+_BAR_SECONDS, _FIRST_LINE_SECONDS, _LINE_SECONDS = 0.25, 1, 5
 
 
 @contextmanager
 def showing(session: Session) -> Iterator[None]:
-    """Watches from the side, as `status` would, so that it counts every host's work."""
-    stop = threading.Event()
-    thread = threading.Thread(
-        target=_watch, args=(session.db.dsn, session.playbook.name, stop), daemon=True
-    )
-    thread.start()
+    """Reads the progress as `status` would, so that it counts every host's work."""
+    display = _Display(session)
+    token = engine.watcher.set(display.update)
     try:
         yield
     finally:
-        stop.set()
-        thread.join(2)
+        engine.watcher.reset(token)
+        display.live.stop()
 
 
-def _watch(dsn: str, name: str, stop: threading.Event) -> None:
-    on_terminal = output.is_interactive()
-    live = Live(console=output.stderr, transient=True, auto_refresh=False, redirect_stdout=False)
-    next_line = time.monotonic() + 1
-    with Database(dsn) as db:
-        while not stop.wait(0.25 if on_terminal else max(1.0, next_line - time.monotonic())):
-            try:
-                seen = progress.load(db, name)
-            except (psycopg.Error, AegisMigrateError):
-                db.close()  # the command itself reports a lost connection
-                continue
-            if not seen.workers:
-                live.stop()
-            elif on_terminal:
-                live.start()
-                live.update(_bar(seen), refresh=True)
-            else:
-                next_line = time.monotonic() + _LINE_SECONDS
-                fields = {**seen.summary(), "hold": seen.hold}
-                log.info("%s: %s", job_name(seen), _figures(seen), extra={"fields": fields})
-    live.stop()
+class _Display:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._run: UUID | None = None
+        self._orders = Orders()
+        self._held = Reminder(logging.INFO)
+        self._next = 0.0
+        self.live = Live(
+            console=output.stderr, transient=True, auto_refresh=False, redirect_stdout=False
+        )
+
+    def update(self, db: Database, assignment: Assignment, orders: Orders) -> None:
+        if orders.over:
+            self.live.stop()
+            return
+        now, on_terminal = time.monotonic(), output.is_interactive()
+        if assignment.run != self._run:
+            self._run, self._orders = assignment.run, Orders()
+            self._next = now + (_BAR_SECONDS if on_terminal else _FIRST_LINE_SECONDS)
+        self._say_limits(orders)
+        if now < self._next:
+            return
+        seen = progress.load(db, assignment.job.migration, assignment.job.kind)
+        if not seen.workers:
+            self.live.stop()
+        elif on_terminal:
+            self._next = now + _BAR_SECONDS
+            self.live.start()
+            self.live.update(_bar(seen), refresh=True)
+        else:
+            self._next = now + _LINE_SECONDS
+            fields = {**seen.summary(), "hold": seen.hold}
+            log.info("%s: %s", job_name(seen), _figures(seen), extra={"fields": fields})
+
+    def _say_limits(self, orders: Orders) -> None:
+        """A limit may be days old and someone else's, so each job names it and what lifts it."""
+        before, self._orders = self._orders, orders
+        if orders.rate_limit and orders.rate_limit != before.rate_limit:
+            rate, lift = f"{orders.rate_limit:,.10g}", self._command("throttle 0")
+            log.info("A rate limit of %s rows a second is in force. %s lifts it.", rate, lift)
+        elif before.rate_limit and not orders.rate_limit:
+            log.info("The rate limit is lifted.")
+        if (orders.hold == "paused") != (before.hold == "paused") or not before.hold:
+            self._held.reset()
+        if orders.hold == "paused":
+            self._held.say(f"Waiting: paused. {self._command('resume')} goes on.")
+        elif orders.hold:
+            self._held.say(
+                f"Waiting: {orders.hold}. The work goes on when the replica catches up, or when "
+                "this command is run again with a higher max_replica_lag."
+            )
+        elif before.hold:
+            log.info("Going on.")
+
+    def _command(self, words: str) -> str:
+        session = self._session
+        if isinstance(session, GuestSession):
+            return f"`aegis-migrate {words}`, with the playbook of {session.playbook.name},"
+        return f"`{output.command(session.playbook, words)}`"
 
 
 def _bar(seen: Progress) -> Table:
@@ -70,4 +108,5 @@ def _bar(seen: Progress) -> Table:
 
 
 def _figures(seen: Progress) -> str:
-    return f"{seen} ({seen.hold})" if seen.hold else str(seen)
+    limit = seen.rate_limit and f"limited to {seen.rate_limit:,.10g} rows/s"
+    return f"{seen} ({seen.hold or limit})" if seen.hold or limit else str(seen)

@@ -27,6 +27,10 @@ def resume(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
         migration.require_phase(session, 1, "resume")
         controls.set_paused(session.db, session.state.name, False)
         session.record("resume")
+        in_playbook = session.playbook.backfill.max_rows_per_second
+        if rate := controls.in_force(session.db, session.state.name, in_playbook)[1]:
+            lift = output.command(session.playbook, "throttle 0")
+            output.say(f"A rate limit of {rate:,.10g} rows a second stays. `{lift}` lifts it.")
         output.say(f"Resumed.\nNext: {output.command(session.playbook, 'status --watch')}")
 
 
@@ -41,6 +45,9 @@ def throttle(
     with open_session(playbook, dsn) as session:
         migration.require_phase(session, 1, "throttle")
         set_rate_limit(session, rows_per_second)
+        if controls.in_force(session.db, session.state.name, None)[0]:
+            resume = output.command(session.playbook, "resume")
+            output.say(f"The workers are still paused. `{resume}` goes on.")
         limit = f"{rows_per_second:,.10g} rows a second" if rows_per_second else "lifted"
         output.say(
             f"Rate limit: {limit}.\nNext: {output.command(session.playbook, 'status --watch')}"

@@ -1,6 +1,7 @@
 """A connection that leaves no session state behind, so that a pooler may share it."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.string import BytesBinaryDumper
 
 from aegis_migrate.database.quoting import literal
+from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.errors import AegisMigrateError, UsageError
 
 APPLICATION_NAME = "aegis-migrate"
@@ -33,6 +35,8 @@ _INHERITS_SETTINGS = """SELECT current_setting('default_transaction_isolation') 
     OR current_setting('statement_timeout') <> '0'
     OR coalesce(current_setting('transaction_timeout', true), '0') <> '0'"""
 _OUR_SETTINGS = r"-c default_transaction_isolation=read\ committed -c statement_timeout=0"
+# An error at connection time has no SQLSTATE. The last of these is PgBouncer's.
+_NO_FREE_SLOT = re.compile("too many c(lients|onnections)|connection slots|no more connections")
 
 
 class Unreachable(AegisMigrateError):
@@ -40,10 +44,14 @@ class Unreachable(AegisMigrateError):
 
 
 class Database:
-    """Connects on first use, and again after `close`. Placeholders are $1, $2."""
+    """Connects on first use, and again after `close`. Placeholders are $1, $2.
+
+    Threads may share one: each statement or transaction holds `in_use`.
+    """
 
     def __init__(self, dsn: str) -> None:
         self.dsn = dsn
+        self.in_use = threading.RLock()
         self._connection: psycopg.Connection[Row] | None = None
 
     def __enter__(self) -> Self:
@@ -73,26 +81,31 @@ class Database:
             with suppress(psycopg.Error):
                 self._connection.cancel_safe(timeout=5)
 
-    def reconnect(self, stop: threading.Event | None = None) -> None:
-        """Waits out a restart or a failover."""
-        deadline = time.monotonic() + RECONNECT_SECONDS
-        self.close()
-        while not (stop or threading.Event()).wait(0.3):
+    def reconnect(self) -> None:
+        """Waits out a restart, a failover or a full server, and says what is in the way."""
+        deadline, reminder = time.monotonic() + RECONNECT_SECONDS, Reminder()
+        while True:
             self.close()
+            time.sleep(0.3)
             try:
                 if not self.value("SELECT current_setting('transaction_read_only')::bool"):
                     return
-                problem: Exception = read_only_error()
-            except (Unreachable, psycopg.OperationalError) as error:
+                problem = read_only_error()
+            except Unreachable as error:
                 problem = error
-            if time.monotonic() > deadline:
+            except psycopg.OperationalError as error:
+                problem = explain(error)
+            if (left := deadline - time.monotonic()) < 0:
                 raise problem
+            reminder.say(f"{problem} Trying again for another {left:.0f} seconds.")
 
     def execute(self, query: str, *params: object) -> int:
-        return self.connection.execute(query, params or None).rowcount
+        with self.in_use:
+            return self.connection.execute(query, params or None).rowcount
 
     def rows(self, query: str, *params: object, binary: bool = False) -> list[Row]:
-        return self.connection.execute(query, params or None, binary=binary).fetchall()
+        with self.in_use:
+            return self.connection.execute(query, params or None, binary=binary).fetchall()
 
     def column(self, query: str, *params: object) -> list[Any]:
         return [row[0] for row in self.rows(query, *params)]
@@ -117,11 +130,12 @@ class Database:
             **settings,
         }
         statements = [f"SET LOCAL {name} = {literal(value)}" for name, value in local.items()]
-        if self.connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
-            statements.insert(0, f"SET TRANSACTION ISOLATION LEVEL {isolation}")
-        with self.connection.transaction(force_rollback=undo):
-            self.execute("; ".join(statements))
-            yield
+        with self.in_use:
+            if self.connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+                statements.insert(0, f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+            with self.connection.transaction(force_rollback=undo):
+                self.execute("; ".join(statements))
+                yield
 
 
 def _connect(dsn: str) -> psycopg.Connection[Row]:
@@ -138,20 +152,30 @@ def _connect(dsn: str) -> psycopg.Connection[Row]:
         del params["connect_timeout"]
     try:
         connection = _open(params)
+        if connection.execute(_INHERITS_SETTINGS).fetchall()[0][0]:
+            options = f"{given.get('options') or os.environ.get('PGOPTIONS', '')} {_OUR_SETTINGS}"
+            if connection.info.server_version >= 170000:
+                options += " -c transaction_timeout=0"
+            connection.close()  # first, since it may have taken the last free slot
+            connection = _reopen(params, options)
     except psycopg.OperationalError as error:
-        raise Unreachable(
-            f"Can't connect to PostgreSQL: {' '.join(str(error).splitlines()[0].split())}.",
-            "Check --dsn, AEGIS_MIGRATE_DSN or the PG* variables, and that the server is up.",
-        ) from None
-    if connection.execute(_INHERITS_SETTINGS).fetchall()[0][0]:
-        # Start-up options are not session state: a pooler refuses them, and then we do without.
-        options = f"{given.get('options') or os.environ.get('PGOPTIONS', '')} {_OUR_SETTINGS}"
-        if connection.info.server_version >= 170000:
-            options += " -c transaction_timeout=0"
-        with suppress(psycopg.OperationalError):
-            first, connection = connection, _open({**params, "options": options})
-            first.close()
+        reason = " ".join(str(error).splitlines()[0].split())
+        remedy = "Check --dsn, AEGIS_MIGRATE_DSN or the PG* variables, and that the server is up."
+        if _NO_FREE_SLOT.search(reason):
+            remedy = "Close idle connections, or raise the connection limit that was reached."
+        raise Unreachable(f"Can't connect to PostgreSQL: {reason}.", remedy) from None
     return connection
+
+
+def _reopen(params: dict[str, Any], options: str) -> psycopg.Connection[Row]:
+    """Start-up options are not session state. A pooler refuses them, and then we do without."""
+    try:
+        return _open({**params, "options": options})
+    except psycopg.OperationalError as error:
+        if not _NO_FREE_SLOT.search(str(error)):
+            return _open(params)
+    time.sleep(0.2)  # the session that we closed frees its slot a moment later
+    return _open({**params, "options": options})
 
 
 def _open(params: dict[str, Any]) -> psycopg.Connection[Row]:

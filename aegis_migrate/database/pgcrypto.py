@@ -1,6 +1,6 @@
 """Real pgcrypto, for what the native opener leaves, and for writing legacy values.
 
-Secrets and values travel by COPY into temporary tables, which no logging setting records, in a
+Secrets and values travel by COPY into a temporary table, which no logging setting records, in a
 transaction that is always rolled back.
 """
 
@@ -16,9 +16,9 @@ from aegis_migrate.errors import GateError
 _FUNCTION = """CREATE FUNCTION pg_temp.aegis_each() RETURNS TABLE (result bytea, cause text)
     LANGUAGE plpgsql AS """
 _CODE = sql_file(__file__, "pgcrypto.sql").replace("{limit}", str(MAX_VALUE_BYTES))
-_TABLES = """
-    CREATE TEMP TABLE aegis_secrets (secrets bytea[], password bytea, options text, iv bytea);
-    CREATE TEMP TABLE aegis_values (n integer, value bytea)"""
+# Creating a table is most of a small call's cost, so there is only one. Its row -1 has the secrets.
+_TABLE = """CREATE TEMP TABLE aegis_values (
+    n integer, value bytea, secrets bytea[], password bytea, options text, iv bytea)"""
 _CAUSES = {"text": Cause.BAD_TEXT, "size": Cause.INFLATES_TOO_FAR, "data": Cause.NOT_CIPHERTEXT}
 
 _TEXT = "convert_from(value, encoding)"
@@ -111,16 +111,14 @@ class Pgcrypto:
                 f"This database has no {extension}.", f"Run: CREATE EXTENSION {extension};"
             )
         with db.transaction(undo=True, search_path="pg_catalog", client_min_messages="error"):
-            db.execute(_TABLES)
+            db.execute(_TABLE)
             cursor = db.connection.cursor()
-            with cursor.copy("COPY pg_temp.aegis_secrets FROM STDIN (FORMAT binary)") as copy:
-                copy.set_types(["bytea[]", "bytea", "text", "bytea"])
-                iv = bytes.fromhex(form.iv)
-                copy.write_row((list(keys), self._secrets.password, form.options, iv))
             with cursor.copy("COPY pg_temp.aegis_values FROM STDIN (FORMAT binary)") as copy:
-                copy.set_types(["int4", "bytea"])
-                for numbered in enumerate(values):
-                    copy.write_row(numbered)
+                copy.set_types(["int4", "bytea", "bytea[]", "bytea", "text", "bytea"])
+                iv = bytes.fromhex(form.iv)
+                copy.write_row((-1, None, list(keys), self._secrets.password, form.options, iv))
+                for number, value in enumerate(values):
+                    copy.write_row((number, value, None, None, None, None))
             expression = call.replace("@", ident(schema))
             db.execute(_FUNCTION + body(_CODE.replace("{expression}", expression)))
             found = db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True)

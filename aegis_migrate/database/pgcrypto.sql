@@ -12,8 +12,8 @@ DECLARE
     returned bigint := 0;
 BEGIN
     SELECT s.secrets, s.password, s.options, s.iv INTO secrets, password, options, iv
-    FROM pg_temp.aegis_secrets s;
-    FOR value IN SELECT v.value FROM pg_temp.aegis_values v ORDER BY v.n LOOP
+    FROM pg_temp.aegis_values s WHERE s.n = -1;
+    FOR value IN SELECT v.value FROM pg_temp.aegis_values v WHERE v.n >= 0 ORDER BY v.n LOOP
         result := NULL;
         cause := NULL;
         FOREACH secret IN ARRAY secrets LOOP

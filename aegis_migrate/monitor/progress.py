@@ -6,6 +6,7 @@ from datetime import datetime
 from itertools import pairwise
 from uuid import UUID
 
+from aegis_migrate.backfill.queue import CONNECTING
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
 from aegis_migrate.playbook import durations
@@ -167,8 +168,9 @@ def load(
 def _workers(db: Database, run: UUID) -> list[WorkerView]:
     found = db.rows(
         "SELECT host, pid, doing, rows_done FROM aegis_migrate.workers"
-        f" WHERE run = $1 AND seen_at > now() - {_ALIVE} ORDER BY host, pid",
+        f" WHERE run = $1 AND seen_at > now() - {_ALIVE} AND doing <> $2 ORDER BY host, pid",
         run,
+        CONNECTING,
     )
     return [WorkerView(*row) for row in found]
 

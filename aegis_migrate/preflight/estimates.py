@@ -3,11 +3,11 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psycopg
 
-from aegis_migrate.backfill import vacuum
+from aegis_migrate.backfill import slots, throttle, vacuum
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.opener import Opener
 from aegis_migrate.backfill.reading import READ_SETTINGS
@@ -59,6 +59,8 @@ def tables(
 ) -> list[TableEstimate]:
     """Leaves out a table that can't be read: a finding says why."""
     found = []
+    _, rate = throttle.in_force(db, state.name, tuning.max_rows_per_second)
+    tuning = replace(tuning, workers=workers(tuning, db), max_rows_per_second=rate)
     for table, columns in by_table(t for t in targets if t in seen.samples).items():
         costs = [_measure(db, target, seen) for target in columns]
         try:
@@ -69,9 +71,10 @@ def tables(
     return found
 
 
-def workers(tuning: Backfill) -> int:
-    """More workers than cores decrypt no faster."""
-    return min(tuning.workers, Backfill().workers)
+def workers(tuning: Backfill, db: Database | None = None) -> int:
+    """More workers than cores decrypt no faster. With no connection for one, the command works."""
+    fitting = slots.tightest(db).workers(vacuums=True) if db else tuning.workers
+    return max(1, min(tuning.workers, Backfill().workers, fitting))
 
 
 def _measure(db: Database, target: Target, seen: Inspection) -> _Cost:
@@ -143,7 +146,7 @@ def _table(
             return None
         spent = sum(n * (cost.seconds or 0) for n, cost in zip(values, costs, strict=True))
         limited = max(values) / tuning.max_rows_per_second if tuning.max_rows_per_second else 0
-        return round(max((spent + allowance) / workers(tuning), limited), 3)
+        return round(max((spent + allowance) / tuning.workers, limited), 3)
 
     per_row = _SECONDS_PER_READ + _SECONDS_PER_WRITE + indexes * _SECONDS_PER_INDEX
     backfill_seconds = seconds(to_fill, todo * per_row)

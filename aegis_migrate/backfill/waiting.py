@@ -1,0 +1,61 @@
+"""Waits for a lock in short attempts, and names the session that holds it."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from psycopg import errors
+
+from aegis_migrate.database import locks
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.database.reminder import Reminder
+
+T = TypeVar("T")
+
+LOCK_TIMEOUT = "2s"
+# The holders of a lock that stops a write to the tables, or of the fence that a step takes.
+_BLOCKERS = f"""SELECT l.pid, {locks.SESSION_FACTS}
+    FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+    WHERE l.granted AND l.pid IS DISTINCT FROM pg_backend_pid()
+      AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND l.mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
+      AND (l.locktype = 'advisory' AND l.classid = 1095059203
+        OR l.locktype = 'relation' AND EXISTS (
+            SELECT FROM unnest($1::text[]) name WHERE l.relation = to_regclass(name)
+                OR to_regclass(name) IN (SELECT pg_partition_ancestors(l.relation))))
+    ORDER BY a.xact_start LIMIT 1"""
+
+
+class Stopped(Exception):
+    """The worker was told to stop while it waited."""
+
+
+def describe(db: Database, tables: Iterable[Relation]) -> str:
+    tables = list(tables)
+    names = [table.sql for table in tables]
+    # If nobody holds a strong lock, we are queued behind a statement that waits for one.
+    found = [locks.Blocker(*row) for row in db.rows(_BLOCKERS, names)] or locks.holders(db, tables)
+    held = f", held by {found[0]}" if found else ""
+    return (
+        f"Waiting for a lock on {', '.join(map(str, tables))}{held}. "
+        "The work goes on when that transaction ends."
+    )
+
+
+def until_unlocked(
+    db: Database,
+    tables: Iterable[Relation],
+    action: Callable[[], T],
+    stop: threading.Event | None = None,
+) -> T:
+    """Runs `action` in a transaction of its own, again each time that a lock is refused."""
+    reminder = Reminder()
+    while not (stop and stop.is_set()):
+        try:
+            with db.transaction(lock_timeout=LOCK_TIMEOUT):
+                return action()
+        except (errors.LockNotAvailable, errors.DeadlockDetected):
+            if reminder.is_due:
+                reminder.say(describe(db, tables))
+    raise Stopped

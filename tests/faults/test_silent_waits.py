@@ -1,0 +1,77 @@
+"""Whatever holds a job up is named, with what ends the wait."""
+
+import re
+import shlex
+
+import pytest
+
+from aegis_migrate.backfill.throttle import Replicas
+from aegis_migrate.database.connection import Database
+from aegis_migrate.playbook import parse
+from aegis_migrate.preflight import workers
+from support import wait_until
+from support.logs import wait_for_log
+from support.project import create_player
+
+
+def follow(project, text):
+    project.run(*shlex.split(re.search("`aegis-migrate (.*?)`", text)[1]))
+
+
+def test_each_later_job_names_the_back_fills_rate_limit(project):
+    create_player(project.db)
+    project.to(2)
+    project.run("backfill", "--max-rows-per-second", 5000)
+    with Database(project.db.dsn) as db:
+        (finding,) = workers.findings(db, parse.load(project.playbook))
+    assert "5,000 rows a second" in finding.message
+    project.run("keys", "rotate", "pii")
+    for job in ("flip", "keys reencrypt pii", "drop --yes", "verify", "rollback --yes"):
+        said = project.run(*job.split()).err
+        notice = re.search("A rate limit of 5,000 rows a second is in force.*", said)
+        assert notice or job == "drop --yes", job
+    follow(project, notice[0])
+    assert "rate limit" not in project.run("verify").err
+
+
+def test_a_forgotten_pause_names_the_command_for_its_own_playbook(project):
+    create_player(project.db)
+    project.to(2)
+    project.run("backfill")
+    project.run("pause")
+    assert "still paused" in project.run("throttle", 0).out
+    project.playbook.rename(project.folder / "other one.toml")
+    flip = project.start("flip", "-p", "other one.toml")
+    follow(project, wait_for_log(flip, "Waiting: paused.*\n")[0])
+    flip.finish()
+
+
+@pytest.mark.parametrize(
+    ("statement", "said"),
+    [
+        ("LOCK player", "Waiting for a lock on public.player, held by pid {}"),
+        ("LOCK player IN SHARE MODE", "Waiting for a lock on public.player, held by pid {}"),
+        ("SELECT FROM player WHERE id = 7 FOR UPDATE", "Waiting for 1 rows .* is pid {}"),
+    ],
+)
+def test_a_lock_in_the_way_is_named_with_its_holder(project, statement, said):
+    db = project.db
+    create_player(db)
+    project.to(2)
+    project.run("pause")
+    backfill = project.start("backfill")
+    wait_until(lambda: db.one("SELECT true FROM aegis_migrate.workers WHERE doing = 'paused'"))
+    holder = db.connect(autocommit=False)
+    holder.execute(statement)
+    db.conn.execute("UPDATE aegis_migrate.controls SET paused = false")
+    wait_for_log(backfill, said.format(holder.info.backend_pid))
+    holder.commit()
+    backfill.finish()
+    assert db.one("SELECT count(pii_aegis) FROM player") == 50
+
+
+def test_a_listed_replica_that_refuses_us_is_named(project, caplog):
+    replicas = Replicas([project.db.server.dsn("no_such_database")])
+    with Database(project.db.dsn) as db:
+        assert replicas.lags(db) == {}
+    assert re.search("The lag of replica 1 is not watched.*no_such_database", caplog.text)
