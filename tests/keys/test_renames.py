@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from keys.helpers import key_events, printed, retired, rotate, versions_in
+from support import wait_until
 from support.ledger import PASSPHRASE
 from support.project import create_player
 
@@ -97,6 +98,21 @@ def test_a_column_is_followed_when_it_is_renamed_after_a_restore(project, make_d
     assert plaintexts(project.db, f"pgp_sym_decrypt(pii, '{PASSPHRASE}')", "member") == VALUES
 
 
+def test_a_killed_reencrypt_goes_on_after_a_rename(project):
+    finish(project)
+    rotate(project)
+    project.run("pause")
+    running = project.start(*REENCRYPT)
+    wait_until(
+        lambda: project.db.one("SELECT true FROM aegis_migrate.chunks WHERE NOT done"), "a run"
+    )
+    running.kill_group()
+    project.db.conn.execute(RENAME)
+    project.run("resume")
+    project.run(*REENCRYPT)
+    assert versions_in(project.db, "member") == {2: 3}
+
+
 def test_application_mode_follows_too(project, monkeypatch):
     monkeypatch.setattr("aegis_migrate.phases.proof.APPLICATION_GRACE_SECONDS", 0.0)
     finish(project, dual_write="application")
@@ -130,7 +146,9 @@ def test_the_playbook_settles_what_the_catalog_can_not(project, change):
 def test_a_copy_does_not_stand_in_for_a_dropped_table(project):
     finish(project, {"reader": False})
     project.db.conn.execute("CREATE TABLE spare (LIKE player INCLUDING ALL); DROP TABLE player")
-    assert "renamed or dropped" in project.run("verify", expect=3).text
+    project.db.conn.execute("CREATE TABLE player (pii_aegis bytea)")
+    for command in (["verify"], ["reclaim", "--vacuum-full", "--yes"]):
+        assert "renamed or dropped" in project.run(*command, expect=3).text
     assert "renamed or dropped" in project.run("keys", "list").err
 
 
