@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import psycopg
 
@@ -81,11 +82,12 @@ def copies(db: Database, key: str, leave: Collection[str] = ()) -> list[Copy]:
     """Found by the column's name or our CHECK. `leave` names tables to pass over."""
     states = [state for state in state_store.load_all(db) if state.phase]
     seen = {(t.table, t.new_column) for state in states for t in state.targets if not t.lost}
+    alike = cache(lambda check, *names: db.rows(_ALIKE, list(names), check))
     found = []
     for state in (each for each in states if each.phase >= 2):
         for target in (each for each in state.targets if each.key == key):
             names = [target.new_column, *target.former_new_columns]
-            for schema, name, column, *facts in db.rows(_ALIKE, names, target.format_check):
+            for schema, name, column, *facts in alike(target.format_check, *names):
                 table = Relation(schema, name)
                 if (table, column) not in seen and str(table) not in leave:
                     seen.add((table, column))

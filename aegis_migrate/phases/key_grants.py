@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS
+from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.database.roles import existing as existing_roles
@@ -75,7 +76,7 @@ def revoke(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow
         if removed := sorted(named & held):
             editing.change_roles(db, keyring, name, (), removed)
             session.record("keys revoke", key=name, roles=removed)
-    listers = access.listed_by(db, name)
+    listers = access.listed_by(state_store.load_all(db), name)
     for role in sorted(named):
         if role in removed and role in listers:
             log.warning(

@@ -39,6 +39,7 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
     if not new_secrets and wanted == applied:
         return
     with editing.editing(db, keyring):
+        migrations = [each for each in state_store.load_all(db) if each.name != session.state.name]
         for target in session.targets:
             roles = wanted.get(target.key)
             if is_first and not keyring.versions(target.key):
@@ -46,7 +47,7 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
                 editing.add_version(db, keyring, target.key, CIPHERS[target.cipher], owners)
             before = set(applied.get(target.key, ()))
             now = set(roles or ())
-            others = access.listed_by(db, target.key, apart_from=session.state.name)
+            others = access.listed_by(migrations, target.key)
             for role in sorted((before - now) & set(others)):
                 log.info(
                     "%s keeps the key %s, since %s lists it too.",

@@ -1,8 +1,9 @@
 """Who can read a column's ciphertext today, and who will be able to read its plaintext."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from aegis_migrate.database import roles
 from aegis_migrate.database import state as state_store
@@ -75,20 +76,25 @@ def to_plaintext(
     if by_application:
         return Access(_BY_APPLICATION, [], [])
     stored = rows.fetch(db)
+    others = [each for each in state_store.load_all(db) if each.name != state.name]
+    current_user = db.value("SELECT current_user")
+    members = cache(lambda holders: _members(db, list(holders)))
+    by_key: dict[str, dict[Target, Column]] = {}
+    for target, column in columns.items():
+        by_key.setdefault(target.key, {})[target] = column
     keys = []
-    for key in dict.fromkeys(target.key for target in columns):
-        sharing = {target: column for target, column in columns.items() if target.key == key}
+    for key, sharing in by_key.items():
         versions = [row for row in stored if row.name == key and row.retired_at is None]
         listed = {role for column in sharing.values() for role in column.roles or ()}
         granted = {role for row in versions for role in row.roles}
         if not versions and all(column.roles is None for column in sharing.values()):
-            granted = {db.value("SELECT current_user")}
+            granted = {current_user}
         # The next command applies the playbook's edits, and leaves other grants as they are.
         applied = applied_roles(state, key)
         added = listed - applied if state.phase else listed
-        removed = applied - listed - set(listed_by(db, key, apart_from=state.name))
+        removed = applied - listed - set(listed_by(others, key))
         holders = sorted(granted - removed | added)
-        keys.append(KeyAccess(key, list(map(str, sharing)), holders, _members(db, holders)))
+        keys.append(KeyAccess(key, list(map(str, sharing)), holders, members(tuple(holders))))
     return Access(_WITH_EXTENSION, keys, roles.to_show(db, "rolsuper"))
 
 
@@ -97,11 +103,11 @@ def applied_roles(state: State, key: str) -> set[str]:
     return set((state.notes.get("roles") or {}).get(key, ()))
 
 
-def listed_by(db: Database, key: str, apart_from: str | None = None) -> dict[str, list[str]]:
+def listed_by(states: Iterable[State], key: str) -> dict[str, list[str]]:
     """Each role that a begun or finished migration lists for a key, with those migrations."""
     found: dict[str, list[str]] = {}
-    for state in state_store.load_all(db):
-        if state.phase and state.name != apart_from:
+    for state in states:
+        if state.phase:
             for role in applied_roles(state, key):
                 found.setdefault(role, []).append(state.name)
     return found
@@ -113,8 +119,9 @@ def missing_grants(
     """The roles that this playbook lists, and that can't use the key."""
     if not state.phase or state.by_application:
         return
+    stored = rows.fetch(db)
     for target, column in columns.items():
-        for role in _without_grant(db, target.key, column.roles or ()):
+        for role in _without_grant(db, stored, target.key, column.roles or ()):
             is_applied = role in applied_roles(state, target.key)
             name = "missing-grant" if is_applied or state.phase == 5 else "pending-grant"
             yield _missing_grant(name, "The playbook", target.key, role)
@@ -122,18 +129,21 @@ def missing_grants(
 
 def missing_grants_of_others(db: Database, apart_from: str | None) -> Iterator[Finding]:
     """The same for the other migrations, by what their playbooks last listed."""
+    stored = rows.fetch(db)
     for state in state_store.load_all(db):
         if state.phase and state.name != apart_from and not state.by_application:
             for key in dict.fromkeys(target.key for target in state.targets):
-                for role in _without_grant(db, key, applied_roles(state, key)):
+                for role in _without_grant(db, stored, key, applied_roles(state, key)):
                     yield _missing_grant("missing-grant", f"The migration {state.name}", key, role)
 
 
-def _without_grant(db: Database, key: str, listed: Iterable[str]) -> list[str]:
+def _without_grant(
+    db: Database, stored: list[rows.KeyRow], key: str, listed: Collection[str]
+) -> list[str]:
     """Those that some active version of the key is closed to."""
     lacking: set[str] = set()
-    for row in rows.fetch(db):
-        if row.name == key and row.retired_at is None:
+    for row in stored:
+        if row.name == key and row.retired_at is None and set(listed) - set(row.roles):
             lacking.update(
                 db.column(
                     """SELECT r.rolname FROM pg_roles r
