@@ -92,14 +92,6 @@ def length_limit(column_type: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def column_names(db: Database, table: Relation) -> list[str]:
-    return db.column(
-        "SELECT attname FROM pg_attribute WHERE attrelid = $1::regclass"
-        " AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
-        table.sql,
-    )
-
-
 def dependents(db: Database, target: Target, name: str) -> list[Dependent]:
     """The user's objects that dropping this column would fail on, or silently take along."""
     ours = [target.proof_check, target.format_check]
