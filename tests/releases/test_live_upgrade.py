@@ -32,17 +32,9 @@ def release(tmp_path_factory):
     if archive.returncode:
         pytest.skip(f"this checkout lacks the commit {RELEASE}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
-    ]
-    subprocess.run([*install, "--target", folder / "installed", folder], check=True)
-    return folder / "installed"
+    build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    subprocess.run(build, cwd=folder, check=True)
+    return folder
 
 
 @pytest.fixture
@@ -77,7 +69,7 @@ def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
     db.track_statements()
     scenario.create_table(db)
     scenario.write_playbook(project, "trigger")
-    old("-m", "aegis_migrate", "run", "--to", "2")
+    old("-m", "aegis_migrate", "run", "--to", "2", "--yes")
     application, stop, written = scenario.Application(project, "trigger"), threading.Event(), {}
     application.write()  # its connection holds the old library from here to the end
 
