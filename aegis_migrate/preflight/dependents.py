@@ -80,6 +80,6 @@ def _remedy(db: Database, target: Target, dependent: Dependent) -> str:
     reader = ".".join(catalog.typed_name(db, each) for each in (target.table.schema, target.reader))
     return (
         f"In phases 2 to 4, remove it, or rewrite it to take the plaintext from {reader}(p.*), "
-        "where p is the table's name or alias. Keep its definition: a rollback to phase 0 needs "
-        "it back."
+        "where p is the table's name or alias. Its users must then be in `roles`. Keep its "
+        "definition: a rollback to phase 0 needs it back."
     )

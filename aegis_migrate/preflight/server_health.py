@@ -16,6 +16,7 @@ from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.preflight import (
     access,
+    applications,
     drift,
     extension_version,
     health,
@@ -55,6 +56,10 @@ def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iter
         yield Check(MIGRATION, "grants", Status.WARNING, each.message, each.remedy)
     for state in states:
         yield from _migration(db, state)
+        if not state.new_is_master:
+            found = applications.breakage(db, state.targets, state.by_application)
+            is_ours = playbook is not None and playbook.name == state.name
+            yield from _as_checks(MIGRATION, found, playbook if is_ours else None)
     if not states:
         yield Check(MIGRATION, "drift", Status.SKIPPED, "no migration has begun in this database")
 
@@ -147,13 +152,14 @@ def _extension(
 def _extension_version(
     db: Database, where: str, playbook: Playbook | None, is_done: bool
 ) -> Iterator[Check]:
-    found = extension_version.of_server(db, "This server", bool(playbook) and not is_done)
+    found = extension_version.of_server(db, "This server", not is_done)
     return _as_checks(where, found, playbook)
 
 
 def _as_checks(where: str, found: Iterable[Finding], playbook: Playbook | None) -> Iterator[Check]:
+    """Without its playbook, nothing says whether a finding blocks, so it is a warning."""
     for each in judged(found, playbook) if playbook else found:
-        status = Status.PROBLEM if each.blocks else Status.WARNING
+        status = Status.PROBLEM if each.blocks and playbook else Status.WARNING
         yield Check(where, each.name, status, each.message, each.remedy)
 
 
@@ -211,8 +217,12 @@ def _fit(db: Database, playbook: Playbook) -> Iterator[Check]:
     for each in access.missing_grants(db, state, columns):
         status = Status.PROBLEM if each.name == "missing-grant" else Status.WARNING
         yield Check(MIGRATION, "grants", status, each.message, each.remedy)
-    if playbook.cutover.dual_write == "trigger":
+    by_application = playbook.cutover.dual_write == "application"
+    if not by_application:
         yield from _as_checks(MIGRATION, reader_path.findings(db, columns), playbook)
+    if not state.phase:
+        found = applications.breakage(db, columns, by_application)
+        yield from _as_checks(MIGRATION, found, playbook)
 
 
 def _migration(db: Database, state: State) -> Iterator[Check]:
