@@ -10,12 +10,19 @@ import psycopg
 from aegis_migrate.backfill.queue import NO_FLUSH
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation
+from aegis_migrate.locking import giving_way
 
 log = logging.getLogger(__name__)
 
 # Each vacuum reads every index once, so it must not come too often.
 SHARE_OF_ROWS = 0.125
 FEWEST_ROWS = 10_000
+
+
+def vacuum(db: Database, table: Relation) -> None:
+    """It does not truncate, which takes the lock that blocks the application."""
+    with giving_way.to_ddl(db) as marker:
+        db.execute(f"{marker} VACUUM (SKIP_LOCKED, TRUNCATE false, PARALLEL 0) {table.sql}")
 
 
 class PacedVacuum:
@@ -55,9 +62,7 @@ class PacedVacuum:
     def _vacuum(self, names: list[str]) -> None:
         try:
             for name in names:
-                # Truncating would take the lock that blocks the application.
-                options = "SKIP_LOCKED, TRUNCATE false, PARALLEL 0"
-                self._db.execute(f"VACUUM ({options}) {self._tables[name].sql}")
+                vacuum(self._db, self._tables[name])
         except (psycopg.Error, Unreachable) as error:
             log.debug("A vacuum stopped: %s", type(error).__name__)
             self._db.close()
