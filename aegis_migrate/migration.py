@@ -6,17 +6,20 @@ there, runs them, and looks again; so any command can be killed and simply run a
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import psycopg
 
 from aegis_migrate.backfill import rejects
 from aegis_migrate.backfill.jobs import Job, Kind
-from aegis_migrate.database import reader
+from aegis_migrate.database import reader, triggers
+from aegis_migrate.database import state as state_store
 from aegis_migrate.database.state import PHASE_NAMES, Activity, State, clock
 from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
 from aegis_migrate.phases import (
     columns,
+    erasure,
     gates,
     key_setup,
     p1_add_columns,
@@ -28,9 +31,10 @@ from aegis_migrate.phases import (
     verification,
 )
 from aegis_migrate.phases.gates import Gate
+from aegis_migrate.phases.parts import parts
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Change, Step
-from aegis_migrate.preflight import checks, drift, finding
+from aegis_migrate.preflight import checks, drift, finding, locks
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +50,19 @@ def advance(session: Session, to: int) -> None:
     epoch = session.state.epoch
 
     def move() -> None:
+        nonlocal epoch
         while session.state.height < to:
             if session.state.epoch != epoch:
                 raise _superseded(session, "rolled back")
             phase = int(session.state.height) + 1
-            check(session, phase)
-            steps.execute(session, FORWARD[phase](session, session.state))
+            if session.state.unfinished:  # its preflight passed when it began
+                steps.execute(session, _rest_of_step(session, session.state))
+                epoch = session.state.epoch  # that step may have been a rollback's
+            else:
+                check(session, phase)
+                steps.execute(session, FORWARD[phase](session, session.state))
             session.reload()
+        apply_playbook_version(session)
 
     _withdrawing_proof(session, move)
 
@@ -68,13 +78,38 @@ def roll_back(session: Session, to: int) -> None:
         if session.state.height > to:
             _check_rollback(session, to)
         while session.state.height > to:
-            undo = BACKWARD[_phase_to_undo(session.state)]
             try:
-                steps.execute(session, undo(session, session.state))
+                steps.execute(session, _undo(session, session.state))
             finally:
                 lowest = min(lowest, session.state.height)
 
     _withdrawing_proof(session, move)
+
+
+def _undo(session: Session, state: State) -> list[Step]:
+    """A forward step that was cut short is undone from where it is. A backward one goes on."""
+    if state.unfinished and state.unfinished.event == "rollback drop":
+        return _rest_of_step(session, state)
+    return BACKWARD[_phase_to_undo(state)](session, state)
+
+
+def _rest_of_step(session: Session, state: State) -> list[Step]:
+    """What is left of the step that was cut short, in the direction that it was going."""
+    assert state.unfinished
+    event, phase = state.unfinished.event, _phase_to_undo(state)
+    if event in ("handover", "drop"):
+        return p5_drop.forward(session, state)
+    planners = {"add-columns": FORWARD[1], "dual-write": FORWARD[2]}
+    planners["drop rehearsed"] = p5_drop.rehearsal
+    planned = planners.get(event, BACKWARD[phase])(session, state)
+    at = [isinstance(step, Change) and step.event == event for step in planned].index(True)
+    return planned[at : at + 1] if event == "rebuild begun" else planned[at:]
+
+
+def apply_playbook_version(session: Session) -> None:
+    """The version may change mid-way. Only the triggers' rule for erasures is stored."""
+    if session.state.phase and not session.state.by_application:
+        erasure.follow_playbook(session)
 
 
 def one_back(state: State) -> int:
@@ -84,6 +119,10 @@ def one_back(state: State) -> int:
 
 def _phase_to_undo(state: State) -> int:
     return int(state.height + 0.5)
+
+
+def require_no_unfinished_step(state: State) -> None:
+    finding.enforce(locks.unfinished_step(state), 1)
 
 
 def require_phase(session: Session, phase: int, command: str) -> None:
@@ -98,8 +137,11 @@ def require_phase(session: Session, phase: int, command: str) -> None:
 
 def check(session: Session, phase: int) -> None:
     """The preflight of a forward step. It then applies any edit of roles or secrets."""
+    require_no_unfinished_step(session.state)
     inspection = session.inspect()
     found = inspection.findings
+    if phase in (3, 4) or "replicas" in session.overrides:  # 3 and 4 take no exclusive lock
+        found = [each for each in found if each.name != "standby-readers"]
     if "replicas" in session.overrides and phase >= 4:
         gates.enforce(
             session, [Gate(f.name, False, f.message) for f in found if f.name == "replicas"]
@@ -108,9 +150,13 @@ def check(session: Session, phase: int) -> None:
     finding.enforce(found, phase)
     session.secrets = inspection.secrets
     if session.state.phase:
+        state_store.create(session.db)
         key_setup.apply(session, inspection.secrets)
+        apply_playbook_version(session)
         return
     for each in found:
+        if each.name == "standbys":
+            continue  # each command that takes an exclusive lock says this
         if each.blocks or each.severity is finding.Severity.WARNING:
             later = f"Will block `{PHASE_NAMES[each.phase]}`: " if each.blocks else ""
             log.warning("%s%s", later, each)
@@ -122,15 +168,19 @@ def _check_rollback(session: Session, to: int) -> None:
     if to < 2 <= state.phase:
         gates.enforce(session, [gates.new_writes(session)])
     targets = columns.existing(session, state)
+    if state.height not in (2.5, 3, 4) or to < 2:  # otherwise no table is locked
+        finding.enforce(locks.slots(db, targets, share=1.0), 5)
     for target in state.targets:
         if target not in targets:
             gone = next(drift.missing_parts(db, state, target))
             gates.enforce(session, [Gate("drift", False, gone.message.rstrip("."), gone.remedy)])
-        elif session.legacy_facts(target) is None:
+        elif not state.unfinished and session.legacy_facts(target) is None:
             # Without the legacy column, the new one may be all that is left of the data.
             finding.enforce(drift.missing_parts(db, state, target), 5)
     if to < 2:
         columns.refuse_to_orphan(session, targets, readers_too=to == 0)
+    state_store.create(db)
+    apply_playbook_version(session)
 
 
 def _superseded(session: Session, how: str) -> Superseded:
@@ -156,6 +206,8 @@ def _withdraw_proof(session: Session) -> None:
     try:
         session.db.close()
         session.reload()
+        if session.state.unfinished:  # a later step has begun, and relies on the proof
+            return
         has_check = session.db.value(
             "SELECT true FROM pg_constraint WHERE conname = $1 LIMIT 1",
             session.targets[0].proof_check,
@@ -180,6 +232,7 @@ def _in_place(session: Session, action: Callable[[], T]) -> T:
 
 def verify(session: Session, repair: bool = False) -> verification.Report:
     require_phase(session, 3, "verify")
+    require_no_unfinished_step(session.state)
     if session.state.new_is_master and session.state.activity:
         raise GateError(f"The migration is in {session.state}.", "Finish that first.")
     if repair and session.state.new_is_master:
@@ -231,6 +284,8 @@ def rejected_rows(session: Session, limit: int | None) -> rejects.Listing:
 
 def rehearse(session: Session) -> None:
     def attempt() -> None:
+        if session.state.unfinished:
+            steps.execute(session, _rest_of_step(session, session.state))
         if not session.state.renamed:
             check(session, 4)
             steps.execute(session, rehearsal(session))
@@ -245,7 +300,8 @@ def rehearsal(session: Session) -> list[Step]:
             "A drop can be rehearsed only before it is done, and not in application mode, where "
             "the application needs the legacy column's name to the end."
         )
-    return [] if session.state.renamed else p5_drop.rehearsal(session, session.state)
+    is_done = session.state.renamed and not session.state.unfinished
+    return [] if is_done else p5_drop.rehearsal(session, session.state)
 
 
 def repair_drift(session: Session) -> None:
@@ -255,18 +311,22 @@ def repair_drift(session: Session) -> None:
 def drift_repair(session: Session) -> list[Step]:
     """Puts our triggers and readers back as the state has them. A verify no longer stands."""
     db, state = session.db, session.state
+    require_no_unfinished_step(state)
     targets = state.targets if state.phase else ()
     finding.enforce([each for t in targets for each in drift.missing_parts(db, state, t)], 5)
     if not any(drift.findings(db, state)):
         return []
-    statements = [
-        *columns.triggers_of(session, state, targets),
-        *columns.readers_of(session, state),
-        *steps.for_each(targets, reader.publish),
-    ]
-    summary = "Installing our triggers and readers anew."
+    installers = triggers.installers(state, session.extension_schema)
     return [
-        Change("repair", summary, state, statements, steps.tables_of(targets), {"verified": None})
+        Change(
+            "repair",
+            "Installing our triggers and readers anew.",
+            state,
+            parts(targets, *installers) if triggers.mode(state) else (),
+            [*columns.readers_of(session, state), *steps.for_each(targets, reader.publish)],
+            notes={"verified": None},
+            starts_over=True,
+        )
     ]
 
 
@@ -275,9 +335,11 @@ def preview(session: Session, to: int, backward: bool = False) -> Iterator[tuple
     state = session.state
     while state.height > to if backward else state.height < to:
         phase = _phase_to_undo(state) if backward else int(state.height) + 1
-        planned = (BACKWARD if backward else FORWARD)[phase](session, state)
+        forward = _rest_of_step if state.unfinished else FORWARD[phase]
+        planned = (_undo if backward else forward)(session, state)
         yield phase, planned
-        state = [step.after for step in planned if isinstance(step, Change)][-1]
+        last = [step for step in planned if isinstance(step, Change)][-1]
+        state = replace(last.after, unfinished=None)
 
 
 def watched_gates(session: Session) -> list[Gate]:
@@ -298,6 +360,8 @@ def watched_gates(session: Session) -> list[Gate]:
 
 
 def next_command(state: State) -> str | None:
+    if state.unfinished:
+        return locks.resuming_command(state)
     if state.activity is Activity.REBUILD:
         return "rollback --to 4"
     return PHASE_NAMES[int(state.height) + 1] if state.height < 5 else None

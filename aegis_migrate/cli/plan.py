@@ -1,7 +1,6 @@
 """`plan`: what a migration would do, what it would cost, and what is in its way."""
 
-import re
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import psycopg
@@ -12,13 +11,13 @@ from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPat
 from aegis_migrate.database.connection import is_lost
 from aegis_migrate.database.state import PHASE_NAMES
 from aegis_migrate.errors import AegisMigrateError, GateError
+from aegis_migrate.locking import footprint
 from aegis_migrate.phases import steps
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Change, Step, Task
 from aegis_migrate.playbook import durations
-from aegis_migrate.preflight import access, estimates, rootless
+from aegis_migrate.preflight import access, estimates, reader_path, rootless
 from aegis_migrate.preflight.checks import Inspection
-from aegis_migrate.preflight.finding import Finding
 
 
 def plan(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", as_json: AsJson = False) -> None:
@@ -42,6 +41,7 @@ def _report(session: Session) -> dict[str, Any]:
     blocking = [each for each in seen.findings if each.blocks]
     mode = playbook.cutover.dual_write
     tables = estimates.tables(db, state, session.targets, playbook.backfill, seen)
+    usage = reader_path.usage(db, session.columns) if mode == "trigger" else {}
     upcoming = min(5, int(state.height) + 1)
     words = "plan" if blocking else migration.next_command(state)
     return {
@@ -52,6 +52,7 @@ def _report(session: Session) -> dict[str, Any]:
         "columns": [
             {"column": str(t), "new_column": t.new_column, "reader": t.reader, "key": t.key}
             | {"cipher": t.cipher, "legacy": asdict(t.legacy)}
+            | {"application": asdict(usage[t]) if t in usage else None}
             for t in session.targets
         ],
         "phases": _phases(session, may_fail=bool(blocking)),
@@ -62,7 +63,7 @@ def _report(session: Session) -> dict[str, Any]:
             "tables": [asdict(each) for each in tables],
         },
         "access": asdict(access.to_plaintext(db, state, session.columns, mode == "application")),
-        "grants": list(dict.fromkeys(grant for each in blocking for grant in _grants(each))),
+        "grants": list(dict.fromkeys(grant for each in blocking for grant in each.grants)),
         "findings": [
             {"severity": each.severity, "name": each.name, "message": each.message}
             | {"remedy": each.remedy, "blocks": max(each.phase, upcoming) if each.blocks else None}
@@ -81,20 +82,18 @@ def _inspect(session: Session) -> Inspection:
     return session.inspect()
 
 
-def _grants(finding: Finding) -> list[str]:
-    return re.findall(r"\bGRANT .*;", finding.remedy)
-
-
 def _phases(session: Session, may_fail: bool) -> list[dict[str, Any]]:
     """A blocker, such as a table that is gone, can make the later phases unplannable."""
     phases = []
     try:
         for number, planned in migration.preview(session, 5):
+            exclusive = _exclusive_locks(session, planned)
             phases.append(
                 {
                     "phase": number,
                     "command": PHASE_NAMES[number],
-                    "locks": _locks(session, number, planned),
+                    "locks": _locks(session, number, planned, exclusive),
+                    "exclusive_locks": asdict(exclusive),
                     "sql": list(steps.script(session, planned)),
                 }
             )
@@ -104,19 +103,44 @@ def _phases(session: Session, may_fail: bool) -> list[dict[str, Any]]:
     return phases
 
 
-def _locks(session: Session, phase: int, planned: list[Step]) -> list[str]:
+@dataclass(frozen=True)
+class _ExclusiveLocks:
+    times: int
+    longest_seconds: float
+    lock_slots: int
+
+
+def _exclusive_locks(session: Session, planned: list[Step]) -> _ExclusiveLocks:
+    changes = [step for step in planned if isinstance(step, Change)]
+    batches = [batch for change in changes for batch in steps.batches(session, change)]
+    counts = footprint.relations(session.db, {t for change in changes for t in change.tables})
+    locked = [sum(counts[table] for table in {p.target.table for p in batch}) for batch in batches]
+    work = [sum(counts[part.target.table] for part in batch) for batch in batches]
+    return _ExclusiveLocks(
+        len(batches),
+        round(footprint.hold_seconds(session.db, max(work, default=0)), 3),
+        max(locked, default=0) * footprint.SLOTS_PER_RELATION,
+    )
+
+
+def _locks(
+    session: Session, phase: int, planned: list[Step], exclusive: _ExclusiveLocks
+) -> list[str]:
     locks = []
-    locking = [step for step in planned if isinstance(step, Change) and step.tables]
-    if locking:
-        tables = ", ".join(map(str, locking[0].tables))
+    if exclusive.times:
+        first = next(step for step in planned if isinstance(step, Change) and step.parts)
         budget = durations.show(session.playbook.cutover.lock_timeout)
-        times = "" if len(locking) == 1 else f", {len(locking)} times"
+        times = "" if exclusive.times == 1 else f", {exclusive.times} times"
         locks.append(
-            f"ACCESS EXCLUSIVE on {tables}{times}, for a catalog change with no scan. "
-            f"We wait at most {budget} for it, then let queries pass and try again."
+            f"ACCESS EXCLUSIVE on {', '.join(map(str, first.tables))}{times}, for a catalog change "
+            f"with no scan. We wait at most {budget} for it, then let queries pass and try again. "
+            f"We hold it for up to about {durations.show(max(0.01, exclusive.longest_seconds))}, "
+            f"with up to {exclusive.lock_slots:,} lock slots."
         )
-    if any("VALIDATE" in sql for step in planned if isinstance(step, Task) for sql in step.sql):
-        locks.append("SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass.")
+    if any(step.scans for step in planned if isinstance(step, Task)):
+        locks.append(
+            "SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass, and it gives way to DDL."
+        )
     if phase == 3:
         locks.append(
             "A batch of rows, for one statement. Rows that others have locked are skipped."

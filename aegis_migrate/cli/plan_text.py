@@ -27,6 +27,7 @@ def lines(report: Report) -> Iterator[str]:
         yield from (textwrap.indent(statement, "    ") for statement in phase["sql"])
     yield from _estimates(report)
     yield from _access(report["access"])
+    yield from _application(report["columns"])
     yield from _findings(report)
     yield from _verdict(report)
 
@@ -100,6 +101,15 @@ def _access(access: Report) -> Iterator[str]:
         yield from _wrapped(f"{', '.join(key['columns'])}: {granted}{members}")
     if access["superusers"]:
         yield from _wrapped(f"Superusers: {', '.join(access['superusers'])}")
+
+
+def _application(columns: list[Report]) -> Iterator[str]:
+    if columns := [column for column in columns if column["application"]]:
+        yield from _heading("The application's SQL from phase 2 on, with the table's alias p")
+    for column in columns:
+        yield f"  {column['column']}"
+        yield f"    SELECT {column['application']['read']}"
+        yield f"    SET {column['application']['write']}"
 
 
 def _findings(report: Report) -> Iterator[str]:

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from aegis_migrate.database import locks
+from aegis_migrate.database import locks, tracking
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal, sql_file
 from aegis_migrate.database.target import Target
@@ -30,6 +30,17 @@ class Activity(StrEnum):
 
 
 @dataclass(frozen=True)
+class Unfinished:
+    """A step that takes several transactions, of which some have committed."""
+
+    event: str
+    left: Mapping[str, int]  # by a target's slug, the number of its next part
+
+    def is_left(self, target: Target, part: int) -> bool:
+        return target.slug in self.left and part >= self.left[target.slug]
+
+
+@dataclass(frozen=True)
 class State:
     name: str
     revision: int = 0
@@ -43,6 +54,7 @@ class State:
     targets: tuple[Target, ...] = ()
     notes: dict[str, Any] = field(default_factory=dict)
     since: datetime | None = None
+    unfinished: Unfinished | None = None
 
     @property
     def by_application(self) -> bool:
@@ -60,13 +72,23 @@ class State:
     @property
     def height(self) -> float:
         """Orders positions: a phase in progress lies half-way between two completed ones."""
+        if self.unfinished:
+            steps = {"add-columns": 0.5, "dual-write": 1.5}
+            return steps.get(self.unfinished.event.removeprefix("rollback "), 4.5)
         if self.activity in (Activity.HANDOVER, Activity.REBUILD):
             return 4.5
         return self.phase + (0.5 if self.activity or self.renamed else 0)
 
+    def with_names(self, renamed: bool) -> "State":
+        """With the legacy columns under their own names, or under those of a rehearsal."""
+        targets = tuple(replace(target, renamed=renamed) for target in self.targets)
+        return replace(self, renamed=renamed, targets=targets)
+
     def __str__(self) -> str:
         doing = f", {self.activity} in progress" if self.activity else ""
         doing = doing or (", drop rehearsed" if self.renamed else "")
+        if self.unfinished:
+            doing = f", {self.unfinished.event} partly done"
         return f"phase {self.phase} ({PHASE_NAMES[self.phase]}){doing}"
 
 
@@ -102,7 +124,8 @@ def load_all(db: Database) -> list[State]:
         return []
     cursor = db.connection.execute("SELECT * FROM aegis_migrate.migrations ORDER BY name")
     names = [column.name for column in cursor.description or ()]
-    return [_from_row(dict(zip(names, row, strict=True))) for row in cursor.fetchall()]
+    stored = [_from_row(dict(zip(names, row, strict=True))) for row in cursor.fetchall()]
+    return tracking.follow(db, stored)
 
 
 def load(db: Database, name: str) -> State:
@@ -112,11 +135,15 @@ def load(db: Database, name: str) -> State:
 def _from_row(row: dict[str, Any]) -> State:
     targets = tuple(Target.from_json(each, row["renamed"]) for each in row["targets"])
     activity = Activity(row["activity"]) if row["activity"] else None
-    return State(**{**row, "targets": targets, "activity": activity})
+    noted = row["notes"].get("unfinished")
+    unfinished = Unfinished(noted["event"], noted["left"]) if noted else None
+    return State(**{**row, "targets": targets, "activity": activity, "unfinished": unfinished})
 
 
 def save_sql(before: State, after: State, notes: Mapping[str, object]) -> str:
     """Notes are merged, not replaced, since `note` writes them without raising the revision."""
+    step = after.unfinished
+    notes = {**notes, "unfinished": step and {"event": step.event, "left": step.left}}
     values = {
         "revision": str(after.revision),
         "epoch": str(after.epoch),

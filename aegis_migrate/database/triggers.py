@@ -1,6 +1,8 @@
 """The triggers that each phase has on a column."""
 
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 
 from aegis_migrate.database.quoting import body, ident, literal, sql_file
 from aegis_migrate.database.state import State
@@ -39,19 +41,27 @@ def expected(target: Target, state: State) -> dict[str, str]:
     return {**helpers, target.trigger(): f"watch_{target.slug}"}
 
 
-def remove(target: Target) -> list[str]:
-    names = [target.trigger(side) for side in ("", *_HELPERS)]
-    return [
-        *(f"DROP TRIGGER IF EXISTS {ident(name)} ON {target.table.sql}" for name in names),
-        f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}()",
-    ]
-
-
 def install(target: Target, state: State, extension_schema: str) -> list[str]:
-    """The triggers of `state`, on a column that has none of ours."""
-    if mode(state) is None:
-        return []
-    table = target.table.sql
+    """Gives a column the triggers of `state`, whichever of ours it has."""
+    return [statement for part in installers(state, extension_schema) for statement in part(target)]
+
+
+def installers(state: State, extension_schema: str) -> list[Callable[[Target], list[str]]]:
+    """The same in parts, in an order that loses no write if they commit one by one."""
+    main = partial(install_main, state=state, extension_schema=extension_schema)
+    if _is_native(state):
+        return [main, lambda target: remove_helpers(target) + _remove_function(target)]
+    return [*(partial(install_helper, side=side) for side in _HELPERS), main]
+
+
+def install_helper(target: Target, side: str) -> list[str]:
+    """It only tells the main trigger that a statement names one of the columns."""
+    column = target.legacy_sql if side == "legacy" else target.new_sql
+    call = f"aegis_migrate.note_named({_flag(target, side)})"
+    return _create(target, target.trigger(side), f"UPDATE OF {column}", f"EXECUTE FUNCTION {call}")
+
+
+def install_main(target: Target, state: State, extension_schema: str) -> list[str]:
     statements = []
     if _is_native(state):
         arguments = (target.record, str(mode(state)), *map(target.clock, _HELPERS))
@@ -59,22 +69,40 @@ def install(target: Target, state: State, extension_schema: str) -> list[str]:
     else:
         call = f"aegis_migrate.watch_{target.slug}()"
         code = body(f"\n{_code(target, state)}\n")
-        statements.append(f"CREATE FUNCTION {call} RETURNS trigger LANGUAGE plpgsql AS {code}")
-        for side, column in zip(_HELPERS, (target.legacy_sql, target.new_sql), strict=True):
-            statements.append(
-                f"CREATE TRIGGER {ident(target.trigger(side))} BEFORE UPDATE OF {column} ON {table}"
-                f" FOR EACH ROW EXECUTE FUNCTION aegis_migrate.note_named({_flag(target, side)})"
-            )
+        statements.append(
+            f"CREATE OR REPLACE FUNCTION {call} RETURNS trigger LANGUAGE plpgsql AS {code}"
+        )
     # WHEN is always true. It keeps either column from being dropped by someone else's
     # migration, and tells the C trigger their positions, whatever they are renamed to.
     both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}) >= 0"
-    statements.append(
-        f"CREATE TRIGGER {ident(target.trigger())} BEFORE INSERT OR UPDATE ON {table}"
-        f" FOR EACH ROW WHEN ({both}) EXECUTE FUNCTION {call}"
-    )
-    # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
-    enables = ", ".join(f"ENABLE ALWAYS TRIGGER {ident(name)}" for name in expected(target, state))
-    return [*statements, f"ALTER TABLE {table} {enables}"]
+    action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
+    return statements + _create(target, target.trigger(), "INSERT OR UPDATE", action)
+
+
+def _create(target: Target, name: str, events: str, action: str) -> list[str]:
+    """Replacing a trigger takes no lock slots, where dropping it takes one for each partition."""
+    table = target.table.sql
+    return [
+        f"CREATE OR REPLACE TRIGGER {ident(name)} BEFORE {events} ON {table} FOR EACH ROW {action}",
+        # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
+        f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {ident(name)}",
+    ]
+
+
+def remove_helper(target: Target, side: str) -> list[str]:
+    return [f"DROP TRIGGER IF EXISTS {ident(target.trigger(side))} ON {target.table.sql}"]
+
+
+def remove_helpers(target: Target) -> list[str]:
+    return [statement for side in _HELPERS for statement in remove_helper(target, side)]
+
+
+def remove_main(target: Target) -> list[str]:
+    return [*remove_helper(target, ""), *_remove_function(target)]
+
+
+def _remove_function(target: Target) -> list[str]:
+    return [f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}()"]
 
 
 def _flag(target: Target, side: str) -> str:

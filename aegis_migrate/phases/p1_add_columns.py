@@ -1,23 +1,25 @@
 """Phase 1: an empty new column, the wrapped keys, and the reader."""
 
 from dataclasses import replace
+from functools import partial
 
 from aegis_migrate.database import reader, triggers
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.database.state import State
-from aegis_migrate.database.target import Target
-from aegis_migrate.phases import columns, key_setup
+from aegis_migrate.database.target import Target, by_table
+from aegis_migrate.phases import columns, detached, erasure, key_setup
+from aegis_migrate.phases.parts import parts, together
 from aegis_migrate.phases.session import Session
-from aegis_migrate.phases.steps import Change, Step, Stops, Task, for_each, tables_of
+from aegis_migrate.phases.steps import Change, Step, Stops, Task, for_each
 from aegis_migrate.preflight import server
 
 _SIDES = ("legacy", "new")
 
 
 def forward(session: Session, state: State) -> list[Step]:
-    targets = session.targets
+    targets = state.targets if state.unfinished else session.targets
     after = replace(state, phase=1, targets=targets, dual_write=session.playbook.cutover.dual_write)
     setup = [] if after.by_application else [server.create_extension_sql(session.db)]
 
@@ -28,43 +30,50 @@ def forward(session: Session, state: State) -> list[Step]:
                 session.db.execute(statement)
         key_setup.apply(session, session.secrets)
 
-    statements = [
-        *for_each(targets, lambda target: columns.add_new(session, target), _create_clocks),
-        *columns.triggers_of(session, after, targets),
-        *columns.readers_of(session, after),
-        *for_each(targets, reader.publish),
-        *_share_digests(session, targets),
-    ]
+    guard = partial(triggers.install_main, state=after, extension_schema=session.extension_schema)
     return [
         Task("Storing the wrapped keys (schemas aegis and aegis_migrate).", set_up, setup),
         Change(
             "add-columns",
             "Adding the new columns.",
             after,
-            statements,
-            tables_of(targets),
+            parts(
+                targets,
+                partial(triggers.install_helper, side="legacy"),
+                together(partial(columns.add_new, session), guard),
+                together(partial(triggers.install_helper, side="new"), columns.set_storage),
+            ),
+            [
+                *for_each(targets, _create_clocks),
+                *columns.readers_of(session, after),
+                *for_each(targets, reader.publish),
+                *_share_with_readers(session, targets),
+                *for_each(targets, partial(_share_clocks_with_owner, session)),
+            ],
             notes={"roles": key_setup.listed_roles(session)},
+            midway=replace(after, phase=0),
         ),
     ]
 
 
 def backward(session: Session, state: State) -> list[Step]:
-    targets = columns.existing(session, state)
-    statements = [
-        *for_each(targets, triggers.remove, reader.remove, columns.drop_new),
-        *for_each(state.targets, _drop_clocks),
-    ]
+    targets = columns.begun(session, state, "add-columns")
     return [
         Change(
             "rollback add-columns",
             "Removing the new columns and the readers.",
             replace(state, phase=0),
-            statements,
-            tables_of(targets),
+            parts(
+                targets,
+                triggers.remove_helpers,
+                together(triggers.remove_main, reader.remove, columns.drop_new),
+            ),
+            for_each(state.targets, _drop_clocks, erasure.remove),
             stops=Stops.WORKERS_AND_PROGRESS,
             is_rollback=True,
-            last_look=lambda: columns.refuse_to_orphan(session, targets, readers_too=True),
-        )
+            last_look=lambda some: columns.refuse_to_orphan(session, some, readers_too=True),
+        ),
+        detached.warn_after_rollback(session, targets),
     ]
 
 
@@ -76,15 +85,24 @@ def _create_clocks(target: Target) -> list[str]:
     ]
 
 
+def _share_clocks_with_owner(session: Session, target: Target) -> list[str]:
+    """By this grant the clocks know their table, even if it is renamed."""
+    owner = session.db.value(
+        "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = $1::regclass", target.table.sql
+    )
+    names = ", ".join(f"aegis_migrate.{target.clock(side)}" for side in _SIDES)
+    return [f"GRANT UPDATE ON SEQUENCE {names} TO {ident(owner)}"]
+
+
 def _drop_clocks(target: Target) -> list[str]:
     return [f"DROP SEQUENCE IF EXISTS aegis_migrate.{target.clock(side)}" for side in _SIDES]
 
 
-def _share_digests(session: Session, targets: tuple[Target, ...]) -> list[str]:
+def _share_with_readers(session: Session, targets: tuple[Target, ...]) -> list[str]:
     """Whoever can dump the user's tables today must be able to dump ours."""
     roles = {
         role
-        for table in tables_of(targets)
+        for table in by_table(targets)
         for role in session.db.column(
             f"""SELECT (SELECT rolname FROM pg_roles WHERE oid = acl.grantee)
             FROM pg_class c, aclexplode(coalesce(c.relacl, acldefault('r', c.relowner))) acl

@@ -18,7 +18,12 @@ def forward(session: Session, state: State) -> list[Step]:
 
     return [
         Task("Checking that every row is converted and verified.", check),
-        Change("flip", "Switching reads to AEGIS.", after, columns.readers_of(session, after)),
+        Change(
+            "flip",
+            "Switching reads to AEGIS.",
+            after,
+            statements=columns.readers_of(session, after),
+        ),
     ]
 
 
@@ -29,6 +34,10 @@ def backward(session: Session, state: State) -> list[Step]:
     )
     return [
         Change(
-            "rollback flip", "Switching reads back to pgcrypto.", after, readers, is_rollback=True
+            "rollback flip",
+            "Switching reads back to pgcrypto.",
+            after,
+            statements=readers,
+            is_rollback=True,
         )
     ]

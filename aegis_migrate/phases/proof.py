@@ -10,15 +10,16 @@ from functools import partial
 
 import psycopg
 
-from aegis_migrate.database import ddl, snapshots
+from aegis_migrate.database import snapshots
 from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.database.target import Target, by_table
 from aegis_migrate.errors import GateError
+from aegis_migrate.locking import ddl, waiting
+from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Task
-from aegis_migrate.preflight.replication import replica_name
 
 log = logging.getLogger(__name__)
 
@@ -42,27 +43,27 @@ def remove(target: Target) -> list[str]:
 
 
 def validation(session: Session, checks: dict[Target, list[str]], remedy: str) -> Task:
-    statements = [
-        f"ALTER TABLE {table.sql} "
+    statements = {
+        table: f"ALTER TABLE {table.sql} "
         + ", ".join(f"VALIDATE CONSTRAINT {ident(name)}" for t in targets for name in checks[t])
         for table, targets in by_table(checks).items()
-    ]
+    }
 
     def validate() -> None:
         try:
-            for statement in statements:
-                with session.db.transaction(lock_timeout="0"):
-                    session.db.execute(statement)
+            for table, statement in statements.items():
+                ddl.run_scan(session.db, session.playbook, table, statement)
         except psycopg.errors.CheckViolation as error:
             raise GateError(f"The proof failed: {error.diag.message_primary}.", remedy) from None
 
-    return Task("Validating the proof: one scan, which blocks no query.", validate, statements)
+    summary = "Validating the proof: one scan, which blocks no query."
+    return Task(summary, validate, list(statements.values()), scans=list(statements))
 
 
 def outlast_snapshots(session: Session) -> Task:
     def wait() -> None:
         cutover = session.playbook.cutover
-        tell = partial(ddl.publish_wait, session.db, session.state.name)
+        tell = partial(waiting.show_in_status, session.db, session.state.name)
         snapshots.wait_for_older(session.db, cutover.lock_wait, tell)
         for dsn in () if "replicas" in session.overrides else cutover.replicas:
             try:
@@ -94,7 +95,9 @@ def await_application(session: Session, side: str, habit: str) -> Task:
                     "It must follow `writes` in aegis_migrate.migrations, as our client does. Mend "
                     "that, then run this command again.",
                 )
-            ddl.publish_wait(session.db, session.state.name, f"an application that still {habit}")
+            waiting.show_in_status(
+                session.db, session.state.name, f"an application that still {habit}"
+            )
             time.sleep(0.25)
 
     return Task(f"Waiting until the application no longer {habit}.", wait)

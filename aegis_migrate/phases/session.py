@@ -1,7 +1,8 @@
 """One command's view of a migration: its playbook, its connection and where it stands."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Self, TypeVar
@@ -21,7 +22,7 @@ from aegis_migrate.errors import AegisMigrateError, Stale
 from aegis_migrate.keys import root
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.preflight import checks, server
+from aegis_migrate.preflight import checks, replication, server
 from aegis_migrate.preflight.resolve import resolve
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ T = TypeVar("T")
 class Session:
     state: State
     columns: dict[Target, Column]
+    _has_warned_of_standbys = False
 
     def __init__(
         self, playbook: Playbook, dsn: str, overrides: Mapping[str, str] | None = None
@@ -81,6 +83,18 @@ class Session:
 
     def inspect(self) -> checks.Inspection:
         return checks.inspect(self.db, self.playbook, self.state, self.columns, self.keyring)
+
+    def narrowed_to(self, targets: Sequence[Target]) -> Self:
+        """The same session, for a check of only some of the columns."""
+        narrowed = copy(self)
+        narrowed.state = replace(self.state, targets=tuple(targets))
+        return narrowed
+
+    def warn_of_unlisted_standbys(self) -> None:
+        if not self._has_warned_of_standbys:
+            self._has_warned_of_standbys = True
+            for each in replication.unlisted_standbys(self.db, self.playbook):
+                log.warning("%s", each)
 
     def legacy_facts(self, target: Target) -> ColumnFacts | None:
         """The legacy column as it is, or as it was when it was dropped."""

@@ -25,6 +25,7 @@ from aegis_migrate.preflight import (
     drift,
     exposure,
     extension_version,
+    locks,
     open_roles,
     reader_path,
     replication,
@@ -55,6 +56,8 @@ def inspect(
     columns: Mapping[Target, Column],
     keyring: Keyring,
 ) -> Inspection:
+    if state.unfinished:  # our objects differ from the state, which says why
+        return Inspection(list(locks.unfinished_step(state)))
     result = Inspection()
     found = result.findings
     wanted = {fingerprint(keyring.wrapping_root)}
@@ -65,6 +68,7 @@ def inspect(
         found += server.extension(db, wanted)
         found += extension_version.findings(db, playbook, not state.new_is_master)
     found += replication.standbys(db, playbook, wanted)
+    found += locks.findings(db, playbook, state, columns)
     by_relation: dict[Relation, list[Finding]] = {}
     known_roles = roles.existing(
         db, {role for each in columns.values() for role in each.roles or ()}

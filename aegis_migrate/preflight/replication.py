@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterator
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.locking.standbys import count_streaming
+from aegis_migrate.locking.standbys import replica_name as replica_name
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.preflight.finding import Finding, blocker, risk, warning
 from aegis_migrate.preflight.server import missing_root_key
@@ -68,33 +69,32 @@ def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
             )
 
 
-def replica_name(dsn: str) -> str:
-    try:
-        given = conninfo_to_dict(dsn)
-    except psycopg.Error:
-        return "with an invalid connection string"
-    parts = [str(given[key]) for key in ("service", "host", "port") if key in given]
-    return ":".join(parts) or "at libpq's default address"
+def unlisted_standbys(db: Database, playbook: Playbook) -> Iterator[Finding]:
+    connected, listed = count_streaming(db), len(playbook.cutover.replicas)
+    if connected > listed:
+        needs = " A standby without pg_aegis and the root key also fails the reader's queries."
+        yield warning(
+            "standbys",
+            f"{connected} replicas are connected, and the playbook lists {listed}. We can't wait "
+            "for the readers of one that is not listed, so a long query there turns our brief "
+            f"lock into a stall of the table.{needs * (playbook.cutover.dual_write == 'trigger')}",
+            "List each in cutover.replicas, so that every step and `doctor` check it.",
+        )
 
 
 def standbys(db: Database, playbook: Playbook, wanted: Collection[str]) -> Iterator[Finding]:
     listed = playbook.cutover.replicas
     connected, visible = db.rows("SELECT count(*), count(state) FROM pg_stat_replication")[0]
     if connected > visible and not listed:
+        grant = f"GRANT pg_read_all_stats TO {catalog.typed_name(db)};"
         yield warning(
             "replica-lag",
             "This role can't see how far the replicas lag, so the back-fill won't slow for them.",
-            f"Run: GRANT pg_read_all_stats TO {catalog.typed_name(db)};",
+            f"Run: {grant}",
         )
+    yield from unlisted_standbys(db, playbook)
     if playbook.cutover.dual_write != "trigger":
         return
-    if connected > len(listed):
-        yield warning(
-            "standbys",
-            f"{connected} replicas are connected, and the playbook lists {len(listed)}. A standby "
-            "without pg_aegis and the root key fails the reader's queries.",
-            "List each in cutover.replicas, so that `doctor` and `flip` check it.",
-        )
     for dsn in listed:
         if problem := standby_problem(dsn, wanted):
             yield blocker(

@@ -20,6 +20,7 @@ from aegis_migrate.preflight import (
     drift,
     extension_version,
     health,
+    locks,
     reader_path,
     replication,
     server,
@@ -227,7 +228,7 @@ def _fit(db: Database, playbook: Playbook) -> Iterator[Check]:
 
 def _migration(db: Database, state: State) -> Iterator[Check]:
     try:
-        found = list(drift.findings(db, state))
+        found = list(locks.unfinished_step(state)) or list(drift.findings(db, state))
         yield from _proof_checks(db, state)
     except psycopg.errors.InsufficientPrivilege as error:
         detail = f"{state.name}: {error.diag.message_primary}"
