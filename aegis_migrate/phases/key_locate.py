@@ -7,12 +7,15 @@ from aegis_migrate.database import state as state_store
 from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError, Stale, UsageError
 from aegis_migrate.phases.session import Session
+from aegis_migrate.preflight import finding
+from aegis_migrate.preflight.locks import unfinished_step
 from aegis_migrate.preflight.resolve import resolve
 
 
 def locate(session: Session) -> tuple[Target, ...]:
     """Marks each column where the catalog shows it, or else where the playbook says it is."""
     state = session.state
+    finding.enforce(unfinished_step(state), 1)
     if state.phase != 5:
         raise GateError(
             f"{state.name} is in {state}. Only a finished migration follows a rename.",

@@ -13,6 +13,7 @@ from aegis_migrate.phases import key_columns, key_waits
 from aegis_migrate.phases.key_columns import Copy, Use
 from aegis_migrate.phases.key_session import KeySession, versions_of
 from aegis_migrate.preflight import checks, finding
+from aegis_migrate.preflight.locks import unfinished_step
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,9 @@ def copies_to_do(session: KeySession, key: str, leave: Sequence[str]) -> list[Co
 
 def migrations(session: KeySession, key: str, copies: Sequence[Copy]) -> list[str]:
     """The names of those that have columns to do. Whatever would refuse one refuses now."""
-    work = {use.state.name: _targets(use, copies) for use in key_columns.uses(session.db, key)}
+    uses = list(key_columns.uses(session.db, key))
+    finding.enforce([each for use in uses for each in unfinished_step(use.state)], 1)
+    work = {use.state.name: _targets(use, copies) for use in uses}
     for targets in work.values():
         finding.enforce(checks.for_workers(session.db, session.playbook, targets), 5)
     return [name for name, targets in work.items() if targets]

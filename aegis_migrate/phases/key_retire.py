@@ -16,6 +16,8 @@ from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.phases import key_columns, key_waits
 from aegis_migrate.phases.key_session import KeySession, versions_of
 from aegis_migrate.phases.session import Session
+from aegis_migrate.preflight import finding
+from aegis_migrate.preflight.locks import unfinished_step
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +142,7 @@ def _set_retired(session: KeySession, row: KeyRow, retired: bool, **details: obj
 
 def legacy_records(session: Session, state: State) -> list[KeyRow]:
     """What `forget_legacy` would delete."""
+    finding.enforce(unfinished_step(state), 1)
     if state.phase != 5 or state.activity:
         raise GateError(
             f"{state.name} is in {state}, and still needs its legacy secrets.",

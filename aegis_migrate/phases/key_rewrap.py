@@ -3,6 +3,7 @@
 from aegis_migrate.database import catalog
 from aegis_migrate.keys import editing, rows
 from aegis_migrate.keys.root import fingerprint
+from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.phases.key_session import KeySession
 from aegis_migrate.preflight import replication, server
 
@@ -31,7 +32,7 @@ def unready_hosts(session: KeySession, root: bytes) -> list[str]:
         return []
     problems = {"The primary": server.missing_root_key(status, wanted)}
     for dsn in session.playbook.cutover.replicas:
-        name = f"The replica {replication.replica_name(dsn)}"
+        name = f"The replica {replica_name(dsn)}"
         problems[name] = problems.get(name) or replication.standby_problem(dsn, wanted)
     return [f"{host}: {problem}" for host, problem in problems.items() if problem]
 

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from aegis_migrate.database import state as state_store
@@ -10,9 +9,10 @@ from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.locks import SESSION_FACTS, Blocker
 from aegis_migrate.errors import GateError
 from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.locking.standbys import replica_name
+from aegis_migrate.locking.waiting import Obstacle, until_clear
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook import durations
-from aegis_migrate.preflight.replication import replica_name
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +50,11 @@ def for_transactions(db: Database, limit: float, where: str = "") -> None:
     for query in (_OPEN, _PREPARED):
         old = {row[0] for row in db.rows(query)}
 
-        def blocker(query: str = query, old: set[str] = old) -> str | None:
+        def blocker(query: str = query, old: set[str] = old) -> Obstacle | None:
             left = [row for row in db.rows(query) if row[0] in old]
-            return f"the transaction of {Blocker(*left[0][1:])}{where}" if left else None
+            return _obstacle(f"the transaction of {Blocker(*left[0][1:])}{where}") if left else None
 
-        _until_none(blocker, limit)
+        until_clear(blocker, limit)
 
 
 def for_replicas(session: Session) -> None:
@@ -73,25 +73,17 @@ def for_replicas(session: Session) -> None:
 
 
 def _for_replica(replica: Database, name: str, position: str, limit: float) -> None:
-    def lag() -> str | None:
+    def lag() -> Obstacle | None:
         query = "SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() < $1::pg_lsn"
-        return f"{name} to catch up" if replica.value(query, position) else None
+        return _obstacle(f"{name} to catch up") if replica.value(query, position) else None
 
-    _until_none(lag, limit)
+    until_clear(lag, limit)
     for_transactions(replica, limit, f" on {name}")
 
 
-def _until_none(obstacle: Callable[[], str | None], limit: float) -> None:
-    began, told = time.monotonic(), False
-    while what := obstacle():
-        waited = time.monotonic() - began
-        if waited > limit:
-            raise GateError(
-                f"Gave up after {durations.show(limit)} waiting for {what}. It may still write "
-                "or read values under that version.",
-                "Run the command again when that is over, or raise cutover.lock_wait.",
-            )
-        if waited > 1 and not told:
-            log.info("Waiting for %s.", what)
-            told = True
-        time.sleep(min(0.5, 0.02 + waited / 4))
+def _obstacle(waiting_for: str) -> Obstacle:
+    return Obstacle(
+        waiting_for,
+        "It may still write or read values under that version. Run the command again when that is "
+        "over, or raise cutover.lock_wait.",
+    )
