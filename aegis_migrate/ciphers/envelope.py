@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 import pyaegis
 
-from aegis_migrate.errors import DecryptionError
+from aegis_migrate.errors import DecryptionError, UsageError
 
 HEADER_LEN = 5
+# The longest plaintext that is sealed, here and in pg_aegis. A longer one still opens.
+MAX_PLAINTEXT_BYTES = 128 * 1024 * 1024
 # Goes before an envelope that holds stored bytes which no secret opened.
 KEPT = b"\x00"
 
@@ -33,6 +35,7 @@ FORMATS = {
     2: Format(2, "aegis-128l-compact", 16, 16),
     3: Format(3, "aegis-256", 32, 32),
 }
+MAX_SEALED_BYTES = len(KEPT) + MAX_PLAINTEXT_BYTES + max(each.overhead for each in FORMATS.values())
 CIPHERS = {each.cipher: each for each in FORMATS.values()}
 _ENGINES = {
     each.id: (pyaegis.Aegis128L if each.key_len == 16 else pyaegis.Aegis256)(each.tag_len)
@@ -51,6 +54,8 @@ class SealingKey:
         return bytes([self.format.id]) + self.id.to_bytes(4, "big")
 
     def seal(self, plaintext: bytes, aad: bytes = b"") -> bytes:
+        if len(plaintext) > MAX_PLAINTEXT_BYTES:
+            raise UsageError("The value is larger than the 128 MB limit.", "Split the value.")
         header, nonce = self.header, os.urandom(self.format.key_len)
         engine = _ENGINES[self.format.id]
         return header + nonce + engine.encrypt(self.secret, nonce, plaintext, header + aad)
@@ -73,7 +78,10 @@ class SealingKey:
 
 
 class BatchSealer:
-    """Seals up to `count` values, with one system call for all their nonces."""
+    """Seals up to `count` values, with one system call for all their nonces.
+
+    It takes any length, so that a stored value past the limit can still move to a new key.
+    """
 
     def __init__(self, key: SealingKey, count: int) -> None:
         size = key.format.key_len

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from aegis_migrate.ciphers import _native, openpgp, storage
+from aegis_migrate.ciphers import _native, envelope, openpgp, storage
 
 FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv")
 UNENCRYPTED = ("reject", "blank", "any")
 # For a stored value, and for what it decompresses to.
-MAX_VALUE_BYTES = 128 * 1024 * 1024
+MAX_VALUE_BYTES = envelope.MAX_PLAINTEXT_BYTES
 
 _UNOPENED, _ZIP, _ZLIB = 0, 1, 2
 _TEXT, _UTF8 = ord("t"), ord("u")

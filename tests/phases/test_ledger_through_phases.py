@@ -47,7 +47,8 @@ def test_five_phases_and_every_rollback(project):
 
 @pytest.mark.parametrize("version", sorted({15, 16, 17, 18} - {VERSION}))
 def test_five_phases_and_back_on_the_other_versions(make_server, make_db, make_project, version):
-    project = make_project(make_db(server=make_server(version)))
+    project = make_project(make_db(server=make_server(version))).write(version=2)
+    project.db.track_statements()
     with Ledger(project.db.dsn).create(300, cheap=True) as ledger:
         step(project, ledger, "run", "--to", 2, "--yes", phase=2)
         ledger.deploy("both")

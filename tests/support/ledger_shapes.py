@@ -21,7 +21,7 @@ SHAPES = {
     "join": Shape(f"{_UPDATE} FROM generate_series({{id}}, {{id}}) n WHERE p.id = n"),
     "self-join": Shape(f"{_UPDATE} FROM {{table}} o WHERE o.id = p.id AND p.id = {{id}}", "o"),
     "locking CTE": Shape(
-        f"""WITH o AS (SELECT * FROM {{table}} WHERE id = {{id}} FOR UPDATE)
+        f"""WITH o AS (SELECT id, note, {{column}} FROM {{table}} WHERE id = {{id}} FOR UPDATE)
             {_UPDATE} FROM o WHERE o.id = p.id""",
         "o",
     ),
@@ -29,8 +29,8 @@ SHAPES = {
         f"WITH done AS ({_UPDATE} WHERE p.id = {{id}} RETURNING p.id) SELECT id FROM done"
     ),
     "subquery": Shape(
-        f"""{_UPDATE} FROM (SELECT * FROM {{table}} WHERE id = {{id}} OFFSET 0) o
-            WHERE o.id = p.id""",
+        f"""{_UPDATE} FROM (SELECT id, note, {{column}} FROM {{table}} WHERE id = {{id}}
+            OFFSET 0) o WHERE o.id = p.id""",
         "o",
     ),
     "row assignment": Shape(

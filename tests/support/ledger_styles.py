@@ -36,6 +36,8 @@ class Style(ABC):
     reading: Reading
     #: How `Ledger.check` opens this style's column alone, with no fallback.
     column_reading: Reading
+    #: The column that it writes, if that is always the same one.
+    column: str | None = None
 
     @abstractmethod
     def write(self, plaintext):
@@ -48,6 +50,8 @@ class Style(ABC):
 
 class OldStyle(Style):
     """pgcrypto, on the legacy column."""
+
+    column = "pii"
 
     def __init__(self, passphrase):
         self.passphrase = passphrase
@@ -63,6 +67,8 @@ class OldStyle(Style):
 
 class NewStyle(Style):
     """pg_aegis: writes the new column, and reads through the reader."""
+
+    column = "pii_aegis"
 
     def __init__(self, key):
         self.key = key

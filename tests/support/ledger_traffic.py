@@ -6,8 +6,12 @@ A writer is alone in writing its rows, so it always knows what they must hold.
 import itertools
 import random
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
+import psycopg
+
+from support.ledger_shapes import SHAPES
 from support.ledger_styles import Expr, Style, bound, joined
 
 OPERATIONS = (
@@ -20,6 +24,8 @@ OPERATIONS = (
     "transaction",
     "rolled_back",
     "update_note",
+    "shaped_update",
+    "carry_over",
     "orm_load",
     "orm_save",
     "read",
@@ -87,6 +93,27 @@ class Traffic:
     def update_note(self, style):
         id, note = self._pick(style), self._note()
         self._update(id, self._current(id)._replace(note=note), {"note": bound(note)})
+
+    def shaped_update(self, style):
+        """Write or erase through a join, a CTE, MERGE or the like."""
+        if style.column is None:
+            return self.update(style)
+        id, secret = self._pick(style), self._secret() if self.random.random() < 0.6 else None
+        shape = self.random.choice(list(SHAPES.values()))
+        value = style.write(secret)[style.column]
+        query = shape.sql.format(table=self.table, id=id, column=style.column, value=value.sql)
+        return self._change(id, self._current(id)._replace(pii=secret), query, value.params)
+
+    def carry_over(self, style):
+        """Give the column the value that it has. On an unfilled row, that may be refused."""
+        if style.column is None:
+            return self.update_note(style)
+        id, shape = self._pick(style), self.random.choice(list(SHAPES.values()))
+        value = f"coalesce(NULL, {shape.other or 'p'}.{style.column})"
+        query = shape.sql.format(table=self.table, id=id, column=style.column, value=value)
+        with suppress(psycopg.errors.TriggeredActionException), self.conn.transaction():
+            self._change(id, self._current(id), query, ())
+        return self._expect(style, id)
 
     def delete(self, style):
         id = self._pick(style)
