@@ -213,7 +213,7 @@ bool
 assignment_is_to_copy_alone(Assignment *assignment, const TriggerData *data)
 {
 	Statement  *statement = &assignment->statement;
-	Bitmapset  *columns = data->tg_updatedcols;
+	const Bitmapset *columns = data->tg_updatedcols;
 
 	if (IsLogicalWorker() || !others_may_assign_source(assignment, data))
 		return false;

@@ -9,7 +9,6 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_type.h"
-#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "utils/acl.h"
@@ -20,48 +19,7 @@
 #include "utils/rel.h"
 
 #include "pg_aegis.h"
-
-typedef struct
-{
-	AttrNumber	number;
-	const char *name;
-	Oid			type;
-	Oid			base_type;
-	int32		typmod;
-	const char *sequence;		/* notes the writes through this column */
-} Column;
-
-/* Lasts for one statement on one table. */
-typedef struct
-{
-	Relation	relation;
-	const char *record_name;
-	Column		legacy;
-	Column		sealed;
-	Column	   *source;
-	Column	   *copy;
-	Assignment *assignment;
-	Keyring    *keyring;
-	const LegacyRecord *record; /* once it is known to cover the relation */
-	bool		record_failed;
-	bool		warned;
-	bool		warned_of_version;
-} DualWrite;
-
-typedef struct
-{
-	Datum		value;
-	bool		is_null;
-	bool		was_null;
-	bool		changed;
-} Cell;
-
-typedef struct
-{
-	DualWrite  *state;
-	const Column *to;
-	Datum		value;			/* in, then out */
-} Conversion;
+#include "dual_write.h"
 
 typedef struct
 {
@@ -152,137 +110,6 @@ read_cell(const DualWrite *state, const Column *column, HeapTuple before, HeapTu
 	cell.value = heap_getattr(after, column->number, descriptor, &cell.is_null);
 	cell.changed = cell.is_null != cell.was_null || (!cell.is_null && !same_value(old, cell.value));
 	return cell;
-}
-
-static HeapTuple
-with_value(const DualWrite *state, HeapTuple row, const Column *column, Datum value, bool is_null)
-{
-	int			number = column->number;
-
-	return heap_modify_tuple_by_cols(row, RelationGetDescr(state->relation), 1, &number, &value, &is_null);
-}
-
-static const LegacyRecord *
-require_record(DualWrite *state)
-{
-	const LegacyRecord *record;
-
-	if (state->record != NULL)
-		return state->record;
-
-	state->record_failed = true;
-	record = keyring_record(state->keyring, bytes_of_string(state->record_name));
-	if (!legacy_record_covers(record, state->relation))
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("legacy record \"%s\" belongs to another table", record->name),
-				 errhint("It serves only %s and its partitions.",
-						 quote_qualified_identifier(record->schema, record->table))));
-	state->record_failed = false;
-	return state->record = record;
-}
-
-/* PostgreSQL checks a column's type before triggers run, not after. */
-static void
-check_fits(const Column *column, bytea *value)
-{
-	am_bytes	bytes = bytes_of(value);
-
-	if (column->base_type != BYTEAOID && !is_server_text(bytes))
-		ereport(ERROR,
-				(errcode(ERRCODE_DATATYPE_MISMATCH),
-				 errmsg("text column \"%s\" cannot hold a binary value", column->name),
-				 errhint("Check legacy.storage in the playbook.")));
-	if (column->base_type == VARCHAROID && column->typmod >= VARHDRSZ &&
-		pg_mbstrlen_with_len((const char *) bytes.data, bytes.len) > column->typmod - VARHDRSZ)
-		ereport(ERROR,
-				(errcode(ERRCODE_STRING_DATA_RIGHT_TRUNCATION),
-				 errmsg("value too long for legacy column \"%s\" of type character varying(%d)",
-						column->name, column->typmod - VARHDRSZ),
-				 errhint("Widen the column: it holds every write until it is dropped.")));
-	if (column->type != column->base_type)
-		domain_check(PointerGetDatum(value), false, column->type, NULL, NULL);
-}
-
-/*
- * Sealing needs no grant. Opening does: a role that knows the legacy secret
- * could otherwise copy in any value under the same key, and read it back.
- */
-static bytea *
-plaintext_of(DualWrite *state, const Column *column, Datum value)
-{
-	const LegacyRecord *record = require_record(state);
-
-	if (column == &state->legacy)
-	{
-		check_length(value_length(value), storage_limit(record->storage));
-		return legacy_open(record, DatumGetByteaPP(value));
-	}
-	check_length(value_length(value), MAX_PLAINTEXT_LEN + am_format_by_id(AM_FORMAT_256)->overhead);
-	return open_by_name(state->keyring, record->key_name, bytes_of(DatumGetByteaPP(value)), NO_BYTES);
-}
-
-static void
-convert(void *arg)
-{
-	Conversion *conversion = arg;
-	DualWrite  *state = conversion->state;
-	const LegacyRecord *record = require_record(state);
-	bytea	   *to;
-
-	if (conversion->to == &state->sealed)
-	{
-		const KeyRow *key = keyring_newest(state->keyring, record->key_name);
-
-		to = seal_with_row(key, bytes_of(plaintext_of(state, &state->legacy, conversion->value)), NO_BYTES);
-	}
-	else
-		to = legacy_write(record, plaintext_of(state, &state->sealed, conversion->value));
-
-	check_fits(conversion->to, to);
-	conversion->value = PointerGetDatum(to);
-}
-
-/* The statement is hidden from the log, since it may hold the application's passphrase. */
-static void
-warn_once(DualWrite *state, const ErrorData *error)
-{
-	if (!state->warned)
-		ereport(WARNING,
-				(errcode(ERRCODE_WARNING),
-				 errmsg("column \"%s\" of \"%s\" was left NULL: %s",
-						state->copy->name, RelationGetRelationName(state->relation), error->message),
-				 errhint("The write itself succeeded. \"aegis-migrate backfill\" fills or rejects such rows."),
-				 errhidestmt(true), errhidecontext(true)));
-	state->warned = true;
-}
-
-/* Never fails the write: a copy that can't be made is NULL. */
-static HeapTuple
-copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
-{
-	Conversion	conversion = {state, state->copy, source->value};
-	ErrorData  *error;
-
-	if (source->is_null || (state->record_failed && state->warned))
-		return with_value(state, row, state->copy, 0, true);
-
-	error = try_in_subtransaction(convert, &conversion);
-	if (error != NULL)
-		warn_once(state, error);
-	return with_value(state, row, state->copy, conversion.value, error != NULL);
-}
-
-static HeapTuple
-source_follows(DualWrite *state, HeapTuple row, const Cell *copy)
-{
-	Conversion	conversion = {state, state->source, copy->value};
-
-	if (!copy->is_null)
-		convert(&conversion);
-	else if (state->source->type != state->source->base_type)
-		domain_check(0, true, state->source->type, NULL, NULL);
-	return with_value(state, row, state->source, conversion.value, copy->is_null);
 }
 
 /* A trigger on a stranger's table must not set the sequences. */

@@ -36,13 +36,13 @@ def test_in_phase_1_the_new_column_stays_empty_and_no_write_vanishes(player, rea
 
 def test_a_change_made_by_an_earlier_trigger_is_followed(player):
     db = player.db
+    player.to(3)
     db.conn.execute(
         f"""CREATE FUNCTION encrypt_note() RETURNS trigger LANGUAGE plpgsql AS $$
         BEGIN NEW.pii := pgp_sym_encrypt(NEW.note, '{PASSPHRASE}'); RETURN NEW; END $$;
         CREATE TRIGGER zz_encrypt BEFORE UPDATE ON player
         FOR EACH ROW EXECUTE FUNCTION encrypt_note()"""
     )
-    player.to(3)
     db.conn.execute("UPDATE player SET note = 'from the note' WHERE id = 1")
     assert new_plaintext(db, 1) == "from the note"
 

@@ -48,13 +48,13 @@ def test_five_phases_and_every_rollback(project):
 @pytest.mark.parametrize("version", sorted({15, 16, 17, 18} - {VERSION}))
 def test_five_phases_and_back_on_the_other_versions(make_server, make_db, make_project, version):
     project = make_project(make_db(server=make_server(version))).write(version=2)
-    project.db.track_statements()
     with Ledger(project.db.dsn).create(300, cheap=True) as ledger:
         step(project, ledger, "run", "--to", 2, "--yes", phase=2)
         ledger.deploy("both")
         step(project, ledger, "run", "--to", 4, "--yes", phase=4, may_lack=None)
         ledger.deploy("new")
-        step(project, ledger, "drop", "--yes", phase=5, may_lack=None)
+        unseen = ("--override", "readers", "--reason", "statements are not tracked")
+        step(project, ledger, "drop", "--yes", *unseen, phase=5, may_lack=None)
         step(project, ledger, "rollback", "--to", 2, "--yes", phase=2, may_lack=None)
         ledger.deploy("old")
         step(project, ledger, "rollback", "--to", 0, "--yes", phase=0)

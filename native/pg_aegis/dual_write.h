@@ -1,0 +1,50 @@
+/* What the trigger shares with its conversions. */
+#ifndef PG_AEGIS_DUAL_WRITE_H
+#define PG_AEGIS_DUAL_WRITE_H
+
+#pragma GCC visibility push(hidden)
+
+typedef struct
+{
+	AttrNumber	number;
+	const char *name;
+	Oid			type;
+	Oid			base_type;
+	int32		typmod;
+	const char *sequence;		/* notes the writes through this column */
+} Column;
+
+/* Lasts for one statement on one table. */
+typedef struct
+{
+	Relation	relation;
+	const char *record_name;
+	Column		legacy;
+	Column		sealed;
+	Column	   *source;
+	Column	   *copy;
+	Assignment *assignment;
+	Keyring    *keyring;
+	const LegacyRecord *record; /* once it is known to cover the relation */
+	bool		record_failed;
+	bool		warned;
+	bool		warned_of_version;
+} DualWrite;
+
+typedef struct
+{
+	Datum		value;
+	bool		is_null;
+	bool		was_null;
+	bool		changed;
+} Cell;
+
+/* conversion.c */
+extern const LegacyRecord *require_record(DualWrite *state);
+extern bytea *plaintext_of(DualWrite *state, const Column *column, Datum value);
+extern HeapTuple copy_follows(DualWrite *state, HeapTuple row, const Cell *source);
+extern HeapTuple source_follows(DualWrite *state, HeapTuple row, const Cell *copy);
+
+#pragma GCC visibility pop
+
+#endif
