@@ -1,12 +1,13 @@
 """Follows rows and dynamic SQL through a function's body, and into the functions it calls."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from aegis_migrate.database import sqltext
+from aegis_migrate.database.scope import Scope
 from aegis_migrate.database.sqltext import Tokens, at, dotted, find, flattened, split
 from aegis_migrate.database.table_names import TableNames
-from aegis_migrate.database.usage import Column, Copy, Fit, Row, Scope, Usage, Value, tables_of
+from aegis_migrate.database.usage import Column, Copy, Fit, Row, Usage, Value, tables_of
 
 _MAX_CALL_DEPTH = 8
 
@@ -73,7 +74,7 @@ class Body:
         elif key == "for":
             start = find(some, {"in"})
             self._store(split(some[1:start], ","), self._query(some[start + 1 :]))
-        elif key == "open":
+        elif key == "open" and find(some, {"for"}) < len(some):
             self.variables[at(some, 1).name] = self._query(some[find(some, {"for"}) + 1 :])
         elif key == "return":
             self._return(some[1:])
@@ -95,13 +96,8 @@ class Body:
         return ()
 
     def _scope(self, variables: Mapping[str, Row] | None = None) -> Scope:
-        return Scope(
-            lambda name: self.names.find(name, self.schemas),
-            self.names.columns,
-            self.usage,
-            {**self.variables, **(variables or {})},
-            self.queries,
-        )
+        visible = {**self.variables, **(variables or {})}
+        return Scope(self.names, self.usage, self.schemas, visible, self.queries)
 
     def _query(self, some: Tokens) -> Row:
         self._calls(some)
@@ -175,10 +171,19 @@ class Body:
             self.usage.copies.append(Copy(row, tuple(Value(n[-1]) for n in names), Fit.ANY))
         elif names and len(names[0]) == 1:
             variable = names[0][0]
+            if variable == "new":
+                self._fields.setdefault("new", set()).update(self._replaced(row))
             if variable in self._typed or variable in ("new", "old"):
                 self.usage.copies.append(Copy(row, self.variables.get(variable, ()), Fit.ANY))
             else:
                 self.variables[variable] = row
+
+    def _replaced(self, row: Row) -> Iterator[Column]:
+        """The fields of NEW that get another value when it is set from a list of values."""
+        for table in tables_of(self.variables.get("new", ())):
+            for name, value in zip(self.names.columns(table), row, strict=False):
+                if isinstance(value, Value) and value.column != (table, name) and len(row) > 1:
+                    yield table, name
 
     def _return(self, value: Tokens) -> None:
         if at(value, 0).key == "query":

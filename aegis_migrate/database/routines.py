@@ -120,7 +120,8 @@ def _fire(body: Body, trigger: Trigger, function: Function | None) -> Routine:
     body.queries |= dict.fromkeys(trigger.transition_tables, (table,))
     body.texts |= {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
     body.texts |= {"tg_table_name": table.name, "tg_relname": table.name}
-    body.texts |= {"tg_table_schema": table.schema, "tg_relid": table.sql}
+    body.texts |= {"tg_table_schema": table.schema, "tg_relid": str(table)}
+    body.texts |= {"new": "new", "old": "old"}
     if function:
         body.run(function)
     # A generic history trigger, such as that of temporal_tables, gets its table as an argument.

@@ -146,8 +146,8 @@ def _term(term: Tokens, known: Mapping[str, str]) -> str:
         arguments = [evaluate(each, known) for each in split(last.inner, ",")] or [""]
         if function == "format":
             return _format(arguments[0], arguments[1:])
-        if function == "quote_ident":
-            return _format("%I", arguments)
+        if function in ("quote_ident", "quote_literal"):
+            return _format("%I" if function == "quote_ident" else "%L", arguments)
         if function == "concat":
             return "".join(arguments)
     phrases = [token.string for token in flattened(term) if " " in token.string.strip()]
@@ -163,6 +163,7 @@ def _format(template: str, arguments: list[str]) -> str:
             return "%"
         position = int(match[1] or position + 1)
         value = arguments[position - 1] if 0 < position <= len(arguments) else UNKNOWN
-        return {"s": value, "I": '"' + value.replace('"', '""') + '"', "L": "''"}[match[2]]
+        constant = value if value in ("new", "old") else "''"  # a trigger's row, sent as text
+        return {"s": value, "I": '"' + value.replace('"', '""') + '"', "L": constant}[match[2]]
 
     return re.sub(r"%(?:(\d{1,3})\$)?([sIL%])", fill, template)

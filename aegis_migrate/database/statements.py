@@ -10,9 +10,10 @@ from aegis_migrate.database import catalog, sqltext
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.plpgsql import Body
 from aegis_migrate.database.quoting import ident, sql_file
+from aegis_migrate.database.scope import QUERIES, Scope
 from aegis_migrate.database.table_names import TableNames
 from aegis_migrate.database.target import ROW
-from aegis_migrate.database.usage import QUERIES, Row, Scope, Usage
+from aegis_migrate.database.usage import Row, Usage
 
 _OURS = re.compile(rf"\b({ROW}|aegis_legacy_decrypt\w*|aegis_migrate)\b")
 _UNTRACKED = sql_file(__file__, "untracked.sql")
@@ -138,4 +139,4 @@ def _scan(names: TableNames, text: str) -> tuple[Usage, Row]:
         some = some[sqltext.find(some, {"as", "for"}) + 1 :]
     if sqltext.at(some, 0).key not in (*QUERIES, "(", "copy", "call"):
         return usage, ()
-    return usage, Scope(names.find, names.columns, usage).read(some)
+    return usage, Scope(names, usage).read(some)

@@ -33,7 +33,16 @@ class TableNames:
             table = root if root in self.tables else Relation(schema, name)
             self._by_oid[oid] = self._by_name.setdefault(name, {})[schema] = table
             if table in self.tables:
-                self._words.add(max(_WORD.findall(name.lower()), key=len, default=""))
+                self._words.add(_longest_word(name))
+        # The functions that return rows of `tables`, by name.
+        self.results: dict[str, Relation] = {}
+        for name, oid in db.rows(
+            """SELECT p.proname, t.typrelid FROM pg_proc p JOIN pg_type t ON t.oid = p.prorettype
+            WHERE t.typrelid <> 0"""
+        ):
+            if self._by_oid.get(oid) in self.tables:
+                self.results[name] = self._by_oid[oid]
+                self._words.add(_longest_word(name))
 
     def by_oid(self, oid: int) -> Relation | None:
         return self._by_oid.get(oid)
@@ -66,3 +75,7 @@ class TableNames:
                 )
             )
         return self._columns[table]
+
+
+def _longest_word(name: str) -> str:
+    return str(max(_WORD.findall(name.lower()), key=len, default=""))

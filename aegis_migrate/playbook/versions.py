@@ -7,6 +7,7 @@ LATEST = VERSIONS[-1]
 REFUSED_BY_VERSION_2 = {
     "erasure": "an UPDATE that may or may not mean to erase a row that is not back-filled",
     "extension-version": "a pg_aegis that is older than this release needs",
+    "lock-headroom": "a step that would leave the application few lock slots",
     "readers": "a drop, when pg_stat_statements could not see the whole soak",
     "select-star": "adding or dropping a column under a SELECT * that may be prepared",
     "standby-readers": "a listed standby that can't be asked for its readers before a lock",

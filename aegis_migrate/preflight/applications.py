@@ -86,7 +86,8 @@ def breakage(db: Database, targets: Collection[Target], by_application: bool) ->
 def _breakage(
     layouts: Layouts, found: list[Routine], targets: Collection[Target], by_application: bool
 ) -> Iterator[Finding]:
-    yield from row_copies.findings(layouts, found, targets)
+    active = [each for each in found if not each.trigger or each.trigger.is_enabled]
+    yield from row_copies.findings(layouts, active, targets)
     triggers = [each for each in found if each.trigger]
     for target in targets:
         yield from user_triggers.on_legacy_column(triggers, target, by_application)
@@ -95,7 +96,10 @@ def _breakage(
 def _positional(layouts: Layouts, found: list[Routine], seen: list[Statement]) -> Iterator[Finding]:
     """A statement that was seen may never run again, so it is not a blocker."""
     doubtful: list[tuple[str, Copy]] = [
-        (each.label, copy) for each in found for copy in each.usage.copies if None in copy.source
+        (each.label, copy)
+        for each in found
+        for copy in each.usage.copies
+        if layouts.is_unknown(copy) and not layouts.is_unchecked(copy)
     ]
     doubtful += [(str(each), copy) for each in seen for copy in each.usage.copies]
     users: dict[str, dict[str, None]] = {}

@@ -84,7 +84,7 @@ def inspect(
             found += basic
             continue
         if target.table not in by_relation:
-            by_relation[target.table] = list(_table(db, state, target.table))
+            by_relation[target.table] = list(_table(db, state, by_table(columns)[target.table]))
             depended_on[target.table] = dependents.depended_on(db, target.table)
         found += (about_table := [*by_relation[target.table], *_column(db, state, target)])
         if state.has_legacy_column and target.legacy_column in depended_on[target.table]:
@@ -97,7 +97,7 @@ def inspect(
         found += open_roles.findings(db, columns.values())
         found += reader_path.findings(db, columns)
     if not state.new_is_master:
-        found += applications.findings(db, columns)
+        found += applications.findings(db, columns, playbook.cutover.dual_write == "application")
     found += access.missing_grants(db, state, columns)
     result.findings = judged(found, playbook)
     return result
@@ -108,8 +108,9 @@ _UNREADABLE = {"not-a-table", "foreign-partition", "column-type", "row-security"
 
 def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -> list[Finding]:
     """What a rebuild or a re-encryption must check before it updates every row."""
-    found = [each for target in targets for each in user_triggers.against_workers(db, target)]
-    found += [each for table in by_table(targets) for each in replication.logical(db, table)]
+    found: list[Finding] = []
+    for table, of_table in by_table(targets).items():
+        found += [*user_triggers.against_workers(db, of_table), *replication.logical(db, table)]
     return judged(found, playbook)
 
 
@@ -130,11 +131,16 @@ def _with_rollback(finding: Finding) -> Finding:
     return replace(finding, remedy=f"{finding.remedy} {first}")
 
 
-def _table(db: Database, state: State, table: Relation) -> Iterator[Finding]:
+def _table(db: Database, state: State, targets: list[Target]) -> Iterator[Finding]:
+    table = targets[0].table
     if state.has_legacy_column:
         yield from tables.shape(db, table)
         yield from user_triggers.row_security(db, table)
         yield from replication.logical(db, table)
+        # Once the back-fill is over, the user's triggers may be put back as they were.
+        if state.phase < 3:
+            yield from user_triggers.against_workers(db, targets)
+        yield from user_triggers.against_ours(db, table)
 
 
 def _column(db: Database, state: State, target: Target) -> Iterator[Finding]:
@@ -143,10 +149,6 @@ def _column(db: Database, state: State, target: Target) -> Iterator[Finding]:
     )
     if state.has_legacy_column:
         yield from tables.legacy_column(db, target)
-        # Once the back-fill is over, the user's triggers may be put back as they were.
-        if state.phase < 3:
-            yield from user_triggers.against_workers(db, target)
-        yield from user_triggers.against_ours(db, target)
 
 
 def _adds_nothing(given: LegacySecrets, stored: LegacySecrets) -> bool:

@@ -63,6 +63,11 @@ class Layouts:
         is_hidden = any(e is None or (isinstance(e, Value) and UNKNOWN in e.name) for e in both)
         return copy.fit is not Fit.BY_NAME and is_hidden and bool(self.moved(both))
 
+    def is_unchecked(self, copy: Copy) -> bool:
+        """True if the copy is known to need room for more columns, and its table is not known."""
+        is_plain = bool(self.moved(copy.source)) and None not in copy.source
+        return self.is_unknown(copy) and is_plain and copy.fit is not Fit.ANY
+
     def misfit(self, copy: Copy) -> Stage | None:
         """The first stage in which a copy fails, or puts a value in another column than it did."""
         if copy.fit is Fit.BY_NAME or self.is_unknown(copy):
@@ -145,14 +150,13 @@ def _fit(
 ) -> Iterator[Finding]:
     what = " and ".join(map(str, dict.fromkeys(tables_of(copy.source)))) or "values"
     remedy = "Name the columns on both sides, in place of * or a missing column list."
-    if layouts.is_unknown(copy):
-        if layouts.moved(copy.source) and None not in copy.source and copy.fit is not Fit.ANY:
-            yield risk(
-                "unchecked-copy",
-                f"The {routine.label} copies rows of {what} by position to a place that we can't "
-                "work out. Unless that gains and loses the same columns, the copy will fail.",
-                remedy,
-            )
+    if layouts.is_unchecked(copy):
+        yield risk(
+            "unchecked-copy",
+            f"The {routine.label} copies rows of {what} by position to a place that we can't "
+            "work out. Unless that gains and loses the same columns, the copy will fail.",
+            remedy,
+        )
     elif stage := layouts.misfit(copy):
         into = " and ".join(map(str, tables_of(copy.into))) or "a fixed list of columns"
         yield blocker(

@@ -1,6 +1,6 @@
 """The user's triggers, rules and row security, which the workers must neither fire nor obey."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from aegis_migrate.database import catalog, sqltext
 from aegis_migrate.database.catalog import TREE
@@ -15,8 +15,9 @@ _EACH_ROW, _BEFORE, _ON_INSERT, _ON_UPDATE = 1, 2, 4, 16  # bits of tgtype
 _BEFORE_EACH_ROW, _ON_INSERT_OR_UPDATE = _BEFORE | _EACH_ROW, _ON_INSERT | _ON_UPDATE
 
 
-def against_workers(db: Database, target: Target) -> Iterator[Finding]:
-    yield from row_security(db, target.table)
+def against_workers(db: Database, targets: Sequence[Target]) -> Iterator[Finding]:
+    """`targets` are columns of one table."""
+    yield from row_security(db, targets[0].table)
     silenced = catalog.may_silence_triggers(db)
     # Workers update partitions directly, so a parent's rules and statement triggers never fire.
     # A trigger that a partition inherits is named by its parent, unless it is set differently.
@@ -29,12 +30,12 @@ def against_workers(db: Database, target: Target) -> Iterator[Finding]:
           AND t.tgenabled IS DISTINCT FROM parent.tgenabled
           AND (t.tgattr = '' OR EXISTS (
             SELECT FROM pg_attribute a
-            WHERE a.attrelid = t.tgrelid AND a.attnum = ANY (t.tgattr) AND a.attname = $2))
+            WHERE a.attrelid = t.tgrelid AND a.attnum = ANY (t.tgattr) AND a.attname = ANY ($2)))
         UNION SELECT 'rule', rulename, ev_enabled::text, c.oid::regclass::text
         FROM pg_rewrite JOIN pg_class c ON c.oid = ev_class
         WHERE ev_class IN {TREE} AND ev_type = '2' AND c.relkind = 'r' ORDER BY 1, 2, 4""",
-        target.table.sql,
-        target.new_column,
+        targets[0].table.sql,
+        [target.new_column for target in targets],
     )
     for kind, name, enabled, table in firing:
         if enabled == "A" or (enabled == "R" and silenced):
@@ -68,8 +69,7 @@ def row_security(db: Database, table: Relation) -> Iterator[Finding]:
         )
 
 
-def against_ours(db: Database, target: Target) -> Iterator[Finding]:
-    table = target.table
+def against_ours(db: Database, table: Relation) -> Iterator[Finding]:
     for name in db.column(
         f"""SELECT DISTINCT t.tgname FROM pg_trigger t WHERE {_THEIRS} AND t.tgname > $2::name
         AND t.tgtype & {_BEFORE_EACH_ROW} = {_BEFORE_EACH_ROW}

@@ -1,7 +1,6 @@
 """What `plan` and `doctor` say of the user's triggers, rules, functions and statements."""
 
 import re
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from aegis_migrate.database.target import Target
 from aegis_migrate.playbook import versions
 from aegis_migrate.preflight import applications
 from schemas.helpers import BLOCKED, assert_says, column, decrypted, encrypted, follow_remedies
-from support import need
 from support.pgbouncer import pgbouncer
 from support.project import create_player, new_plaintext
 from support.servers import Database
@@ -90,6 +88,9 @@ COPIES = [
         "r record;",
     ),
     trigger(DYNAMIC.format("TG_TABLE_NAME || '_history'")),
+    trigger("CASE TG_OP WHEN 'UPDATE' THEN INSERT INTO t_history VALUES (NEW.*); END CASE"),
+    trigger("EXECUTE 'INSERT INTO ' || TG_RELID::regclass || '_history SELECT $1.*' USING NEW"),
+    trigger("EXECUTE format('INSERT INTO t_history SELECT (%L::t_history).*', NEW)"),
     trigger(DYNAMIC.format("TG_ARGV[0]"), arguments="'t_history'"),
     trigger(
         "q := 'INSERT INTO ' || quote_ident(TG_RELNAME || '_history'); "
@@ -162,7 +163,12 @@ CASES = [
     ),
     (trigger("NEW.v := 'a'", "BEFORE UPDATE OF v ON t FOR EACH ROW"), "t", USES),
     (trigger("IF NEW.v = OLD.v THEN NEW.label := 'same'; END IF", BEFORE), "t", USES),
+    (trigger("NEW := ROW(NEW.id, 'a', NEW.label)", BEFORE), "t",
+     {"assigning-trigger 1", "dependent 5", "row-copy 5"}),
     # Readers.
+    (function("SELECT v FROM g()") + function("TABLE t", "g() RETURNS SETOF t"), "t",
+     {"legacy-users"}),
+    (function("COPY t TO '/dev/null'"), "t", {"positional-sql"}),
     (function("SELECT x.v FROM (SELECT * FROM t) x JOIN other USING (id)"), "t", {"legacy-users"}),
     (function("SELECT (SELECT v FROM log) FROM t"), "t", {"legacy-users"}),
     (function("SELECT length(r.v)", "h(r t) RETURNS int"), "t", {"legacy-users"}),
@@ -282,23 +288,24 @@ def test_a_repeated_select_star_blocks_version_2_and_fails_until_the_client_reco
 
 
 def test_behind_pgbouncer_a_prepared_select_star_fails_new_clients_until_reconnect(project):
-    db = project.db
-    create_player(db, 3)
-    said = subprocess.run([need("pgbouncer"), "--version"], capture_output=True, text=True).stdout
-    if [*map(int, re.findall(r"\d+", said)[:2])] < [1, 24]:
-        pytest.skip("PgBouncer shares prepared statements by default from 1.24 on")
-    with pgbouncer(db, pool_size=1) as dsn:
+    create_player(project.db, 3)
+    with pgbouncer(project.db, pool_size=1) as dsn:
 
         def new_client():
+            """Prepares once for each server connection, as PgBouncer does from 1.21 on."""
             with psycopg.connect(dsn, autocommit=True) as conn:
-                return failures(conn)
+                with suppress(psycopg.errors.DuplicatePreparedStatement):
+                    conn.execute("PREPARE everything AS SELECT * FROM player")
+                return conn.execute("EXECUTE everything").rowcount
 
-        assert new_client() == 0
+        assert new_client() == 3
         project.to(1)
-        assert new_client() == 5
+        for _ in range(3):
+            with pytest.raises(psycopg.errors.FeatureNotSupported, match="cached plan"):
+                new_client()
         with psycopg.connect(make_conninfo(dsn, dbname="pgbouncer"), autocommit=True) as console:
             psycopg.ClientCursor(console).execute("RECONNECT")
-        assert new_client() == 0
+        assert new_client() == 3
 
 
 def test_the_manual_lists_what_version_2_refuses():
