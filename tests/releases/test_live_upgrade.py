@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,7 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 RELEASE = "ad50135"
 _OLD_CLIENT = """import os
 from aegis_migrate.integrations import Client
-client = Client.from_playbook("aegis-migrate.toml", os.environ["AEGIS_MIGRATE_DSN"])
+client = Client.from_playbook("old.toml", os.environ["AEGIS_MIGRATE_DSN"])
 print(client.flags().writes, client.decrypt(client.encrypt("opened", "pii"), "pii"))"""
 
 
@@ -69,6 +70,7 @@ def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
     db.track_statements()
     scenario.create_table(db)
     scenario.write_playbook(project, "trigger")
+    shutil.copy(project.playbook, project.folder / "old.toml")  # the release reads only version 1
     old("-m", "aegis_migrate", "run", "--to", "2", "--yes")
     application, stop, written = scenario.Application(project, "trigger"), threading.Event(), {}
     application.write()  # its connection holds the old library from here to the end
@@ -90,7 +92,9 @@ def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
             db.connect().execute("ALTER EXTENSION pg_aegis UPDATE")
             scenario.write_playbook(project, "trigger", version)
             project.to(5)
-            assert "Upgrade aegis-migrate" in old("-m", "aegis_migrate", "status", expect=3)
+            assert "Upgrade aegis-migrate" in old(
+                "-m", "aegis_migrate", "status", "-p", "old.toml", expect=3
+            )
             assert old("-c", _OLD_CLIENT).split() == ["aegis", "opened"]
             project.back_to(2)
         finally:
