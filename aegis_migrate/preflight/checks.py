@@ -34,6 +34,7 @@ from aegis_migrate.preflight import (
     tables,
     user_triggers,
     values,
+    workers,
 )
 from aegis_migrate.preflight.finding import Finding, blocker, judged, note
 
@@ -69,6 +70,8 @@ def inspect(
         found += extension_version.findings(db, playbook, not state.new_is_master)
     found += replication.standbys(db, playbook, wanted)
     found += locks.findings(db, playbook, state, columns)
+    if state.phase < 5:
+        found += workers.findings(db, playbook)
     by_relation: dict[Relation, list[Finding]] = {}
     known_roles = roles.existing(
         db, {role for each in columns.values() for role in each.roles or ()}

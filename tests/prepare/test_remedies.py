@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from schemas.helpers import encrypted, follow_remedies
+from aegis_migrate.preflight import reader_path
+from schemas.helpers import encrypted, follow_remedies, session_of
 from support.ledger import PASSPHRASE
 from support.project import create_player
 
@@ -73,7 +74,7 @@ def test_the_grants_work_for_a_role_that_inherits_nothing_and_names_that_are_key
     project.run("plan", "--dsn", db.dsn_as(role))
 
 
-def test_a_reader_off_the_search_path_is_named_for_each_role(project):
+def test_a_reader_off_the_search_path_is_named_for_each_role(project, monkeypatch):
     db = project.db
     lost, set_up, group, member = (db.create_role(name) for name in ("lost", "set", "g", "member"))
     db.conn.execute('CREATE SCHEMA clinic; CREATE SCHEMA "Ext"')
@@ -92,9 +93,14 @@ def test_a_reader_off_the_search_path_is_named_for_each_role(project):
     said = " ".join(each["message"] for each in found)
     assert [role for role in (lost, set_up, member) if role in said] == [lost, member]
 
-    with db.connect(member) as conn:
-        assert "clinic.pii_plain(p.*)" in remedies(found)
-        assert conn.execute("SELECT clinic.pii_plain(p.*) FROM clinic.player p").fetchone()[0]
+    assert "clinic.pii_plain(p.*)" in remedies(found)
+    with session_of(project, monkeypatch) as session:
+        (told,) = reader_path.usage(session.db, session.columns).values()
+    for role in (set_up, member):
+        conn = db.connect(role, cursor_factory=psycopg.RawCursor)
+        query = f"UPDATE clinic.player p SET {told.write} RETURNING {told.read}"
+        assert conn.execute(query, [role]).fetchone() == (role,)
+
     follow_remedies(db, remedies(found))
     assert named(project, "reader-path") == []
     for role in (lost, set_up, member):
@@ -131,4 +137,4 @@ def test_a_library_that_reports_an_old_version_blocks_version_2(project, version
         out = " ".join(project.run(command, expect=code).out.split())
         assert out.count("runs pg_aegis 1.0") == 2
         assert "until they reconnect" in out
-        assert ("version 2" in out) == (version == 1)
+        assert ("meant to keep. Playbook version 2" in out) == (version == 1)
