@@ -22,6 +22,7 @@ from aegis_migrate.playbook.model import Backfill
 from aegis_migrate.preflight.checks import Inspection
 
 _SAMPLE_PAGES = 1000
+_MANY_COLUMNS, _SHORT_SAMPLE = 20, 32
 # Writing can't be timed without changing the table, so these are allowances.
 _SECONDS_PER_READ, _SECONDS_PER_WRITE, _SECONDS_PER_INDEX = 10e-6, 30e-6, 10e-6
 _WAL_PER_ROW, _WAL_PER_INDEX = 160, 80
@@ -62,7 +63,7 @@ def tables(
     _, rate = throttle.in_force(db, state.name, tuning.max_rows_per_second)
     tuning = replace(tuning, workers=workers(tuning, db), max_rows_per_second=rate)
     for table, columns in by_table(t for t in targets if t in seen.samples).items():
-        costs = [_measure(db, target, seen) for target in columns]
+        costs = [_measure(db, target, seen, warm_up=target == targets[0]) for target in columns]
         try:
             found.append(_table(db, state, table, columns, costs, tuning))
         except psycopg.Error as error:
@@ -77,14 +78,16 @@ def workers(tuning: Backfill, db: Database | None = None) -> int:
     return max(1, min(tuning.workers, Backfill().workers, fitting))
 
 
-def _measure(db: Database, target: Target, seen: Inspection) -> _Cost:
+def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _Cost:
     sample, cipher = seen.samples[target], CIPHERS[target.cipher]
     if not sample:
         return _Cost(0.0, cipher.overhead)
+    if len(seen.samples) > _MANY_COLUMNS:
+        sample = sample[:_SHORT_SAMPLE]
     key = SealingKey(1, cipher, os.urandom(cipher.key_len))
     timings, sealed = [], []
     # The first round also pays for choosing a code path.
-    for _ in range(2 if target in seen.secrets else 0):
+    for _ in range(1 + warm_up if target in seen.secrets else 0):
         began = time.perf_counter()
         opened = Opener(db, target.legacy, seen.secrets[target], db.encoding).open(sample)
         seal = key.sealer(len(sample)).seal
