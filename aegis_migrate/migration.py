@@ -108,7 +108,7 @@ def _rest_of_step(session: Session, state: State) -> list[Step]:
 
 def apply_playbook_version(session: Session) -> None:
     """The version may change mid-way. Only the triggers' rule for erasures is stored."""
-    if session.state.phase and not session.state.by_application:
+    if session.state.phase:
         erasure.follow_playbook(session)
 
 

@@ -63,6 +63,9 @@ class PacedVacuum:
         try:
             for name in names:
                 vacuum(self._db, self._tables[name])
-        except (psycopg.Error, Unreachable) as error:
+        except Unreachable as error:
+            log.warning("A vacuum was skipped. %s", error.cause)
+        except psycopg.Error as error:
             log.debug("A vacuum stopped: %s", type(error).__name__)
+        finally:
             self._db.close()

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from aegis_migrate.sandbox.bench.figures import Report
     from aegis_migrate.sandbox.bench.rig import Rig
 
-app = typer.Typer(help="Measure the back-fill, SQL, the ciphers or traffic.", no_args_is_help=True)
+app = typer.Typer(
+    help="Measure the back-fill, SQL, ciphers, traffic or locks.", no_args_is_help=True
+)
 
 Rows = Annotated[int, typer.Option(min=100, max=9_999_999, metavar="N", help="Rows in the table.")]
 Runs = Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Times to measure each side.")]
@@ -139,6 +141,23 @@ def traffic(
 
     with _rig(postgres, dsn, playbook) as rig:
         _show(run(rig, rows, runs, seconds, clients, workers), as_json)
+
+
+@app.command()
+def locks(
+    partitions: Annotated[
+        int, typer.Option(min=1, max=1400, metavar="N", help="Partitions of the table.")
+    ] = 1000,
+    columns: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Columns to move.")] = 6,
+    runs: Runs = 3,
+    postgres: Postgres = None,
+    as_json: AsJson = False,
+) -> None:
+    """The longest wait of a query in each phase and rollback, on a table with many partitions."""
+    from aegis_migrate.sandbox.bench.locks import run
+
+    with _rig(postgres, None, DEFAULT_PLAYBOOK) as rig:
+        _show(run(rig, partitions, columns, runs), as_json)
 
 
 @contextmanager

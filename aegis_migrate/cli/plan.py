@@ -57,7 +57,7 @@ def _report(session: Session) -> dict[str, Any]:
         ],
         "phases": _phases(session, may_fail=bool(blocking)),
         "estimates": {
-            "workers": estimates.workers(playbook.backfill),
+            "workers": estimates.workers(playbook.backfill, db),
             "how_rough": estimates.HOW_ROUGH,
             "soak_seconds": playbook.cutover.soak,
             "tables": [asdict(each) for each in tables],

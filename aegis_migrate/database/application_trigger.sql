@@ -18,6 +18,10 @@ BEGIN
     -- The master holds every write. With no key here, the copy can only be trusted or emptied.
     copy_changed := NEW.{copy} IS DISTINCT FROM OLD.{copy};
     IF NEW.{master} IS DISTINCT FROM OLD.{master} THEN
+        IF names_copy AND NOT names_master THEN
+            -- An earlier trigger changed the master, which would hide this write to the copy.
+            RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;
+        END IF;
         IF NEW.{master} IS NULL OR NOT (copy_changed OR names_copy AND {copy_repeats}) THEN
             alone := NOT names_copy OR NEW.{copy} IS NOT NULL;
             NEW.{copy} := NULL;
@@ -26,6 +30,9 @@ BEGIN
     ELSIF names_copy AND NOT names_master AND NEW.{copy} IS NULL THEN
         IF NOT copy_changed AND NEW.{master} IS NOT NULL THEN
             -- The row has no copy yet, so "= NULL" can't be told from "= coalesce(NULL, itself)".
+            IF pg_catalog.to_regclass({version_2_flag}) IS NOT NULL THEN
+                RAISE triggered_action_exception USING MESSAGE = refusal, HINT = remedy;
+            END IF;
             RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;
         END IF;
         NEW.{master} := NULL;  -- an erasure

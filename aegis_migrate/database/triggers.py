@@ -105,6 +105,11 @@ def _remove_function(target: Target) -> list[str]:
     return [f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}()"]
 
 
+def version_2_flag(target: Target) -> str:
+    """A sequence that exists only under playbook version 2. The C trigger derives the same name."""
+    return f"{target.clock('new')}_strict"
+
+
 def _flag(target: Target, side: str) -> str:
     return literal(f"aegis_migrate.{side}_named_{target.slug}")
 
@@ -133,6 +138,7 @@ def _code(target: Target, state: State) -> str:
         named_copy=_flag(target, copy),
         master_clock=literal(target.clock(master)),
         copy_clock=literal(target.clock(copy)),
+        version_2_flag=literal(f"aegis_migrate.{version_2_flag(target)}"),
         master_repeats=repeats[master],
         copy_repeats=repeats[copy],
         resealed=" <> ".join(headers) if copy == "new" else "false",

@@ -49,9 +49,9 @@ def _watch(db: Database, marker: str, done: threading.Event) -> None:
                 if (waiter := lookout.value(_WAITER, marker)) and not done.is_set():
                     log.info("Giving way to pid %d, which waits for the table.", waiter)
                     db.cancel()
-            except (psycopg.Error, Unreachable):
+            except (psycopg.Error, Unreachable) as error:
                 if not has_warned:
-                    log.warning("No connection is free to watch for DDL that waits behind us.")
+                    log.warning("Can't watch for DDL that waits behind us. %s", error)
                 has_warned = True
                 lookout.close()
                 done.wait(1)

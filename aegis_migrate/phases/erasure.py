@@ -8,6 +8,7 @@ import logging
 
 from aegis_migrate.database import locks
 from aegis_migrate.database.target import Target
+from aegis_migrate.database.triggers import version_2_flag
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import for_each
 from aegis_migrate.playbook import versions
@@ -19,7 +20,9 @@ def follow_playbook(session: Session) -> None:
     db, version = session.db, session.playbook.version
     is_strict = not versions.only_warns(version, "erasure")
     targets = [
-        t for t in session.targets if db.has_relation("aegis_migrate", _flag(t)) != is_strict
+        t
+        for t in session.targets
+        if db.has_relation("aegis_migrate", version_2_flag(t)) != is_strict
     ]
     if not targets:
         return
@@ -35,13 +38,9 @@ def follow_playbook(session: Session) -> None:
 
 
 def remove(target: Target) -> list[str]:
-    return [f"DROP SEQUENCE IF EXISTS aegis_migrate.{_flag(target)}"]
+    return [f"DROP SEQUENCE IF EXISTS aegis_migrate.{version_2_flag(target)}"]
 
 
 def _create(target: Target) -> list[str]:
-    name = f"aegis_migrate.{_flag(target)}"
+    name = f"aegis_migrate.{version_2_flag(target)}"
     return [f"CREATE SEQUENCE IF NOT EXISTS {name}", f"GRANT SELECT ON SEQUENCE {name} TO PUBLIC"]
-
-
-def _flag(target: Target) -> str:
-    return f"{target.clock('new')}_strict"

@@ -18,6 +18,7 @@ from aegis_migrate.database.target import Target, by_table
 from aegis_migrate.errors import GateError
 from aegis_migrate.locking import ddl, waiting
 from aegis_migrate.locking.standbys import replica_name
+from aegis_migrate.locking.waiting import Obstacle
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Task
 
@@ -79,25 +80,21 @@ def outlast_snapshots(session: Session) -> Task:
 def await_application(session: Session, side: str, habit: str) -> Task:
     """In application mode: waits until the application has obeyed the `writes` flag."""
 
-    def wait() -> None:
-        began = time.monotonic()
-        limit = max(session.playbook.cutover.lock_wait, 2 * APPLICATION_GRACE_SECONDS)
-        time.sleep(APPLICATION_GRACE_SECONDS)
-        while busy := [
-            target
-            for target in session.targets
-            if (age := state_store.seconds_since_write(session.db, target, side)) is not None
-            and age < APPLICATION_GRACE_SECONDS / 2
-        ]:
-            if time.monotonic() - began > limit:
-                raise GateError(
-                    f"The application still {habit}, for {busy[0]}.",
+    def writer() -> Obstacle | None:
+        for target in session.targets:
+            age = state_store.seconds_since_write(session.db, target, side)
+            if age is not None and age < APPLICATION_GRACE_SECONDS / 2:
+                return Obstacle(
+                    f"an application that still {habit}, for {target}",
                     "It must follow `writes` in aegis_migrate.migrations, as our client does. Mend "
                     "that, then run this command again.",
                 )
-            waiting.show_in_status(
-                session.db, session.state.name, f"an application that still {habit}"
-            )
-            time.sleep(0.25)
+        return None
+
+    def wait() -> None:
+        time.sleep(APPLICATION_GRACE_SECONDS)
+        limit = max(session.playbook.cutover.lock_wait, APPLICATION_GRACE_SECONDS)
+        report = partial(waiting.show_in_status, session.db, session.state.name)
+        waiting.until_clear(writer, limit, report)
 
     return Task(f"Waiting until the application no longer {habit}.", wait)

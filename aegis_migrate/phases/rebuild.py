@@ -14,7 +14,7 @@ from aegis_migrate.phases import columns, gates, key_setup, p3_backfill, proof, 
 from aegis_migrate.phases.parts import parts, together
 from aegis_migrate.phases.session import Session
 from aegis_migrate.phases.steps import Change, Step, Stops, Task
-from aegis_migrate.preflight import checks, drift, finding
+from aegis_migrate.preflight import checks, drift, finding, row_copies
 
 
 def steps(session: Session, state: State) -> list[Step]:
@@ -142,6 +142,8 @@ def _check(session: Session) -> None:
     if state.has_legacy_column and not state.unfinished:
         finding.enforce(drift.findings(db, state), 5)
     finding.enforce(checks.for_workers(db, session.playbook, state.targets), 5)
+    if not state.has_legacy_column and not state.unfinished:
+        finding.enforce(row_copies.against_rebuild(db, state.targets), 5)
     key_setup.follow_renames(session)
 
 

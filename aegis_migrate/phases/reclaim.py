@@ -9,12 +9,13 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from aegis_migrate.database import catalog, ddl
+from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Unreachable, is_contention
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import ROW, by_table
 from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
+from aegis_migrate.locking import ddl
 from aegis_migrate.phases import repack, statistics
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook import durations
@@ -185,7 +186,7 @@ def _vacuum_full(session: Session, relation: Relation) -> str:
     with _with_lock_timeout(session.db.dsn, cutover.lock_timeout) as db:
         while True:
             # Makes autovacuum yield, and waits out a long transaction, naming it.
-            ddl.run(session.db, session.playbook, [relation], [], lambda: None, lambda: None)
+            ddl.run(session.db, session.playbook, ddl.Transaction([relation]))
             try:
                 db.execute(f"VACUUM (FULL) {relation.sql}")
                 return ""

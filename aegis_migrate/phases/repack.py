@@ -9,10 +9,11 @@ from contextlib import suppress
 
 import psycopg
 
-from aegis_migrate.database import catalog, ddl
+from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.errors import AegisMigrateError, GateError
+from aegis_migrate.locking import ddl
 from aegis_migrate.phases.session import Session
 
 log = logging.getLogger(__name__)
@@ -113,19 +114,15 @@ def _run_until_it_fails(db: Database, relation: Relation) -> list[str]:
 def _clear_the_way(session: Session, relation: Relation) -> None:
     """Waits out long transactions our own way, and removes what a killed pg_repack left."""
     db = session.db
-
-    def refuse_a_second_one() -> None:
-        try:
-            # The backend of one that was just killed needs a moment, which this wait gives it.
+    try:
+        # The backend of one that was just killed needs a moment, which this wait gives it.
+        with db.transaction(lock_timeout="3s"):
             db.execute(_ITS_LOCK, relation.sql)
-        except psycopg.errors.LockNotAvailable:
-            raise GateError(
-                f"A pg_repack is at work on {relation}.", "Let it finish first."
-            ) from None
-
+    except psycopg.errors.LockNotAvailable:
+        raise GateError(f"A pg_repack is at work on {relation}.", "Let it finish first.") from None
     remove = f"SELECT repack.repack_drop({literal(relation.sql)}::regclass, 4)"
     statements = [remove] if _has_leftovers(db, relation) else []
-    ddl.run(db, session.playbook, [relation], statements, refuse_a_second_one, lambda: None)
+    ddl.run(db, session.playbook, ddl.Transaction([relation], statements))
 
 
 def _has_leftovers(db: Database, relation: Relation) -> bool:

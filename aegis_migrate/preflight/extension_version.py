@@ -51,7 +51,8 @@ def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Fin
             + update * bool(created and not is_standby),
         )
     elif created and _number(created) < _number(on_host) and not is_standby:
-        yield warning(
+        is_needed = is_dual_write_ahead and _number(created) < _number(NEEDED)
+        yield (blocker if is_needed else warning)(
             NAME,
             f"This database has pg_aegis {created}, and its host has {on_host}.",
             f"Have a superuser run, in this database: ALTER EXTENSION pg_aegis UPDATE; "

@@ -35,6 +35,20 @@ def test_the_next_forward_step_applies_a_raised_version(player):
     assert db.one("SELECT array_agg(id ORDER BY id) FROM player WHERE pii IS NULL") == [1, 3]
 
 
+def test_application_mode_fails_what_it_cannot_carry_out(player):
+    db = player.db
+    player.write(dual_write="application", version=2).to(2)
+    with pytest.raises(psycopg.errors.TriggeredActionException):
+        db.conn.execute("UPDATE player SET pii_aegis = NULL WHERE id = 1")
+    db.conn.execute(
+        """CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN NEW.pii := 'changed'; RETURN NEW; END $$;
+        CREATE TRIGGER touch BEFORE UPDATE ON player FOR EACH ROW EXECUTE FUNCTION touch()"""
+    )
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
+        db.conn.execute("UPDATE player SET pii_aegis = 'sealed' WHERE id = 1")
+
+
 def test_a_role_that_does_not_write_the_table_cannot_hold_a_gate_shut(player):
     db = player.db
     player.write(dual_write="application", quiet="1h").to(2)

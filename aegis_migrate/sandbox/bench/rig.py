@@ -83,7 +83,7 @@ class Rig:
         self.db = db
         self.server = server
         self.folder = playbook.path.parent
-        self._playbook = playbook
+        self.playbook = playbook
         self._roots = roots
         # Made for this benchmark and guarding nothing, so it may stand in SQL.
         self.passphrase = (self.folder / "passphrase").read_text()
@@ -168,18 +168,21 @@ class Rig:
     @contextmanager
     def migrating(self, to: int, workers: int = 1, options: str = "") -> Iterator[Session]:
         """A real migration of the copy, brought to this phase."""
-        (column,) = self._playbook.columns
+        (column,) = self.playbook.columns
         playbook = replace(
-            self._playbook,
+            self.playbook,
             columns=(replace(column, legacy=replace(column.legacy, options=options)),),
             backfill=Backfill(workers=workers),
         )
-        kind = Session if self.server else scratch.UnrecordedSession
-        overrides = {"readers": "only the benchmark reads its table"}
-        with kind(playbook, self.db.dsn, overrides) as session:
-            session.roots = self._roots
+        with self.session(playbook) as session:
             migration.advance(session, to)
             yield session
+
+    def session(self, playbook: Playbook) -> Session:
+        kind = Session if self.server else scratch.UnrecordedSession
+        session = kind(playbook, self.db.dsn, {"readers": "only the benchmark reads its table"})
+        session.roots = self._roots
+        return session
 
     def check_copy(self, source: Source, rows: int) -> None:
         """Every row has a new value, and a sample opens, on the server, to what was loaded."""

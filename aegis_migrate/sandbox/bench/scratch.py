@@ -14,6 +14,7 @@ from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import AegisMigrateError, GateError
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
+from aegis_migrate.phases import erasure
 from aegis_migrate.phases.session import Session
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.preflight import finding, server
@@ -96,7 +97,7 @@ def forget_migration(db: Database) -> None:
         for target in state_store.load(db, SCHEMA).targets:
             clocks = ", ".join(f"aegis_migrate.{target.clock(side)}" for side in ("legacy", "new"))
             db.execute(f"DROP TABLE IF EXISTS {target.table.sql} CASCADE")
-            db.execute(f"DROP SEQUENCE IF EXISTS {clocks}")
+            db.execute(";".join([f"DROP SEQUENCE IF EXISTS {clocks}", *erasure.remove(target)]))
         db.execute(
             """WITH gone AS (DELETE FROM aegis_migrate.runs WHERE migration = $1 RETURNING id)
             DELETE FROM aegis_migrate.workers WHERE run IN (SELECT id FROM gone)""",
