@@ -243,6 +243,41 @@ def test_a_history_table_that_moves_along_works_in_every_phase_and_back(project)
     assert column(db, f"SELECT {decrypted('pii')} FROM history") == ["secret 1"] * 5
 
 
+def test_doctor_reports_a_copy_made_mid_way_until_it_names_its_columns(project):
+    db = project.db
+    create_player(db, 3)
+    db.conn.execute(f"{HISTORY}; ALTER TABLE player DISABLE TRIGGER keep")
+    project.to(1)
+    db.conn.execute("ALTER TABLE player ENABLE TRIGGER keep")
+    with pytest.raises(psycopg.errors.SyntaxError, match="more expressions than target columns"):
+        db.conn.execute("UPDATE player SET note = note")
+    assert_says(project.run("doctor", expect=BLOCKED), "row-copy", "Name the columns")
+    db.conn.execute("""
+        CREATE OR REPLACE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN
+            INSERT INTO history (at, id, pii) SELECT now(), NEW.id, NEW.pii; RETURN NEW; END';
+        UPDATE player SET note = note""")
+    project.run("doctor")
+
+
+def test_a_copy_made_after_the_drop_blocks_the_rebuild(project):
+    create_player(project.db, 3)
+    project.to(5)
+    project.db.conn.execute(HISTORY)
+    project.run("doctor")
+    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "After a rollback of `drop`")
+
+
+def test_row_security_is_among_the_plans_missing_privileges(project):
+    db = project.db
+    create_player(db, 3)
+    owner = db.create_role("owner")
+    db.conn.execute(f"""ALTER TABLE player OWNER TO {owner},
+        ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY""")
+    project.env["AEGIS_MIGRATE_DSN"] = db.dsn_as(owner)
+    grants = project.run("plan", "--json", expect=BLOCKED).json["grants"]
+    assert f"ALTER ROLE {owner} BYPASSRLS;" in grants
+
+
 def test_an_encrypting_trigger_blocks_until_it_fires_only_for_the_legacy_column(project):
     db = project.db
     db.conn.execute(f"""
