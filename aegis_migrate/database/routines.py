@@ -1,6 +1,7 @@
 """What the user's functions, triggers and rules do with some tables, by their source text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -76,6 +77,7 @@ class Routine:
     trigger: Trigger | None = None
     assigned: set[Column] = field(default_factory=set)  # in the row that a trigger returns
     encrypted: set[Column] = field(default_factory=set)  # by an UPDATE
+    copies_of_new: list[Copy] = field(default_factory=list)  # of a trigger's NEW row
 
 
 def scan(db: Database, names: TableNames) -> list[Routine]:
@@ -89,8 +91,11 @@ def scan(db: Database, names: TableNames) -> list[Routine]:
         function = by_oid.get(trigger.function_oid)
         text = " ".join([function.source if function else "", *trigger.arguments])
         if trigger.table in names.tables or names.may_be_in(text):
-            body = Body(names, by_name, [trigger.table.schema])
-            found.append(_fire(body, trigger, function))
+            body, other = (Body(names, by_name, [trigger.table.schema]) for _ in range(2))
+            routine = _fire(body, trigger, function, ("new", "old"))
+            without_new = _fire(other, trigger, function, ("old",)).usage.copies
+            routine.copies_of_new = list(Counter(routine.usage.copies) - Counter(without_new))
+            found.append(routine)
             has_trigger.add(trigger.function_oid)
             is_called |= {call[0] for call in body.followed}
     found += _rules(db, names, by_name)
@@ -114,9 +119,11 @@ def _triggers(db: Database, names: TableNames) -> Iterator[Trigger]:
             yield Trigger(table, arguments, catalog.prose(raw_definition), *facts)
 
 
-def _fire(body: Body, trigger: Trigger, function: Function | None) -> Routine:
+def _fire(
+    body: Body, trigger: Trigger, function: Function | None, rows: tuple[str, ...]
+) -> Routine:
     table, names = trigger.table, body.names
-    body.variables |= {"new": (table,), "old": (table,)}
+    body.variables |= dict.fromkeys(rows, (table,))
     body.queries |= dict.fromkeys(trigger.transition_tables, (table,))
     body.texts |= {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
     body.texts |= {"tg_table_name": table.name, "tg_relname": table.name}

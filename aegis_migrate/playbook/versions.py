@@ -10,6 +10,7 @@ REFUSED_BY_VERSION_2 = {
     "lock-headroom": "a step that would leave the application few lock slots",
     "readers": "a drop, when pg_stat_statements could not see the whole soak",
     "select-star": "adding or dropping a column under a SELECT * that may be prepared",
+    "stale-copy": "a BEFORE UPDATE trigger that copies NEW to another migrated table",
     "standby-readers": "a listed standby that can't be asked for its readers before a lock",
     "unchecked-copy": "a copy of whole rows to a table that is known only at run time",
 }

@@ -88,6 +88,8 @@ def _breakage(
 ) -> Iterator[Finding]:
     active = [each for each in found if not each.trigger or each.trigger.is_enabled]
     yield from row_copies.findings(layouts, active, targets)
+    if not by_application:
+        yield from user_triggers.stale_copies(active, layouts.names, targets)
     triggers = [each for each in found if each.trigger]
     for target in targets:
         yield from user_triggers.on_legacy_column(triggers, target, by_application)

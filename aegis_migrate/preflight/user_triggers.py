@@ -1,12 +1,13 @@
 """The user's triggers, rules and row security, which the workers must neither fire nor obey."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from aegis_migrate.database import catalog, sqltext
+from aegis_migrate.database import catalog, copies, sqltext
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, ident, literal, shown
 from aegis_migrate.database.routines import Routine, Trigger
+from aegis_migrate.database.table_names import TableNames
 from aegis_migrate.database.target import TRIGGER_PREFIX, Target
 from aegis_migrate.preflight.finding import Finding, blocker, risk
 
@@ -107,6 +108,26 @@ def on_legacy_column(
                 "Before the drop, rewrite the function or remove the trigger.",
                 phase=5,
             )
+
+
+def stale_copies(
+    found: list[Routine], names: TableNames, targets: Collection[Target]
+) -> Iterator[Finding]:
+    """Our trigger fires last, so until then NEW has the old value in the column not written."""
+    legacy = {(target.table, target.legacy_column) for target in targets}
+    too_early = _BEFORE_EACH_ROW | _ON_UPDATE
+    for routine in found:
+        if not routine.trigger or routine.trigger.type & too_early != too_early:
+            continue
+        for copy in routine.copies_of_new:
+            for source, into in copies.pairs(names, copy):
+                if {source, into} <= legacy and source[0] != into[0] and source[0] in copy.source:
+                    yield blocker(
+                        "stale-copy",
+                        f"The {routine.label} copies NEW to {into[0]} before the two columns are "
+                        "in step. After a write to the new column, the copy has the old value.",
+                        "Make the copy in an AFTER trigger.",
+                    )
 
 
 def _needs_legacy_write(trigger: Trigger, target: Target) -> bool:

@@ -143,6 +143,8 @@ CASES = [
         "t",
         {"copy-by-name"},
     ),
+    (trigger("INSERT INTO t_history SELECT NEW.*", BEFORE), "t t_history", {"stale-copy 1"}),
+    (trigger("INSERT INTO t_history SELECT OLD.*", BEFORE), "t t_history", set()),
     # Triggers that assign the legacy column.
     (trigger("NEW.v := pgp_sym_encrypt('a', 'b')", BEFORE), "t", ASSIGNS),
     (trigger('IF true THEN new."v" = NULL; END IF', BEFORE), "t", ASSIGNS),
