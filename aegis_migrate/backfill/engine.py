@@ -10,19 +10,21 @@ from uuid import UUID
 
 import psycopg
 
-from aegis_migrate.backfill import forecast, queue, runs, stragglers, throttle, waiting
+from aegis_migrate.backfill import forecast, queue, runs, slots, stragglers, throttle, waiting
 from aegis_migrate.backfill.crew import Crew
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.solo import SoloWorker
 from aegis_migrate.backfill.staffing import Staffing
 from aegis_migrate.backfill.tooling import Assignment
 from aegis_migrate.backfill.vacuum import PacedVacuum
-from aegis_migrate.database import connection, ddl, locks
+from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.database.state import State
 from aegis_migrate.database.target import by_table
 from aegis_migrate.errors import GateError, Stale
+from aegis_migrate.locking import holders
+from aegis_migrate.locking.waiting import show_in_status
 from aegis_migrate.playbook.model import Playbook
 
 log = logging.getLogger(__name__)
@@ -149,7 +151,7 @@ class _Supervisor:
         self._show(orders)
         if orders.hold or self._staffing.spare < 0:
             self._vacuum.stop()
-        elif self._job.kind is not Kind.VERIFY and self._staffing.spare > 0:
+        elif self._job.kind is not Kind.VERIFY and self._staffing.spare >= slots.PER_VACUUM:
             self._vacuum.start_if_due(self._db)
         if now >= self._next_sample:
             self._next_sample = now + 0.9
@@ -175,7 +177,7 @@ class _Supervisor:
             if self._stuck_rounds >= 3:
                 if self._stuck.is_due:
                     self._stuck.say(f"Waiting for {locked}. {self._suspect()}")
-                ddl.publish_wait(self._db, self._job.migration, locked)
+                show_in_status(self._db, self._job.migration, locked)
             pause = max(time.monotonic() - began, min(2.0, 0.05 * 2 ** min(self._stuck_rounds, 6)))
             self._next_sweep = time.monotonic() + pause
         elif pending:
@@ -186,8 +188,8 @@ class _Supervisor:
         runs.next_round(self._db, self._job, self._run, status, ranges, counts)
 
     def _suspect(self) -> str:
-        holders = locks.holders(self._db, list(by_table(self._job.targets)))
-        if others := [each for each in holders if each.application != connection.APPLICATION_NAME]:
+        found = holders.lasting(self._db, list(by_table(self._job.targets)), 0)
+        if others := [each for each in found if each.application != connection.APPLICATION_NAME]:
             return f"The oldest transaction on the table is {others[0]}."
         return (
             "No transaction has the table open at this moment. If this lasts, look for a trigger "

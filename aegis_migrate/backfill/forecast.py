@@ -16,14 +16,15 @@ _PROBE_PAGES = 1000
 _CACHE_PAGES = "SELECT setting::int8 FROM pg_settings WHERE name = 'effective_cache_size'"
 
 
-def rows(db: Database, job: Job, targets: Sequence[Target]) -> int:
+def rows(db: Database, job: Job, targets: Sequence[Target], marker: str) -> int:
     """The rows to do in one table: counted if it is small, and sampled if not."""
     table = targets[0].table
     pages = sum(leaf.pages for leaf in catalog.leaves(db, table))
     share = min(1.0, _SAMPLE_PAGES / max(1, pages))
     with db.transaction(undo=False, **READ_SETTINGS):
         found = db.value(
-            f"SELECT count(*) FROM {table.sql} AS {ROW} TABLESAMPLE SYSTEM ({100 * share})"
+            f"{marker} SELECT count(*) FROM {table.sql} AS {ROW}"
+            f" TABLESAMPLE SYSTEM ({100 * share})"
             f" WHERE {' OR '.join(job.pending(target) for target in targets)}"
         )
     return round(int(found) / share)

@@ -83,10 +83,18 @@ class TableReader:
         # A frozen worker must not hold its table lock for long.
         settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
         with self._db.transaction(undo=False, lock_timeout="2s", **settings):
-            return self._read(chunk, after_tid, chunk.end_page, limit, "true")
+            return self._read(chunk, after_tid, chunk.end_page, limit)
 
-    def _read(self, chunk: Chunk, after_tid: str, end_page: int, limit: int, where: str) -> Batch:
-        query = f"""{self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
+    def _read(
+        self,
+        chunk: Chunk,
+        after_tid: str,
+        end_page: int,
+        limit: int,
+        where: str = "true",
+        marker: str = "",
+    ) -> Batch:
+        query = f"""{marker} {self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
             WHERE {ROW}.ctid > $1::tid AND {ROW}.ctid < $2::tid AND {where} AND ({self._pending})
             LIMIT $3) batch WHERE so_far - size < {BATCH_BYTES}"""
         rows = self._db.rows(query, after_tid, f"({end_page},0)", limit, binary=True)
@@ -103,7 +111,9 @@ class TableReader:
         return [(Batch(chunk, [(*row[:2], None, *row[3:])], False), row[2]) for row in rows]
 
     @contextmanager
-    def written_since(self, chunks: Iterable[Chunk], xid: str) -> Iterator[Iterator[Batch]]:
+    def written_since(
+        self, chunks: Iterable[Chunk], xid: str, marker: str = ""
+    ) -> Iterator[Iterator[Batch]]:
         """Every row of these partitions written since `xid`, all in one snapshot."""
         settings = {**READ_SETTINGS, **_IN_PAGE_ORDER, "lock_timeout": "2s"}
         # The caller converts each batch while the transaction is open.
@@ -114,12 +124,14 @@ class TableReader:
             recent = f"age({ROW}.xmin) BETWEEN 0 AND age('{int(xid) % 2**32}'::xid)"
             if not 0 <= now - int(xid) < 2**30:  # too long ago, or in another cluster
                 recent = "true"
-            yield (batch for chunk in chunks for batch in self._all(chunk, recent))
+            yield (batch for chunk in chunks for batch in self._all(chunk, recent, marker))
 
-    def _all(self, chunk: Chunk, where: str) -> Iterator[Batch]:
+    def _all(self, chunk: Chunk, where: str, marker: str) -> Iterator[Batch]:
         after_tid = "(0,0)"
         while True:
-            batch = self._read(chunk, after_tid, _PAST_THE_LAST_PAGE, _RECENT_BATCH_ROWS, where)
+            batch = self._read(
+                chunk, after_tid, _PAST_THE_LAST_PAGE, _RECENT_BATCH_ROWS, where, marker
+            )
             yield batch
             if batch.is_last:
                 return

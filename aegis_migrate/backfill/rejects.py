@@ -36,17 +36,19 @@ def unconverted(db: Database, job: Job, limit: int | None, untried_too: bool) ->
     listing = Listing()
     for target in job.targets:
         room = None if limit is None else limit - len(listing.rows)
-        found = waiting.until_unlocked(
-            db, [target.table], partial(_of, db, job, target, room, untried_too)
+        found = waiting.read_whole(
+            db, target.table, partial(_of, db, job, target, room, untried_too)
         )
         listing.causes += found.causes
         listing.rows += found.rows
     return listing
 
 
-def _of(db: Database, job: Job, target: Target, limit: int | None, untried_too: bool) -> Listing:
+def _of(
+    db: Database, job: Job, target: Target, limit: int | None, untried_too: bool, marker: str
+) -> Listing:
     listing = Listing()
-    query = f"""SELECT key, coalesce(cause, '{UNTRIED}') FROM (
+    query = f"""{marker} SELECT key, coalesce(cause, '{UNTRIED}') FROM (
             SELECT {catalog.row_key_sql(db, target.table)} AS key, {job.reject_cause(target)}
             FROM {target.table.sql} AS {ROW} WHERE {job.pending(target)} OFFSET 0) found
         WHERE {untried_too} OR cause IS NOT NULL"""

@@ -9,7 +9,7 @@ from aegis_migrate.backfill import forecast, queue
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.queue import PageRange
 from aegis_migrate.backfill.reading import READ_SETTINGS
-from aegis_migrate.backfill.waiting import until_unlocked
+from aegis_migrate.backfill.waiting import read_whole, until_unlocked
 from aegis_migrate.database import catalog, locks
 from aegis_migrate.database.catalog import Leaf
 from aegis_migrate.database.connection import Database, Row
@@ -43,7 +43,7 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
     # Each table in a transaction of its own, since looking at it locks all its partitions.
     estimates, closing = {}, 0.0
     for table, targets in tables.items():
-        estimates[table] = until_unlocked(db, [table], partial(forecast.rows, db, job, targets))
+        estimates[table] = read_whole(db, table, partial(forecast.rows, db, job, targets))
         closing += until_unlocked(db, [table], partial(forecast.closing_seconds, db, job, targets))
     # The few rows of `rejects keep` are found faster by a sweep.
     marks, ranges = ({}, []) if job.kind is Kind.KEEP else unmarked(db, job, {})
@@ -130,7 +130,7 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
     for table, targets in by_table(job.targets).items():
         leaves = {leaf.oid: leaf for leaf in _leaves(db, table)}
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves.values()))
-        found = until_unlocked(db, [table], partial(_count_by_chunk, db, job, targets, size))
+        found = read_whole(db, table, partial(_count_by_chunk, db, job, targets, size))
         count = counts[str(table)] = Count()
         for oid, chunk, rows in sorted(found, key=lambda row: (row[0] or 0, row[1])):
             if chunk == -1:
@@ -145,11 +145,13 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
     return counts, ranges
 
 
-def _count_by_chunk(db: Database, job: Job, targets: Sequence[Target], size: int) -> list[Row]:
+def _count_by_chunk(
+    db: Database, job: Job, targets: Sequence[Target], size: int, marker: str
+) -> list[Row]:
     """A row's `chunk` is -1 if it is converted, -2 if it is rejected, or else where it lies."""
     with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
         return db.rows(
-            f"""SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
+            f"""{marker} SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
                 SELECT {ROW}.tableoid AS leaf, CASE
                     WHEN NOT ({" OR ".join(job.pending(t) for t in targets)}) THEN -1
                     WHEN NOT ({" OR ".join(job.untried(t) for t in targets)}) THEN -2

@@ -6,6 +6,8 @@ from math import ceil
 from aegis_migrate.database.connection import Database
 
 PER_WORKER = 2
+# A vacuum, or a read of the whole table, has a connection that watches for DDL waiting behind it.
+PER_VACUUM, PER_LONG_READ = 2, 1
 # Of each limit, this much stays free for the application, and for `status` and `pause`.
 MARGIN_SHARE, LEAST_MARGIN = 0.1, 2
 
@@ -45,8 +47,8 @@ class Limit:
         return self.allowed - self.used - self.margin
 
     def workers(self, vacuums: bool) -> int:
-        """How many more fit, with one connection set aside if the job vacuums."""
-        return max(0, (self.spare - vacuums) // PER_WORKER)
+        """How many more fit, with connections set aside for long reads, and for vacuums."""
+        return max(0, (self.spare - _set_aside(vacuums)) // PER_WORKER)
 
     def with_more_used(self, connections: int) -> "Limit":
         return replace(self, used=self.used + connections)
@@ -60,7 +62,7 @@ class Limit:
         )
 
     def remedy(self, more_workers: int, vacuums: bool) -> str:
-        needed = allowed = self.used + more_workers * PER_WORKER + vacuums
+        needed = allowed = self.used + more_workers * PER_WORKER + _set_aside(vacuums)
         while allowed - _margin(allowed) < needed:
             allowed += 1
         if self.scope == "server":
@@ -68,6 +70,10 @@ class Limit:
         else:
             how = f"run: ALTER {self.scope.upper()} {self.name} CONNECTION LIMIT {allowed};"
         return f"For more workers, close idle connections or {how}"
+
+
+def _set_aside(vacuums: bool) -> int:
+    return PER_LONG_READ + (PER_VACUUM if vacuums else 0)
 
 
 def _margin(allowed: int) -> int:
@@ -83,6 +89,6 @@ def shortage(limit: Limit, fitting: int, wanted: int) -> str:
     if fitting:
         return f"There are connections for only {fitting} of {wanted} workers: {limit}."
     return (
-        f"There are no connections for a worker, which needs {PER_WORKER}: {limit}. "
+        f"Too few connections are free for a worker: {limit}. "
         "The command does the work itself on its one connection, which is slower."
     )

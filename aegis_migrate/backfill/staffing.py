@@ -88,6 +88,8 @@ class Staffing:
             return
         self._short_at = size
         message = slots.shortage(limit, size, self._wanted)
-        if self._vacuums and not size and limit.spare < 1:
+        if self._vacuums and not size and limit.spare < slots.PER_VACUUM:
             message += " It leaves vacuuming to autovacuum, so the table may grow more."
+        if limit.spare < slots.PER_LONG_READ:
+            message += " Its reads of the whole table will not give way to a waiting ALTER TABLE."
         log.warning("%s %s", message, limit.remedy(self._wanted - size, self._vacuums))

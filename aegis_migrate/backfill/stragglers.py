@@ -44,7 +44,10 @@ def verify_moved(db: Database, assignment: Assignment, start_xid: str) -> None:
             chunks = [
                 _whole(table, leaf.relation) for leaf in leaves if leaf.oid not in job.vouched
             ]
-            with tools.readers[name].written_since(chunks, start_xid) as batches:
+            with (
+                waiting.giving_way_if_room(db) as marker,
+                tools.readers[name].written_since(chunks, start_xid, marker) as batches,
+            ):
                 findings = [
                     converted
                     for batch in batches

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from uuid import UUID
 
 import psycopg
-from psycopg.conninfo import make_conninfo
 
 from aegis_migrate.backfill.queue import NO_FLUSH
 from aegis_migrate.database.connection import Database, Unreachable, explain
 from aegis_migrate.database.reminder import Reminder
+from aegis_migrate.locking import standbys
 from aegis_migrate.playbook import durations
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Replicas:
     """Measures replay lag: as the primary reports it, and by asking the playbook's `replicas`."""
 
     def __init__(self, dsns: Sequence[str]) -> None:
-        self._listed = [Database(_impatient(dsn)) for dsn in dsns]
+        self._listed = [standbys.connect(dsn) for dsn in dsns]
         self._down_until = [0.0] * len(dsns)
         self._reminders = [Reminder() for _ in dsns]
 
@@ -159,14 +159,6 @@ class Replicas:
                 replica.close()  # a replica that is down serves no stale reads
                 self._down_until[index] = time.monotonic() + _RETRY_REPLICA_SECONDS
         return lags
-
-
-def _impatient(dsn: str) -> str:
-    """A replica that does not answer must not keep us from watching the others."""
-    try:
-        return make_conninfo(dsn, connect_timeout=2, tcp_user_timeout=2000)
-    except psycopg.Error:
-        return dsn  # connecting explains what is wrong, without quoting a password
 
 
 class LagWatch:

@@ -1,15 +1,19 @@
-"""Waits for a lock in short attempts, and names the session that holds it."""
+"""How the engine waits for other sessions' locks, and lets go of its own when they wait."""
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TypeVar
 
 from psycopg import errors
 
+from aegis_migrate.backfill import slots
 from aegis_migrate.database import locks
-from aegis_migrate.database.connection import Database
+from aegis_migrate.database.connection import Database, explain
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.reminder import Reminder
+from aegis_migrate.locking import giving_way, holders
 
 T = TypeVar("T")
 
@@ -35,7 +39,9 @@ def describe(db: Database, tables: Iterable[Relation]) -> str:
     tables = list(tables)
     names = [table.sql for table in tables]
     # If nobody holds a strong lock, we are queued behind a statement that waits for one.
-    found = [locks.Blocker(*row) for row in db.rows(_BLOCKERS, names)] or locks.holders(db, tables)
+    found = [locks.Blocker(*row) for row in db.rows(_BLOCKERS, names)] or holders.lasting(
+        db, tables, 0
+    )
     held = f", held by {found[0]}" if found else ""
     return (
         f"Waiting for a lock on {', '.join(map(str, tables))}{held}. "
@@ -59,3 +65,19 @@ def until_unlocked(
             if reminder.is_due:
                 reminder.say(describe(db, tables))
     raise Stopped
+
+
+def giving_way_if_room(db: Database) -> AbstractContextManager[str]:
+    """Watching for DDL takes a connection, which must not come out of the application's margin."""
+    return giving_way.to_ddl(db) if slots.tightest(db).spare > 0 else nullcontext("")
+
+
+def read_whole(db: Database, table: Relation, read: Callable[[str], T]) -> T:
+    """A long read that starts again if DDL waits for it. `read` begins its SQL with the marker."""
+    reminder = Reminder()
+    while True:
+        try:
+            with giving_way_if_room(db) as marker:
+                return until_unlocked(db, [table], partial(read, marker))
+        except errors.QueryCanceled as error:
+            reminder.say(f"The read of {table} starts again. {explain(error).cause}")

@@ -36,6 +36,7 @@ def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None
     if dry_run:
         print_phases(session, phase, only_last=True)
     elif session.state.height >= phase:
+        migration.apply_playbook_version(session)
         output.conclude(session, "Already done:")
     else:
         migration.require_phase(session, phase - 1, PHASE_NAMES[phase])

@@ -69,10 +69,10 @@ def sampling(look):
 @pytest.mark.parametrize(
     ("in_use", "limit", "most", "said"),
     [
-        (15, "", 1, "no connections for a worker, which needs 2: the server allows 17"),
-        (17, "", 1, "no connections for a worker, which needs 2: the server allows 17"),
-        (1, "ROLE {owner} CONNECTION LIMIT 1", 1, "no connections for a worker, which needs 2: ro"),
-        (3, "DATABASE {name} CONNECTION LIMIT 9", 4, "only 1 of 4 workers: database test_"),
+        (15, "", 1, "free for a worker: the server allows 17"),
+        (17, "", 1, "free for a worker: the server allows 17"),
+        (1, "ROLE {owner} CONNECTION LIMIT 1", 1, "free for a worker: role role_"),
+        (3, "DATABASE {name} CONNECTION LIMIT 11", 6, "of 4 workers: database test_"),
     ],
 )
 def test_each_job_finishes_within_the_free_connections(owned, in_use, limit, most, said):
@@ -122,12 +122,12 @@ def test_plan_knows_the_limit_and_its_remedy_makes_room_for_every_worker(owned, 
 def test_hosts_share_the_room_and_give_it_back_when_the_application_grows(owned):
     db = owned.db
     owned.run("throttle", 1)
-    occupy(db, 4)
+    occupy(db, 2)
     with sampling(lambda: db.one(SESSIONS)) as counts:
         hosts = [owned.start("backfill") for _ in range(2)]
         wait_until(lambda: db.one(WORKING) >= 4 and db.one(OURS) == 10, "four workers")
     assert max(counts) <= 15
-    for _ in range(3):
+    for _ in range(5):
         db.connect()
     wait_until(lambda: db.one(SESSIONS) <= 15, "workers to leave")
     owned.run("throttle", 0)

@@ -2,11 +2,14 @@
 
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from aegis_migrate.backfill import waiting
 from aegis_migrate.backfill.throttle import Replicas
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation
 from aegis_migrate.playbook import parse
 from aegis_migrate.preflight import workers
 from support import wait_until
@@ -75,3 +78,19 @@ def test_a_listed_replica_that_refuses_us_is_named(project, caplog):
     with Database(project.db.dsn) as db:
         assert replicas.lags(db) == {}
     assert re.search("The lag of replica 1 is not watched.*no_such_database", caplog.text)
+
+
+def test_a_read_of_the_whole_table_gives_way_to_ddl_and_starts_again(db):
+    create_player(db)
+    attempts = []
+
+    def read(marker):
+        attempts.append(marker)
+        ours.execute(f"{marker} SELECT pg_sleep({600 if len(attempts) == 1 else 0}) FROM player")
+        return ours.value("SELECT count(extra) FROM player")
+
+    with Database(db.dsn) as ours, ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(waiting.read_whole, ours, Relation("public", "player"), read)
+        wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
+        db.conn.execute("ALTER TABLE player ADD extra int DEFAULT 1")
+        assert reading.result() == 50
