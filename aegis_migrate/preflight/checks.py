@@ -69,7 +69,6 @@ def inspect(
         found += server.extension(db, wanted)
         found += extension_version.findings(db, playbook, not state.new_is_master)
     found += replication.standbys(db, playbook, wanted)
-    found += locks.findings(db, playbook, state, columns)
     if state.phase < 5:
         found += workers.findings(db, playbook)
     by_relation: dict[Relation, list[Finding]] = {}
@@ -95,6 +94,8 @@ def inspect(
         is_readable = not {each.name for each in about_table if each.blocks} & _UNREADABLE
         if can_sample and is_readable and not state.new_is_master:
             found += _values(db, state, target, column, keyring, result)
+    reached = [target for target in columns if target.table in by_relation]
+    found += locks.findings(db, playbook, state, reached)
     if playbook.cutover.dual_write == "trigger":
         found += exposure.findings(columns, result.secrets)
         found += open_roles.findings(db, columns.values())

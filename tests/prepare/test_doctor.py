@@ -96,7 +96,7 @@ def test_drift_is_found_and_repaired(migrating):
     assert migrating.run("doctor", "--repair", "--dry-run").out == "-- Nothing to do.\n"
     db.conn.execute('ALTER TABLE player DISABLE TRIGGER "~aegis_pii"')
     assert "doctor --repair" in doctor(migrating, expect=3)["migration", "drift"]["remedy"]
-    assert "CREATE TRIGGER" in migrating.run("doctor", "--repair", "--dry-run").out
+    assert "CREATE OR REPLACE TRIGGER" in migrating.run("doctor", "--repair", "--dry-run").out
     assert having("problem", doctor(migrating, expect=3)) == {("migration", "drift")}
     assert "are back" in doctor(migrating, "--repair")["migration", "repair"]["detail"]
     assert db.one("SELECT tgenabled FROM pg_trigger WHERE tgname = '~aegis_pii'") == "A"
