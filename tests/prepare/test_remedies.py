@@ -110,12 +110,12 @@ def test_a_reader_off_the_search_path_is_named_for_each_role(project, monkeypatc
         assert written.fetchone() == ("x",)
 
 
-def test_an_update_of_the_extension_that_was_not_run_is_a_warning(project):
+def test_an_update_of_the_extension_that_was_not_run_blocks_only_version_2(project):
     create_player(project.db, 3)
     project.db.conn.execute("CREATE EXTENSION pg_aegis VERSION '1.0'")
-    project.write(version=2)
-    (finding,) = named(project, "extension-version")
-    assert finding["severity"] == "warning"
+    for version, severity in ((2, "blocker"), (1, "warning")):
+        (finding,) = named(project.write(version=version), "extension-version")
+        assert finding["severity"] == severity
     assert "until they reconnect" in finding["remedy"]
     assert "ALTER EXTENSION pg_aegis UPDATE" in project.run("doctor").out
     follow_remedies(project.db, finding["remedy"])
