@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from aegis_migrate.sandbox.bench.figures import Report
     from aegis_migrate.sandbox.bench.rig import Rig
 
-app = typer.Typer(
-    help="Measure the back-fill, SQL, ciphers, traffic or locks.", no_args_is_help=True
-)
+app = typer.Typer(help="Measure back-fill, SQL, ciphers, traffic or locks.", no_args_is_help=True)
 
 Rows = Annotated[int, typer.Option(min=100, max=9_999_999, metavar="N", help="Rows in the table.")]
 Runs = Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Times to measure each side.")]

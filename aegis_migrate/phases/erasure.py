@@ -19,11 +19,8 @@ log = logging.getLogger(__name__)
 def follow_playbook(session: Session) -> None:
     db, version = session.db, session.playbook.version
     is_strict = not versions.only_warns(version, "erasure")
-    targets = [
-        t
-        for t in session.targets
-        if db.has_relation("aegis_migrate", version_2_flag(t)) != is_strict
-    ]
+    has_flag = {t: db.has_relation("aegis_migrate", version_2_flag(t)) for t in session.targets}
+    targets = [target for target in has_flag if has_flag[target] != is_strict]
     if not targets:
         return
     with db.transaction():

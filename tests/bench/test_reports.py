@@ -131,3 +131,12 @@ def test_ciphers_names_the_extra_that_it_lacks(project, monkeypatch):
 )
 def test_bad_usage(project, arguments, message):
     assert message in project.run("bench", "sql", *arguments, expect=2).err
+
+
+def test_locks_measures_each_phase_and_rollback(project):
+    small = ("--partitions", 3, "--columns", 2, "--postgres", VERSION, "--runs", 1)
+    figures = project.run("bench", "locks", *small, "--json").json["figures"]
+    waits = [each["median"] for each in figures.values() if "during" in each["label"]]
+    assert len(waits) == 10
+    allowed = 200 + 3 * figures["add_column"]["median"]
+    assert figures["longest"]["median"] == pytest.approx(100 * max(waits) / allowed)

@@ -51,9 +51,7 @@ def run(rig: Rig, partitions: int, columns: int, runs: int) -> Report:
     shares = [100 * max(w.values()) / (budget + 3 * add) for w, add in zip(waits, own, strict=True)]
     label = "Longest query, of the lock budget plus three ADD COLUMNs"
     report.add("longest", label, "%", shares, Target(at_most=100))
-    report.notes.append(
-        f"{partitions:,} partitions and {columns} columns, a row in each partition."
-    )
+    report.notes.append(f"{partitions:,} partitions and {columns} columns, with a row in each.")
     return report
 
 
@@ -91,7 +89,8 @@ def _migrate_and_roll_back(rig: Rig, playbook: Playbook) -> dict[str, float]:
 
 def _longest_query(rig: Rig, move: Callable[[], None]) -> float:
     """Of one client that reads and writes a row by its key all the while."""
-    done, seconds = threading.Event(), []
+    done = threading.Event()
+    seconds: list[float] = []
 
     def work(db: Database) -> None:
         for query in itertools.cycle(queries):
