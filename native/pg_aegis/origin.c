@@ -161,6 +161,13 @@ of_var(const Var *var, Plan *plan, const TracedColumn *column)
 	return of_definitions(plan_define_column(estate->es_plannedstmt, plan, var), column);
 }
 
+/* pgcrypto's functions are strict, so the planner turns the decryption of a NULL variable into a plain NULL. */
+static Origin
+folded_away(const TracedColumn *column)
+{
+	return column->is_legacy ? MAY_READ_COLUMN : 0;
+}
+
 static Origin
 of_coalesce(const CoalesceExpr *coalesce, Plan *plan, const TracedColumn *column)
 {
@@ -179,7 +186,9 @@ of_coalesce(const CoalesceExpr *coalesce, Plan *plan, const TracedColumn *column
 			/* If the result is NULL, so were the earlier arguments, and they would be on any row. */
 			return next | (earlier & ~FROM_ANYWHERE) | (lnext(coalesce->args, cell) != NULL ? MAY_REPLACE_NULL : 0);
 	}
-	return earlier;
+
+	/* The planner drops an argument that it knows to be NULL, such as a variable that was read from the row. */
+	return earlier & FROM_ENCRYPTION ? earlier | FROM_ELSEWHERE : earlier | folded_away(column);
 }
 
 /* After the flip, the reader is inlined as CASE WHEN new IS NULL THEN <open legacy> ELSE <open new> END. */
@@ -260,6 +269,8 @@ origin_of(Node *node, Plan *plan, const TracedColumn *column)
 	{
 		case T_Var:
 			return of_var((Var *) node, plan, column);
+		case T_Const:
+			return FROM_ELSEWHERE | (((Const *) node)->constisnull ? folded_away(column) : 0);
 		case T_Param:
 			if (((Param *) node)->paramkind != PARAM_EXEC)
 				return FROM_ELSEWHERE;

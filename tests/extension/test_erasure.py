@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from enum import Enum, auto
-from itertools import cycle, product
+from itertools import product
 from typing import NamedTuple
 
 import psycopg
@@ -71,6 +71,8 @@ OTHER_VALUES = {
     "{other}.{copy}": Kind.SEES,
     "coalesce(seal(p.note), {other}.{copy})": Kind.SEES,
     "seal(open({other}.{copy}))": Kind.SEES,
+    "seal(coalesce(p.note, open({other}.{copy})))": Kind.SEES,
+    "seal(CASE WHEN p.id > 0 THEN open({other}.{copy}) ELSE p.note END)": Kind.SEES,
     "seal({other}.note)": Kind.ENCRYPTS,
     "coalesce(seal('x'), {other}.{copy})": Kind.WRITES,
 }
@@ -84,8 +86,8 @@ RELAYS = {
     "postgres_fdw": Shape(_PLAIN.replace("{table}", "remote")),
     "variable": Shape(f"DO $$ {_FETCH} {_PLAIN}; END $$", "o"),
     "dynamic": Shape(
-        """DO $$ DECLARE v bytea; BEGIN SELECT {value} INTO v FROM t p WHERE id = {id};
-            EXECUTE 'UPDATE t SET {column} = $1 WHERE id = {id}' USING v; END $$"""
+        """DO $$ DECLARE x bytea; BEGIN SELECT {value} INTO x FROM t p WHERE id = {id};
+            EXECUTE 'UPDATE t SET {column} = $1 WHERE id = {id}' USING x; END $$"""
     ),
     "proposed row": Shape(
         """INSERT INTO t (id, {column}) SELECT id, {value} FROM t p WHERE id = {id}
@@ -109,6 +111,13 @@ WRAPPERS = [
     "(SELECT v FROM (VALUES (1, %s), (2, NULL)) l (n, v) WHERE n = 1)",
     "(WITH c AS MATERIALIZED (SELECT %s AS v) SELECT v FROM c)",
     "(SELECT %s UNION ALL SELECT NULL LIMIT 1)",
+    "(SELECT %s EXCEPT SELECT ''::bytea)",
+    "(SELECT first_value(v) OVER (ORDER BY n) FROM (SELECT 1 AS n, %s AS v OFFSET 0) l)",
+    "(SELECT v FROM (SELECT %s AS v FROM extra) l GROUP BY ROLLUP (v) ORDER BY v LIMIT 1)",
+    "(SELECT v FROM extra e LEFT JOIN LATERAL (SELECT e.id, %s AS v) l ON l.id > 0 LIMIT 1)",
+    """(WITH RECURSIVE c (a, b) AS (SELECT NULL::bytea, %s UNION ALL
+        SELECT b, a FROM c) SELECT a FROM c OFFSET 1 LIMIT 1)""",
+    "(ARRAY(SELECT %s))[1]",
     "passed(%s)",
     "seal(open(%s))",
 ]
@@ -211,22 +220,18 @@ def tables(request, server):
         yield found
 
 
-def test_each_kind_of_value_has_its_outcome(tables):
-    """Each value meets each shape on one of the four tables, and the tables take turns."""
-    for version in (1, 2):
-        for table in tables.values():
-            use_version(table.conn, version)
-        turns = cycle([*tables.values(), tables["forward", False]])
-        for name, shape in SHAPES.items():
-            for value, kind in (VALUES | (OTHER_VALUES if shape.other else {})).items():
-                if name == "row assignment" and (kind is Kind.OWN or "reader(p)" in value):
-                    kind = Kind.SEES  # the column, or the whole row, goes through a subquery
-                table, expected = next(turns), OUTCOMES[kind][version - 1]
-                table.warnings.clear()
-                found = table.outcome(Write(name, value), 2)
-                assert found == expected, (version, name, value, table.copy)
-                warned = any("playbook version 2" in each for each in table.warnings)
-                assert warned == (version == 1 and kind is Kind.UNPROVED), (name, value)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_kind_of_value_has_its_outcome(tables, version):
+    for table, (name, shape) in product(tables.values(), SHAPES.items()):
+        use_version(table.conn, version)
+        for value, kind in (VALUES | (OTHER_VALUES if shape.other else {})).items():
+            if name == "row assignment" and (kind is Kind.OWN or "reader(p)" in value):
+                kind = Kind.SEES  # the column, or the whole row, goes through a subquery
+            table.warnings.clear()
+            found = table.outcome(Write(name, value), 2)
+            assert found == OUTCOMES[kind][version - 1], (name, value, table.copy)
+            warned = any("playbook version 2" in each for each in table.warnings)
+            assert warned == (version == 1 and kind is Kind.UNPROVED), (name, value, table.copy)
 
 
 @st.composite
@@ -252,6 +257,8 @@ def check_alike_or_refused(tables, examples):
     @settings(max_examples=examples)
     @given(st.sampled_from(list(tables)), writes())
     @example(("forward", False), Write("variable", "seal(open({other}.{copy}))"))
+    @example(("forward", False), Write("variable", "coalesce(seal(p.note), {other}.{copy})"))
+    @example(("rebuild", False), Write("variable", "seal(coalesce(p.note, open({other}.{copy})))"))
     @example(("forward", False), Write("instead of", "p.{copy}"))
     @example(("forward", False), Write("postgres_fdw", "passed(p.{copy})"))
     def check(kind, write):

@@ -44,8 +44,8 @@ SHAPES = {
     ),
     "upsert": Shape(f"INSERT INTO {{table}} AS p (id) VALUES ({{id}}) {_UPSERT}"),
     "upsert from itself": Shape(
-        f"""INSERT INTO {{table}} AS p (id, {{column}})
-            SELECT id, {{column}} FROM {{table}} WHERE id = {{id}} {_UPSERT}""",
+        f"""INSERT INTO {{table}} AS p (id, note, {{column}})
+            SELECT id, note, {{column}} FROM {{table}} WHERE id = {{id}} {_UPSERT}""",
         "excluded",
     ),
 }
