@@ -15,7 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 from extension.helpers import Pair, notices, use_version
 from extension.keystore import PASSPHRASE, QUICK, Keystore
 from support.ledger_shapes import SHAPES, Shape
-from support.servers import VERSION, Database, running_server
+from support.servers import VERSION, Database, need_embedded, running_server
 
 REFUSED, KEPT, ERASED, WRITTEN = "09000", "old", None, "x"
 
@@ -209,6 +209,7 @@ class Table(Pair):
 @pytest.fixture(scope="module", params=[15, 16, 17, 18])
 def tables(request, server):
     """One of each kind, on each version of PostgreSQL."""
+    need_embedded("connect a server to itself")
     with ExitStack() as stack:
         if request.param != VERSION:
             server = stack.enter_context(running_server(request.param))
