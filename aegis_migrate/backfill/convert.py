@@ -7,7 +7,7 @@ from hashlib import sha256
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.opener import Opener
 from aegis_migrate.ciphers import envelope
-from aegis_migrate.ciphers.envelope import KEPT
+from aegis_migrate.ciphers.envelope import KEPT, MAX_PLAINTEXT_BYTES
 from aegis_migrate.ciphers.legacy import Cause, LegacySecrets
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
@@ -41,6 +41,11 @@ class Special:
 Outcome = None | bytes | str | Special
 
 
+def _unfetched(digest: bytes | None) -> Outcome:
+    """A value is not fetched if it is NULL, or too large. Only the latter has a digest."""
+    return None if digest is None else Special(cause=Cause.TOO_LARGE, digest=digest)
+
+
 class Converter:
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Converter:
         self._base64_limit = catalog.length_limit(target.column_type) if is_base64 else None
 
     def convert(self, sources: Values, extras: Values) -> Iterator[Outcome]:
-        """An extra is the copy to compare for verify, and an oversized value's digest for fill."""
+        """An extra is the copy to compare for verify, and otherwise an oversized value's digest."""
         methods: dict[Kind, Callable[[Values, Values], Iterator[Outcome]]] = {
             Kind.FILL: self._fill,
             Kind.KEEP: self._keep,
@@ -79,10 +84,11 @@ class Converter:
         opened = self._opener.open([value for value in stored if value is not None])
         for value, digest in zip(stored, oversized, strict=True):
             if value is None:
-                yield None if digest is None else Special(cause=Cause.TOO_LARGE, digest=digest)
-            else:
-                plaintext = next(opened)
-                yield seal(plaintext) if isinstance(plaintext, bytes) else plaintext
+                yield _unfetched(digest)
+            elif not isinstance(plaintext := next(opened), bytes):
+                yield plaintext
+            else:  # text can grow on its way to UTF-8
+                yield seal(plaintext) if len(plaintext) <= MAX_PLAINTEXT_BYTES else Cause.TOO_LARGE
 
     def _keep(self, stored: Values, extras: Values) -> Iterator[Outcome]:
         seal = self._sealer(len(stored))
@@ -117,23 +123,28 @@ class Converter:
             else:
                 yield (KEPT if sealed[:1] == KEPT else b"") + seal(plaintext)
 
-    def _rebuild(self, values: Values, _: Values) -> Iterator[Outcome]:
+    def _rebuild(self, values: Values, oversized: Values) -> Iterator[Outcome]:
         opened = [None if sealed is None else self._unseal(sealed) for sealed in values]
         pairs = list(zip(values, opened, strict=True))
         encrypted = self._pgcrypto.encrypt(
             [
                 plain
                 for sealed, plain in pairs
-                if sealed and plain is not None and sealed[:1] != KEPT
+                if sealed
+                and plain is not None
+                and sealed[:1] != KEPT
+                and len(plain) <= MAX_PLAINTEXT_BYTES
             ]
         )
-        for sealed, plaintext in pairs:
+        for (sealed, plaintext), digest in zip(pairs, oversized, strict=True):
             if sealed is None:
-                yield None
+                yield _unfetched(digest)
             elif plaintext is None:
                 yield BAD_SEAL
             elif sealed[:1] == KEPT:
                 yield self._restored(plaintext)
+            elif len(plaintext) > MAX_PLAINTEXT_BYTES:
+                yield Cause.TOO_LARGE
             else:
                 yield self._fitted(next(encrypted))
 

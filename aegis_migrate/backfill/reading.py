@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from aegis_migrate.backfill.jobs import Job, Kind
 from aegis_migrate.backfill.queue import Chunk
+from aegis_migrate.ciphers.envelope import MAX_SEALED_BYTES
 from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row
@@ -63,8 +64,9 @@ class TableReader:
                 inner.append(f"{column} AS {copy}")
                 sizes.append(f"coalesce(octet_length({column}), 0)")
                 outer += [value, _as_bytes(copy, target) if job.mirrored else copy]
-            elif job.kind is Kind.FILL:
-                fits = f"octet_length({source}) <= {MAX_VALUE_BYTES}"
+            elif job.kind in (Kind.FILL, Kind.REBUILD):
+                limit = MAX_SEALED_BYTES if job.reads_new else MAX_VALUE_BYTES
+                fits = f"octet_length({source}) <= {limit}"
                 outer += [f"CASE WHEN {fits} THEN {value} END"]
                 outer += [f"CASE WHEN NOT {fits} THEN sha256({value}) END"]
             else:

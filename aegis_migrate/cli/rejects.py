@@ -53,6 +53,9 @@ def rejects(
         output.say(f"\n{found.total:,} values were not converted ({len(found.rows):,} are listed):")
         for cause, count in found.causes.most_common():
             output.say(f"{count:>12,}  {cause}")
+        if session.state.new_is_master:
+            output.say("Write those rows anew or erase them, and run the rollback again.")
+            return
         output.say(
             "Write those rows anew, or add their secret to the playbook, then run "
             f"`{output.command(session.playbook, 'rejects retry')}`.\n"

@@ -15,7 +15,7 @@ from aegis_migrate.errors import GateError
 
 _FUNCTION = """CREATE FUNCTION pg_temp.aegis_each() RETURNS TABLE (result bytea, cause text)
     LANGUAGE plpgsql AS """
-_CODE = sql_file(__file__, "pgcrypto.sql").replace("{limit}", str(MAX_VALUE_BYTES))
+_CODE = sql_file(__file__, "pgcrypto.sql")
 # Creating a table is most of a small call's cost, so there is only one. Its row -1 has the secrets.
 _TABLE = """CREATE TEMP TABLE aegis_values (
     n integer, value bytea, secrets bytea[], password bytea, options text, iv bytea)"""
@@ -72,9 +72,9 @@ class Pgcrypto:
     def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | str]:
         key = self._secrets.keys[0]
         call = _ENCODE[self._form.storage].format(_ENCRYPT[self._form.form])
-        return self._each(
-            call, plaintexts, [openpgp.public_key(key) if self._form.is_public else key]
-        )
+        keys = [openpgp.public_key(key) if self._form.is_public else key]
+        # The longest plaintext must fit, and hex doubles it.
+        return self._each(call, plaintexts, keys, limit=3 * MAX_VALUE_BYTES)
 
     def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | str]:
         return self._each("convert(value, encoding, unicode)", texts, [b""])
@@ -89,20 +89,25 @@ class Pgcrypto:
     def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | str]:
         """The extension's answer with a caller's key, for a role that has no grant."""
         call = "@.aegis_decrypt_bytea(value, secret, NULL::bytea)"
-        return self._each(call, sealed, [key], "pg_aegis")
+        return self._each(call, sealed, [key], "pg_aegis", limit=2**30)
 
     def _each(
-        self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str = "pgcrypto"
+        self,
+        call: str,
+        values: Sequence[bytes],
+        keys: Sequence[bytes],
+        extension: str = "pgcrypto",
+        limit: int = MAX_VALUE_BYTES,
     ) -> Iterator[bytes | str]:
         done = 0
         while done < len(values):
             # No transaction stays open while the caller works on the results.
-            for result, cause in self._some(call, values[done:], keys, extension):
+            for result, cause in self._some(call, values[done:], keys, extension, limit):
                 done += 1
                 yield _CAUSES.get(cause, cause) if result is None else result
 
     def _some(
-        self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str
+        self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str, limit: int
     ) -> list[tuple[bytes | None, str]]:
         db, form = self._db, self._form
         schema = catalog.extension_schema(db, extension)
@@ -120,6 +125,7 @@ class Pgcrypto:
                 for number, value in enumerate(values):
                     copy.write_row((number, value, None, None, None, None))
             expression = call.replace("@", ident(schema))
-            db.execute(_FUNCTION + body(_CODE.replace("{expression}", expression)))
+            code = _CODE.replace("{limit}", str(limit)).replace("{expression}", expression)
+            db.execute(_FUNCTION + body(code))
             found = db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True)
         return [(result, cause) for result, cause in found]

@@ -72,9 +72,9 @@ def tables(
     return found
 
 
-def workers(tuning: Backfill, db: Database | None = None) -> int:
+def workers(tuning: Backfill, db: Database) -> int:
     """More workers than cores decrypt no faster. With no connection for one, the command works."""
-    fitting = slots.tightest(db).workers(vacuums=True) if db else tuning.workers
+    fitting = slots.tightest(db).workers(vacuums=True)
     return max(1, min(tuning.workers, Backfill().workers, fitting))
 
 

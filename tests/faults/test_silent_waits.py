@@ -68,6 +68,9 @@ def test_a_lock_in_the_way_is_named_with_its_holder(project, statement, said):
     holder.execute(statement)
     db.conn.execute("UPDATE aegis_migrate.controls SET paused = false")
     wait_for_log(backfill, said.format(holder.info.backend_pid))
+    beat = "SELECT max(seen_at) FROM aegis_migrate.workers"
+    last_beat = db.one(beat)
+    wait_until(lambda: db.one(beat) > last_beat, "a heartbeat of the blocked worker")
     holder.commit()
     backfill.finish()
     assert db.one("SELECT count(pii_aegis) FROM player") == 50
