@@ -114,15 +114,23 @@ def _run_until_it_fails(db: Database, relation: Relation) -> list[str]:
 def _clear_the_way(session: Session, relation: Relation) -> None:
     """Waits out long transactions our own way, and removes what a killed pg_repack left."""
     db = session.db
-    try:
-        # The backend of one that was just killed needs a moment, which this wait gives it.
-        with db.transaction(lock_timeout="3s"):
+
+    def refuse_a_second_one() -> None:
+        try:
+            # The backend of one that was just killed needs a moment, which this wait gives it.
             db.execute(_ITS_LOCK, relation.sql)
-    except psycopg.errors.LockNotAvailable:
-        raise GateError(f"A pg_repack is at work on {relation}.", "Let it finish first.") from None
+        except psycopg.errors.LockNotAvailable:
+            raise GateError(
+                f"A pg_repack is at work on {relation}.", "Let it finish first."
+            ) from None
+
+    with db.transaction(lock_timeout="3s"):
+        refuse_a_second_one()
     remove = f"SELECT repack.repack_drop({literal(relation.sql)}::regclass, 4)"
     statements = [remove] if _has_leftovers(db, relation) else []
-    ddl.run(db, session.playbook, ddl.Transaction([relation], statements))
+    # Taken again with the removal, so that one that starts meanwhile keeps its trigger.
+    removal = ddl.Transaction([relation], statements, recheck=refuse_a_second_one)
+    ddl.run(db, session.playbook, removal)
 
 
 def _has_leftovers(db: Database, relation: Relation) -> bool:

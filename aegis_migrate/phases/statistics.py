@@ -4,7 +4,6 @@ ANALYZE copies values there, for tables, partitioned parents, expression indexes
 statistics. Dropping the column deletes those rows, but only a rewrite removes their bytes.
 """
 
-import logging
 import time
 from collections.abc import Sequence
 
@@ -13,9 +12,9 @@ import psycopg
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, is_contention
 from aegis_migrate.database.quoting import Relation
+from aegis_migrate.errors import GateError
+from aegis_migrate.locking.waiting import Obstacle, until_clear
 from aegis_migrate.playbook import durations
-
-log = logging.getLogger(__name__)
 
 CATALOGS = ("pg_catalog.pg_statistic", "pg_catalog.pg_statistic_ext_data")
 SCRIPT = f"VACUUM (FULL) {', '.join(CATALOGS)};"
@@ -64,18 +63,16 @@ def last_drop(db: Database, tables: Sequence[Relation]) -> str | None:
 
 def wait_until_removable(db: Database, drop: str | None, limit: float) -> None:
     """A rewrite copies every deleted row that some snapshot can still see."""
-    began, told = time.monotonic(), False
-    while holders := db.column(_HOLDERS, drop):
-        waited = time.monotonic() - began
-        if waited > limit:
-            raise NotCleared(
-                f"They are kept for {' and '.join(holders[:3])}, from before the drop. Wait until "
-                "that has ended or caught up."
-            )
-        if waited > 1 and not told:
-            log.info("Waiting for %s, from before the drop.", holders[0])
-            told = True
-        time.sleep(0.1)
+
+    def look() -> Obstacle | None:
+        holders = " and ".join(db.column(_HOLDERS, drop)[:3])
+        remedy = "Wait until that has ended or caught up."
+        return Obstacle(f"{holders}, from before the drop", remedy, holders) if holders else None
+
+    try:
+        until_clear(look, limit)
+    except GateError as error:
+        raise NotCleared(str(error)) from None
 
 
 def rewrite(db: Database, direct: Database, drop: str | None, budget: float) -> None:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import psycopg
 from prometheus_client.parser import text_string_to_metric_families
 
 from aegis_migrate import __version__
@@ -125,9 +126,9 @@ def sql(project):
     scenario.write_playbook(project, "trigger").to(1)
     yield from _fields("aegis_status()", db.one("SELECT aegis_status()"))
     found = db.conn.execute(
-        """SELECT format('sql function %s(%s) returns %s, volatility %s, strict %s, parallel %s',
+        """SELECT format('sql function %s(%s) returns %s, volatility %s, parallel %s',
             proname, pg_get_function_arguments(p.oid), pg_get_function_result(p.oid),
-            provolatile, proisstrict, proparallel)
+            provolatile, proparallel)
         FROM pg_proc p JOIN pg_depend d ON d.objid = p.oid AND d.classid = p.tableoid
         JOIN pg_extension e ON e.oid = d.refobjid AND extname = 'pg_aegis'
         UNION ALL
@@ -140,6 +141,12 @@ def sql(project):
           OR table_name = 'migrations' AND column_name IN ('name', 'reads', 'writes')"""
     )
     yield from (row[0] for row in found)
+    calls = """SELECT format('%s(NULL::%s)', proname,
+            replace(oidvectortypes(proargtypes), ', ', ', NULL::'))
+        FROM pg_proc WHERE proname LIKE 'aegis\\_%' AND pronargs > 0"""
+    for (call,) in db.conn.execute(calls).fetchall():
+        with suppress(psycopg.Error):
+            yield f"sql {call} gives {db.one(f'SELECT {call}')}"
 
 
 def reports(project):
