@@ -6,7 +6,7 @@ from pathlib import Path
 from typer.main import get_command
 
 from aegis_migrate.cli.app import app
-from aegis_migrate.monitor.metrics import GAUGES, PREFIX
+from aegis_migrate.reports.metrics import GAUGES, PREFIX
 
 MARK = "<!-- The rest is written by generate_cli.py. -->"
 SHARED = ("--playbook", "--dsn")

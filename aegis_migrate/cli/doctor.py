@@ -9,7 +9,6 @@ from typing import Annotated
 import psycopg
 import typer
 
-from aegis_migrate import migration
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
@@ -22,12 +21,12 @@ from aegis_migrate.cli.options import (
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database, is_named
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
-from aegis_migrate.phases import steps
+from aegis_migrate.migration import steps, upkeep
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.preflight import health, server_health
-from aegis_migrate.preflight.health import HOST, Check, Status
-from aegis_migrate.preflight.server_health import SERVER
+from aegis_migrate.reports import health, server_health
+from aegis_migrate.reports.health import HOST, Check, Status
+from aegis_migrate.reports.server_health import SERVER
 
 
 def doctor(
@@ -64,7 +63,7 @@ def doctor(
 
 def _print_repair(playbook: Path, dsn: str, as_json: bool) -> None:
     with open_session(playbook, dsn) as session:
-        planned = migration.drift_repair(session)
+        planned = upkeep.drift_repair(session)
         if as_json:
             output.say_json({"sql": list(steps.script(session, planned))})
         else:
@@ -74,7 +73,7 @@ def _print_repair(playbook: Path, dsn: str, as_json: bool) -> None:
 def _repair(playbook: Path, dsn: str) -> Check:
     with open_session(playbook, dsn) as session:
         before = session.state.revision
-        migration.repair_drift(session)
+        upkeep.repair_drift(session)
         detail = "nothing needed repair"
         if session.state.revision != before:
             detail = "our triggers and readers are back; the next gate verifies every row again"

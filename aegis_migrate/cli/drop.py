@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate import migration
 from aegis_migrate.cli import forward, output
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
@@ -18,7 +17,8 @@ from aegis_migrate.cli.options import (
     Yes,
     open_session,
 )
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import prechecks, runner
+from aegis_migrate.migration.session import Session
 
 
 def drop(
@@ -43,21 +43,21 @@ def drop(
         if rehearse:
             _rehearse(session, dry_run, yes)
             return
-        if not dry_run and session.state.height < 5:
-            migration.require_phase(session, 4, "drop")
+        if not dry_run and not session.state.position.has_completed(5):
+            prechecks.require_phase(session.state, 4, "drop")
             question = f"Drop {_names(session)}? Undoing it takes a rebuild of every row."
             output.confirm(yes, question, typed=session.state.name)
         forward.complete(session, 5, dry_run, "The legacy columns are dropped.")
 
 
 def _rehearse(session: Session, dry_run: bool, yes: bool) -> None:
-    planned = migration.rehearsal(session)
+    planned = runner.rehearsal(session)
     if dry_run:
         output.print_steps(session, planned)
         return
     if planned:
         output.confirm(yes, f"Rename {_names(session)}? Whatever still names it will fail.")
-        migration.rehearse(session)
+        runner.rehearse(session)
     undo = output.command(session.playbook, "rollback --to 4")
     output.conclude(session, f"Watch for failing queries; `{undo}` gives the names back at once.")
 

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate import migration
 from aegis_migrate.cli import output, progress, steer, verify
 from aegis_migrate.cli.observer import LOOPBACK, MetricsHost, MetricsPort, Observer, serving_metrics
 from aegis_migrate.cli.options import (
@@ -19,13 +18,13 @@ from aegis_migrate.cli.options import (
     Yes,
     open_session,
 )
-from aegis_migrate.database.state import PHASE_NAMES
-from aegis_migrate.phases import verification
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import prechecks, runner, upkeep, verification
+from aegis_migrate.migration.session import Session
+from aegis_migrate.schema.position import PHASE_NAMES, Position
 
 
 def print_phases(session: Session, to: int, only_last: bool) -> None:
-    phases = migration.preview(session, to)
+    phases = runner.preview(session, to)
     output.print_steps(
         session,
         [step for phase, planned in phases if phase == to or not only_last for step in planned],
@@ -35,13 +34,13 @@ def print_phases(session: Session, to: int, only_last: bool) -> None:
 def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None:
     if dry_run:
         print_phases(session, phase, only_last=True)
-    elif session.state.height >= phase:
-        migration.apply_playbook_version(session)
+    elif session.state.position.has_completed(phase):
+        prechecks.apply_playbook_version(session)
         output.conclude(session, "Already done:")
     else:
-        migration.require_phase(session, phase - 1, PHASE_NAMES[phase])
-        with progress.showing(session):
-            migration.advance(session, phase)
+        prechecks.require_phase(session.state, phase - 1, PHASE_NAMES[phase])
+        with progress.showing(session.playbook):
+            runner.advance(session, phase)
         output.conclude(session, happened)
 
 
@@ -96,8 +95,8 @@ def backfill(
         if dry_run or session.state.phase < 3 or session.state.new_is_master:
             complete(session, 3, dry_run, "The back-fill is finished.")
             return
-        with progress.showing(session):
-            rejected = migration.refill(session)
+        with progress.showing(session.playbook):
+            rejected = upkeep.refill(session)
         left = f"{rejected:,} rejected rows are" if rejected else "no row is"
         output.conclude(session, f"Already done, and after another sweep {left} left to convert:")
 
@@ -135,12 +134,18 @@ def run(
             print_phases(session, to, only_last=False)
             return
         state = session.state
-        if state.height < to:
+        if not state.position.has_completed(to):
             question = f"Take {state.name} from {state} to phase {to} ({PHASE_NAMES[to]})?"
             output.confirm(yes, question, typed=state.name if to == 5 else None)
-        with progress.showing(session):
-            migration.advance(session, to)
-            if to == session.state.height == 3 and not verification.stands(session):
-                verify.conclude(session, migration.verify(session))
+        with progress.showing(session.playbook):
+            runner.advance(session, to)
+            if (
+                to == 3
+                and session.state.position is Position.BACKFILLED
+                and not verification.stands(session.db, session.state)
+            ):
+                verify.conclude(session, upkeep.verify(session))
                 return
-        output.conclude(session, "Done:" if state.height < to else "Already done:")
+        output.conclude(
+            session, "Done:" if not state.position.has_completed(to) else "Already done:"
+        )

@@ -8,9 +8,9 @@ import typer
 
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
-from aegis_migrate.database import history as record
 from aegis_migrate.database.connection import Database
 from aegis_migrate.playbook import parse
+from aegis_migrate.schema import history as record
 
 
 def history(

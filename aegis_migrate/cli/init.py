@@ -12,13 +12,13 @@ import typer
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath
 from aegis_migrate.database.connection import Database
+from aegis_migrate.discovery import drafting, search
+from aegis_migrate.discovery.drafting import DEFAULT_VARIABLE
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.keys import providers, rows
 from aegis_migrate.playbook import write
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Draft
-from aegis_migrate.preflight import discovery, drafting
-from aegis_migrate.preflight.drafting import DEFAULT_VARIABLE
 
 _MOST_LISTED = 20
 
@@ -62,7 +62,7 @@ def init(
             output.log.warning(
                 "No secret is tried: that needs pgcrypto, a primary and the TEMP privilege."
             )
-        survey = discovery.survey(db, table or ())
+        survey = search.survey(db, table or ())
         draft = drafting.draft(db, survey, sources, folder)
         has_keys = bool(rows.fetch(db))
         name = db.connection.info.dbname
@@ -131,7 +131,7 @@ def _sources(variables: list[str], files: list[Path], folder: Path) -> list[Secr
     return list(dict.fromkeys(sources))
 
 
-def _found(draft: Draft, survey: discovery.Survey) -> Iterator[str]:
+def _found(draft: Draft, survey: search.Survey) -> Iterator[str]:
     if draft.sure:
         yield "\nFound:"
     for section in draft.sure:

@@ -10,20 +10,21 @@ from typing import Annotated, Self
 import psycopg
 import typer
 
-from aegis_migrate import migration
-from aegis_migrate.backfill.jobs import Kind
-from aegis_migrate.backfill.throttle import Replicas
 from aegis_migrate.cli import output
 from aegis_migrate.database import connection
-from aegis_migrate.database import state as state_store
 from aegis_migrate.database.reminder import Reminder
+from aegis_migrate.engine.jobs import Kind
+from aegis_migrate.engine.throttle import Replicas
 from aegis_migrate.errors import AegisMigrateError
-from aegis_migrate.monitor import blocking, progress
-from aegis_migrate.monitor.progress import Progress
-from aegis_migrate.monitor.snapshot import GateView, Snapshot
-from aegis_migrate.phases import gates, reclaim
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import gates, watching
+from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.reclaim import rewriting
+from aegis_migrate.reports import blocking, progress
+from aegis_migrate.reports.progress import Progress
+from aegis_migrate.reports.snapshot import GateView, Snapshot
+from aegis_migrate.schema import facts
+from aegis_migrate.schema.position import Position
 
 LOOPBACK = "127.0.0.1"
 MetricsPort = Annotated[
@@ -90,7 +91,7 @@ class Observer:
         try:
             session.reload()
         except psycopg.errors.InsufficientPrivilege:
-            session.state, session.columns = state_store.load(db, name), {}
+            session.reload_state()
         state = session.state
         converting = progress.load(db, name, other_than=Kind.VERIFY)
         verifying = progress.load(db, name, Kind.VERIFY) if state.phase >= 3 else Progress()
@@ -101,7 +102,9 @@ class Observer:
             verify=verifying if verifying.workers else None,
             replica_lags=self._replicas.lags(db),
             blocked=converting.waiting_for or blocking.lock_wait(db),
-            soak_seconds_left=gates.soak_seconds_left(session) if state.phase == 4 else None,
+            soak_seconds_left=gates.soak_seconds_left(db, state, self.playbook.cutover)
+            if state.phase == 4
+            else None,
             gates=self._look_at_gates(),
             next_command=self._next_command(converting),
         )
@@ -112,7 +115,7 @@ class Observer:
         if not is_fresh or self._gates_revision != session.state.revision:
             try:
                 with session.db.transaction(undo=True, lock_timeout="300ms"):
-                    found = migration.watched_gates(session)
+                    found = watching.current_gates(session.db, session.state, session.playbook)
                 self._gates = [GateView(each.name, each.is_open, each.detail) for each in found]
             except (psycopg.errors.InsufficientPrivilege, psycopg.errors.LockNotAvailable):
                 self._gates = None
@@ -121,10 +124,14 @@ class Observer:
 
     def _next_command(self, converting: Progress) -> str | None:
         state = self._session.state
-        words = migration.next_command(state) or (None if reclaim.is_done(state) else "reclaim")
+        words = state.next_command or (None if rewriting.is_done(state) else "reclaim")
         if converting.paused:
             words = "resume"
-        elif state.height == 3 and converting.rows_rejected and not state.notes.get("verified"):
+        elif (
+            state.position is Position.BACKFILLED
+            and converting.rows_rejected
+            and not state.fact(facts.VERIFIED)
+        ):
             words = "rejects"
         return words and output.command(self.playbook, words)
 
@@ -134,7 +141,7 @@ def serving_metrics(observer: Observer, host: str, port: int | None) -> Iterator
     if port is None:
         yield
         return
-    from aegis_migrate.monitor import metrics  # slow to import, and seldom wanted
+    from aegis_migrate.reports import metrics
 
     with metrics.serving(host, port, observer.playbook.name, observer.look_for_metrics):
         observer.look_for_metrics()  # connects, so that the workers are fitted around it

@@ -8,8 +8,8 @@ import typer
 
 from aegis_migrate.cli import output
 from aegis_migrate.errors import UsageError
-from aegis_migrate.phases.gates import OVERRIDABLE
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration.overrides import OVERRIDABLE
+from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK as DEFAULT_PLAYBOOK
 

@@ -10,13 +10,13 @@ from datetime import UTC, datetime
 from rich.console import Console
 from rich.text import Text
 
-from aegis_migrate import migration
 from aegis_migrate.errors import AegisMigrateError, UsageError
-from aegis_migrate.monitor import progress
-from aegis_migrate.phases import reclaim, steps
-from aegis_migrate.phases.session import Session
-from aegis_migrate.phases.steps import Step
+from aegis_migrate.migration import steps
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Step
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
+from aegis_migrate.reclaim import rewriting
+from aegis_migrate.reports import progress
 
 log = logging.getLogger("aegis_migrate")
 stderr = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
@@ -85,12 +85,12 @@ def command(playbook: Playbook, words: str) -> str:
 
 def conclude(session: Session, happened: str) -> None:
     say(f"{happened} {session.state.name} is in {session.state}.")
-    words = migration.next_command(session.state)
+    words = session.state.next_command
     if words == "flip" and progress.load(session.db, session.state.name, "fill").rows_rejected:
         words = "rejects"
     if words:
         say(f"Next: {command(session.playbook, words)}")
-    elif not reclaim.is_done(session.state):
+    elif not rewriting.is_done(session.state):
         say(f"Next: {command(session.playbook, 'reclaim')}, to get the old column's space back.")
 
 

@@ -5,19 +5,20 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate import migration
+from aegis_migrate.checks import access, preflight, reader_path
+from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.cli import output, plan_text
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath, open_session
 from aegis_migrate.database.connection import is_lost
-from aegis_migrate.database.state import PHASE_NAMES
 from aegis_migrate.errors import AegisMigrateError, GateError
 from aegis_migrate.locking import footprint
-from aegis_migrate.phases import steps
-from aegis_migrate.phases.session import Session
-from aegis_migrate.phases.steps import Change, Step, Task
+from aegis_migrate.locking.locks import Lock
+from aegis_migrate.migration import runner, steps
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Change, Step
 from aegis_migrate.playbook import durations
-from aegis_migrate.preflight import access, estimates, reader_path, rootless
-from aegis_migrate.preflight.checks import Inspection
+from aegis_migrate.reports import estimates, rootless
+from aegis_migrate.schema.position import PHASE_NAMES
 
 
 def plan(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", as_json: AsJson = False) -> None:
@@ -42,8 +43,8 @@ def _report(session: Session) -> dict[str, Any]:
     mode = playbook.cutover.dual_write
     tables = estimates.tables(db, state, session.targets, playbook.backfill, seen)
     usage = reader_path.usage(db, session.columns) if mode == "trigger" else {}
-    upcoming = min(5, int(state.height) + 1)
-    words = "plan" if blocking else migration.next_command(state)
+    upcoming = state.position.next_phase
+    words = "plan" if blocking else state.next_command
     return {
         "name": state.name,
         "phase": state.phase,
@@ -79,20 +80,22 @@ def _inspect(session: Session) -> Inspection:
         _ = session.keyring.wrapping_root
     except AegisMigrateError as error:
         return rootless.inspect(session.db, session.playbook, session.state, session.columns, error)
-    return session.inspect()
+    return preflight.inspect(
+        session.db, session.playbook, session.state, session.columns, session.keyring
+    )
 
 
 def _phases(session: Session, may_fail: bool) -> list[dict[str, Any]]:
     """A blocker, such as a table that is gone, can make the later phases unplannable."""
     phases = []
     try:
-        for number, planned in migration.preview(session, 5):
+        for number, planned in runner.preview(session, 5):
             exclusive = _exclusive_locks(session, planned)
             phases.append(
                 {
                     "phase": number,
                     "command": PHASE_NAMES[number],
-                    "locks": _locks(session, number, planned, exclusive),
+                    "locks": _locks(session, planned, exclusive),
                     "exclusive_locks": asdict(exclusive),
                     "sql": list(steps.script(session, planned)),
                 }
@@ -123,9 +126,7 @@ def _exclusive_locks(session: Session, planned: list[Step]) -> _ExclusiveLocks:
     )
 
 
-def _locks(
-    session: Session, phase: int, planned: list[Step], exclusive: _ExclusiveLocks
-) -> list[str]:
+def _locks(session: Session, planned: list[Step], exclusive: _ExclusiveLocks) -> list[str]:
     locks = []
     if exclusive.times:
         first = next(step for step in planned if isinstance(step, Change) and step.parts)
@@ -137,12 +138,6 @@ def _locks(
             f"We hold it for up to about {durations.show(max(0.01, exclusive.longest_seconds))}, "
             f"with up to {exclusive.lock_slots:,} lock slots."
         )
-    if any(step.scans for step in planned if isinstance(step, Task)):
-        locks.append(
-            "SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass, and it gives way to DDL."
-        )
-    if phase == 3:
-        locks.append(
-            "A batch of rows, for one statement. Rows that others have locked are skipped."
-        )
+    declared = {lock for step in planned for lock in step.locks}
+    locks += [lock.value.in_plan for lock in Lock if lock in declared and lock.value.in_plan]
     return locks or ["None that blocks a read or a write."]

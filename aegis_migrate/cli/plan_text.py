@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from aegis_migrate.database.state import PHASE_NAMES
 from aegis_migrate.playbook import durations
+from aegis_migrate.schema.position import PHASE_NAMES
 
 Report = dict[str, Any]
 

@@ -10,17 +10,16 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from aegis_migrate.backfill import engine
-from aegis_migrate.backfill.throttle import Orders
-from aegis_migrate.backfill.tooling import Assignment
 from aegis_migrate.cli import output
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.monitor import progress
-from aegis_migrate.monitor.dashboard import job_name
-from aegis_migrate.monitor.progress import Progress
-from aegis_migrate.phases.key_session import GuestSession
-from aegis_migrate.phases.session import Session
+from aegis_migrate.engine import engine
+from aegis_migrate.engine.throttle import Orders
+from aegis_migrate.engine.tooling import Assignment
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.reports import progress
+from aegis_migrate.reports.dashboard import job_name
+from aegis_migrate.reports.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +27,9 @@ _BAR_SECONDS, _FIRST_LINE_SECONDS, _LINE_SECONDS = 0.25, 1, 5
 
 
 @contextmanager
-def showing(session: Session) -> Iterator[None]:
+def showing(playbook: Playbook) -> Iterator[None]:
     """Reads the progress as `status` would, so that it counts every host's work."""
-    display = _Display(session)
+    display = _Display(playbook)
     token = engine.watcher.set(display.update)
     try:
         yield
@@ -40,8 +39,9 @@ def showing(session: Session) -> Iterator[None]:
 
 
 class _Display:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, playbook: Playbook) -> None:
+        self._playbook = playbook
+        self._migration = playbook.name
         self._run: UUID | None = None
         self._orders = Orders()
         self._held = Reminder(logging.INFO)
@@ -56,6 +56,7 @@ class _Display:
             return
         now, on_terminal = time.monotonic(), output.is_interactive()
         if assignment.run != self._run:
+            self._migration = assignment.job.migration
             self._run, self._orders = assignment.run, Orders()
             self._next = now + (_BAR_SECONDS if on_terminal else _FIRST_LINE_SECONDS)
         self._say_limits(orders)
@@ -94,10 +95,9 @@ class _Display:
             log.info("Going on.")
 
     def _command(self, words: str) -> str:
-        session = self._session
-        if isinstance(session, GuestSession):
-            return f"`aegis-migrate {words}`, with the playbook of {session.playbook.name},"
-        return f"`{output.command(session.playbook, words)}`"
+        if self._migration != self._playbook.name:  # `keys reencrypt` works on others too
+            return f"`aegis-migrate {words}`, with the playbook of {self._migration},"
+        return f"`{output.command(self._playbook, words)}`"
 
 
 def _bar(seen: Progress) -> Table:

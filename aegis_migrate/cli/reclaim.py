@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal as size
 
-from aegis_migrate import migration
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
@@ -17,11 +16,12 @@ from aegis_migrate.cli.options import (
     open_session,
 )
 from aegis_migrate.errors import GateError
-from aegis_migrate.phases import reclaim as rewrites
-from aegis_migrate.phases import statistics
-from aegis_migrate.phases.reclaim import Rewrite
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import prechecks
+from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import durations
+from aegis_migrate.reclaim import rewriting as rewrites
+from aegis_migrate.reclaim import statistics
+from aegis_migrate.reclaim.rewriting import Rewrite
 
 # The sample's copy writes no WAL and waits for no disk. The real one does both.
 _SLOWER = 4
@@ -45,7 +45,7 @@ def reclaim(
 ) -> None:
     """After the drop, rewrite the tables: free the space, and remove the old ciphertext."""
     with open_session(playbook, dsn) as session:
-        migration.require_phase(session, 5, "reclaim")
+        prechecks.require_phase(session.state, 5, "reclaim")
         planned = rewrites.plan(session)
         has_statistics = not rewrites.statistics_are_clear(session)
         will_clear = has_statistics and statistics.may_rewrite(session.db)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate import migration
 from aegis_migrate.cli import output, progress
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
@@ -18,7 +17,8 @@ from aegis_migrate.cli.options import (
     open_session,
 )
 from aegis_migrate.errors import GateError, UsageError
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import prechecks, upkeep
+from aegis_migrate.migration.session import Session
 
 app = typer.Typer()
 
@@ -40,7 +40,7 @@ def rejects(
             raise UsageError(f"Options go after `rejects {context.invoked_subcommand}`.")
         return
     with open_session(playbook, dsn) as session:
-        found = migration.rejected_rows(session, limit or None)
+        found = upkeep.rejected_rows(session.db, session.state, limit or None)
         if as_json:
             rows = [asdict(row) for row in found.rows]
             output.say_json({"total": found.total, "causes": found.causes, "rejects": rows})
@@ -85,8 +85,8 @@ def keep(
 ) -> None:
     """Seal the rejected values as they are stored. Reading one raises; a rebuild restores it."""
     with open_session(playbook, dsn, workers) as session:
-        migration.require_phase(session, 3, "rejects keep")
-        if not yes and (total := migration.rejected_rows(session, 0).total):
+        prechecks.require_phase(session.state, 3, "rejects keep")
+        if not yes and (total := upkeep.rejected_rows(session.db, session.state, 0).total):
             output.confirm(
                 yes, f"Keep {total:,} values that can't be read? Reading one will raise an error."
             )
@@ -94,8 +94,8 @@ def keep(
 
 
 def _refill(session: Session, keep: bool) -> None:
-    with progress.showing(session):
-        left = migration.refill(session, keep)
+    with progress.showing(session.playbook):
+        left = upkeep.refill(session, keep)
     if left:
         listing = output.command(session.playbook, "rejects")
         raise GateError(f"{left:,} rows are still rejected.", f"`{listing}` gives the causes.")

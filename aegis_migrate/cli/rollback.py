@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate import migration
 from aegis_migrate.cli import output, progress
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
@@ -18,7 +17,8 @@ from aegis_migrate.cli.options import (
     Yes,
     open_session,
 )
-from aegis_migrate.database.state import PHASE_NAMES
+from aegis_migrate.migration import runner
+from aegis_migrate.schema.position import PHASE_NAMES
 
 
 def rollback(
@@ -38,17 +38,17 @@ def rollback(
     """Undo the last phase, or the one in progress. Scripts should give --to: it can be repeated."""
     with open_session(playbook, dsn, workers, override, reason) as session:
         state = session.state
-        to = migration.one_back(state) if to is None else to
+        to = state.position.previous_phase if to is None else to
         if dry_run:
-            phases = migration.preview(session, to, backward=True)
+            phases = runner.preview(session, to, backward=True)
             output.print_steps(session, [step for _, planned in phases for step in planned])
-        elif state.height <= to:
+        elif not state.position.is_beyond(to):
             output.conclude(session, "Nothing to roll back:")
         else:
             slow = " That rebuilds every row of the legacy columns." * state.new_is_master
             output.confirm(
                 yes, f"Roll {state.name} back from {state} to phase {to} ({PHASE_NAMES[to]})?{slow}"
             )
-            with progress.showing(session):
-                migration.roll_back(session, to)
+            with progress.showing(session.playbook):
+                runner.roll_back(session, to)
             output.conclude(session, "Rolled back:")

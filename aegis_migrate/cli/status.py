@@ -16,9 +16,9 @@ from aegis_migrate.cli import output
 from aegis_migrate.cli.observer import LOOPBACK, MetricsHost, MetricsPort, Observer, serving_metrics
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
 from aegis_migrate.errors import UsageError
-from aegis_migrate.monitor import dashboard
-from aegis_migrate.monitor.snapshot import Snapshot
 from aegis_migrate.playbook import durations, parse
+from aegis_migrate.reports import dashboard
+from aegis_migrate.reports.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -4,29 +4,29 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate import migration
-from aegis_migrate.backfill import throttle as controls
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath, open_session
+from aegis_migrate.engine import throttle as controls
 from aegis_migrate.errors import UsageError
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import prechecks
+from aegis_migrate.migration.session import Session
 
 
 def pause(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
     """Make every worker wait after its batch, until `resume`. Dual-write goes on."""
     with open_session(playbook, dsn) as session:
-        migration.require_phase(session, 1, "pause")
+        prechecks.require_phase(session.state, 1, "pause")
         controls.set_paused(session.db, session.state.name, True)
-        session.record("pause")
+        session.history.record("pause")
         output.say(f"Paused, on every host.\nNext: {output.command(session.playbook, 'resume')}")
 
 
 def resume(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
     """Let paused workers go on."""
     with open_session(playbook, dsn) as session:
-        migration.require_phase(session, 1, "resume")
+        prechecks.require_phase(session.state, 1, "resume")
         controls.set_paused(session.db, session.state.name, False)
-        session.record("resume")
+        session.history.record("resume")
         in_playbook = session.playbook.backfill.max_rows_per_second
         if rate := controls.in_force(session.db, session.state.name, in_playbook)[1]:
             lift = output.command(session.playbook, "throttle 0")
@@ -43,7 +43,7 @@ def throttle(
 ) -> None:
     """Set the rate limit. It stands until it is set again, here or by an edit of the playbook."""
     with open_session(playbook, dsn) as session:
-        migration.require_phase(session, 1, "throttle")
+        prechecks.require_phase(session.state, 1, "throttle")
         set_rate_limit(session, rows_per_second)
         if controls.in_force(session.db, session.state.name, None)[0]:
             resume = output.command(session.playbook, "resume")
@@ -62,4 +62,4 @@ def set_rate_limit(session: Session, rows_per_second: float) -> None:
         )
     in_playbook = session.playbook.backfill.max_rows_per_second
     controls.set_rate_limit(session.db, session.state.name, rows_per_second or None, in_playbook)
-    session.record("throttle", rows_per_second=rows_per_second)
+    session.history.record("throttle", rows_per_second=rows_per_second)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate import migration
 from aegis_migrate.cli import output, progress
 from aegis_migrate.cli.options import (
     DEFAULT_PLAYBOOK,
@@ -17,9 +16,9 @@ from aegis_migrate.cli.options import (
     Yes,
     open_session,
 )
-from aegis_migrate.phases import gates
-from aegis_migrate.phases.session import Session
-from aegis_migrate.phases.verification import Report
+from aegis_migrate.migration import upkeep
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.verification import Report
 
 
 def verify(
@@ -38,14 +37,14 @@ def verify(
 ) -> None:
     """Compare every row's two plaintexts. After the drop, check that every value opens."""
     with open_session(playbook, dsn, workers) as session:
-        if repair and migration.new_column_is_in_use(session):
+        if repair and upkeep.new_column_is_in_use(session.db, session.state):
             output.confirm(
                 yes,
                 "The application uses the new column. If it wrote there while our trigger was off, "
                 "a repair undoes those writes; `verify` alone lists the rows. Repair?",
             )
-        with progress.showing(session):
-            report = migration.verify(session, repair)
+        with progress.showing(session.playbook):
+            report = upkeep.verify(session, repair)
         if not as_json:
             conclude(session, report)
             return
@@ -60,11 +59,11 @@ def verify(
                 "failed": [asdict(row) for row in report.found.rows],
             }
         )
-        gates.enforce(session, [report.gate])
+        session.overrides.enforce(report.gate)
 
 
 def conclude(session: Session, report: Report) -> None:
-    gates.enforce(session, [report.gate])
+    session.overrides.enforce(report.gate)
     if not session.state.has_legacy_column:
         output.conclude(session, f"The values of all {report.rows:,} rows open.")
         return

@@ -2,15 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psycopg
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import Relation, ident, literal, sql_file
-from aegis_migrate.database.target import ROW, Target
+from aegis_migrate.database.quoting import ROW, Relation, ident, literal, sql_file
 
 # The table $1 and all its partitions, as a subquery.
 TREE = "(SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass))"
@@ -24,7 +22,6 @@ _ESCAPED_LITERAL = """CASE WHEN {0}::text COLLATE "C" ~ '^[ -~]*$'
     THEN pg_catalog.quote_literal({0})
     ELSE 'E''' || pg_catalog.replace(pg_catalog.encode(
         pg_catalog.convert_to({0}::text, 'SQL_ASCII'), 'escape'), '''', '''''') || '''' END"""
-_DEPENDENTS = sql_file(__file__, "dependents.sql").replace("{tree}", TREE)
 
 
 @dataclass(frozen=True)
@@ -48,21 +45,12 @@ class ColumnFacts:
     grants: list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Dependent:
-    kind: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.name}"
-
-
-def prose_sql(expression: str) -> str:
-    """SQL for text that people wrote, such as a function's body. `prose` reads the result."""
+def utf8_bytes_sql(expression: str) -> str:
+    """SQL for text that people wrote, such as a function's body. `decode_text` reads the result."""
     return _UTF8_BYTES.format(expression)
 
 
-def prose(raw: bytes | None) -> str:
+def decode_text(raw: bytes | None) -> str:
     try:
         return (raw or b"").decode()
     except UnicodeDecodeError:
@@ -84,7 +72,7 @@ def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
     found = db.rows(_COLUMN, table.schema, table.name, name)
     if not found:
         return None
-    return replace(ColumnFacts(*found[0]), comment=prose(found[0][3]) or None)
+    return replace(ColumnFacts(*found[0]), comment=decode_text(found[0][3]) or None)
 
 
 def length_limit(column_type: str) -> int | None:
@@ -92,31 +80,12 @@ def length_limit(column_type: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def dependents(db: Database, target: Target, name: str) -> list[Dependent]:
-    """The user's objects that dropping this column would fail on, or silently take along."""
-    ours = [target.proof_check, target.format_check]
-    return [Dependent(*row) for row in db.rows(_DEPENDENTS, target.table.sql, name, ours)]
-
-
-def function_dependents(db: Database, signature: str) -> list[Dependent]:
-    found = db.rows(
-        """SELECT DISTINCT o.type, o.identity
-        FROM pg_depend d, pg_identify_object(d.classid, d.objid, 0) o
-        WHERE d.refclassid = 'pg_proc'::regclass AND d.refobjid = to_regprocedure($1)""",
-        signature,
-    )
-    return [
-        Dependent("view", name.split(" on ", 1)[-1]) if kind == "rule" else Dependent(kind, name)
-        for kind, name in found
-    ]
-
-
-def typed_name(db: Database, name: str | None = None) -> str:
+def quote_ident(db: Database, name: str | None = None) -> str:
     """A name, or else the current role's, for SQL that a person will run: keywords are quoted."""
     return str(db.value("SELECT quote_ident(coalesce($1::text, current_user::text))", name))
 
 
-def typed_table(db: Database, table: Relation) -> str:
+def quote_table(db: Database, table: Relation) -> str:
     """A table's name for SQL that a person will run, under any search_path."""
     return str(db.value("SELECT format('%I.%I', $1::text, $2::text)", table.schema, table.name))
 
@@ -169,18 +138,3 @@ def may_silence_triggers(db: Database) -> bool:
             return True
     except psycopg.errors.InsufficientPrivilege:
         return False
-
-
-def trigger_stamps(db: Database, targets: Iterable[Target]) -> dict[str, str]:
-    """Changes for a partition if our trigger there was ever disabled, detached or restored."""
-    stamps = {}
-    for target in targets:
-        for oid, stamp in db.rows(
-            f"""SELECT c.oid, t.oid || '/' || t.xmin
-            FROM pg_class c LEFT JOIN pg_trigger t ON t.tgrelid = c.oid AND t.tgname = $2
-            WHERE c.oid IN {TREE} AND c.relkind = 'r'""",
-            target.table.sql,
-            target.trigger(),
-        ):
-            stamps[f"{target.slug} {oid}"] = stamp
-    return stamps

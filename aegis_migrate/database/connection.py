@@ -21,6 +21,8 @@ from aegis_migrate.errors import AegisMigrateError, UsageError
 APPLICATION_NAME = "aegis-migrate"
 RECONNECT_SECONDS = 300
 Row = tuple[Any, ...]
+# For a read of a user's table. Row security must fail the read, not filter it.
+READ_SETTINGS = {"row_security": "off", "search_path": "pg_catalog, pg_temp", "jit": "off"}
 
 # A peer that vanishes is noticed in seconds, not after the kernel's two hours.
 _DEFAULTS = {

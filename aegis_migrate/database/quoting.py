@@ -8,6 +8,8 @@ from re import fullmatch
 from psycopg import sql
 
 MAX_NAME_BYTES = 63
+# Every query of ours on a user's table uses this alias, so pg_stat_statements can tell them apart.
+ROW = "aegis_row"
 
 
 def ident(*parts: str) -> str:

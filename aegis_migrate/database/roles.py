@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from psycopg import errors
 
-from aegis_migrate.database.catalog import prose
+from aegis_migrate.database.catalog import decode_text
 from aegis_migrate.database.connection import Database
 
 _AS_STORED = "decode(replace(rolname::text, chr(92), chr(92) || chr(92)), 'escape')"
@@ -22,4 +22,4 @@ def to_show(db: Database, condition: str, *params: object) -> list[str]:
         with db.transaction():
             return db.column(f"SELECT rolname {found}", *params)
     except (errors.CharacterNotInRepertoire, errors.UntranslatableCharacter, UnicodeDecodeError):
-        return list(map(prose, db.column(f"SELECT {_AS_STORED} {found}", *params)))
+        return list(map(decode_text, db.column(f"SELECT {_AS_STORED} {found}", *params)))

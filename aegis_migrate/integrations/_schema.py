@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from aegis_migrate.ciphers.envelope import CIPHERS
-from aegis_migrate.database import reader
 from aegis_migrate.database.quoting import Relation, fitted, ident, literal, sql_file, unquoted
-from aegis_migrate.database.state import State
-from aegis_migrate.database.target import Target
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import root, rows
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.preflight.resolve import DEFAULT_CIPHER
+from aegis_migrate.schema import reader
+from aegis_migrate.schema.resolve import DEFAULT_CIPHER
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
 
 # Runs a statement with no parameters in the ORM's transaction, and gives its first row, if any.
 Run = Callable[[str], Any]

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from aegis_migrate.ciphers.envelope import Format
-from aegis_migrate.database import locks
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import sql_file
 from aegis_migrate.keys import rows
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.locking import advisory
 
 CREATE_TABLE = sql_file(__file__, "keys.sql")
 
@@ -20,7 +20,7 @@ CREATE_TABLE = sql_file(__file__, "keys.sql")
 def editing(db: Database, keyring: Keyring) -> Iterator[None]:
     """One transaction, one editor at a time, with the keyring current inside it and after."""
     with db.transaction():
-        db.execute(locks.KEYS)
+        db.execute(advisory.KEYS)
         if not db.has_relation("aegis", "keys"):
             db.execute(CREATE_TABLE)
         keyring.refresh(db)

@@ -1,14 +1,16 @@
 """The database's keys, unwrapped on demand with the root keys at hand."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from aegis_migrate.ciphers import envelope
 from aegis_migrate.ciphers.envelope import FORMATS, SealingKey
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import DecryptionError, GateError
 from aegis_migrate.keys import rows
-from aegis_migrate.keys.root import fingerprint
+from aegis_migrate.keys.root import fingerprint, load
 from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.playbook.model import RootKeySource
 
 
 class Keyring:
@@ -86,3 +88,23 @@ class Keyring:
             f"fingerprint {wanted}, and the playbook gives {', '.join(self.roots)}.",
             "Point `keys.root` at the root key that this database was set up with.",
         )
+
+
+class LazyKeyring:
+    """Fetches the root keys once, and only for a command that needs them: most rollbacks don't."""
+
+    def __init__(self, source: RootKeySource, roots: Sequence[bytes] = ()) -> None:
+        self._source = source
+        self._given = list(roots)
+
+    @cached_property
+    def roots(self) -> list[bytes]:
+        return self._given or load(self._source)
+
+    @cached_property
+    def _keyring(self) -> Keyring:
+        return Keyring(self.roots)
+
+    def current(self, db: Database) -> Keyring:
+        """With the rows that `aegis.keys` has now."""
+        return self._keyring.refresh(db)

@@ -1,18 +1,17 @@
 """Runs one transaction of DDL. `_attempt` takes its locks, always in the same order."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import psycopg
 from psycopg import errors
 
-from aegis_migrate.database import locks
 from aegis_migrate.database.connection import Database, is_contention
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.errors import GateError, Stale
-from aegis_migrate.locking import giving_way, holders, waiting
+from aegis_migrate.locking import advisory, blockers, giving_way, waiting
 from aegis_migrate.locking.standbys import Standbys
 from aegis_migrate.locking.waiting import Obstacle, Pace
 from aegis_migrate.playbook import durations
@@ -35,6 +34,11 @@ class Crowded(Exception):
     """Short transactions keep the tables from being free together. Fewer at a time may do."""
 
 
+class _StandbyReader(Exception):
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
 @dataclass(frozen=True)
 class Transaction:
     tables: Sequence[Relation]  # locked against everything, within the budget
@@ -43,6 +47,8 @@ class Transaction:
     recheck: Callable[[], None] | None = None  # raises if the DDL has become unsafe
     stop_workers: str | None = None  # SQL to run while no worker is writing
     is_divisible: bool = False  # the caller can lock fewer tables, and wants to hear of Crowded
+    # An attempt that is rolled back raises through this, for a `recheck` that has written.
+    around_attempt: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def run(db: Database, playbook: Playbook, transaction: Transaction) -> None:
@@ -60,18 +66,18 @@ def run(db: Database, playbook: Playbook, transaction: Transaction) -> None:
 
 def _attempt(
     db: Database, playbook: Playbook, transaction: Transaction, standbys: Standbys
-) -> Obstacle | None:
+) -> None:
     tables, budget = transaction.tables, playbook.cutover.lock_timeout
     db.execute(_BEGIN)
 
-    # 1. The migration, so that of two operators only one takes this step.
+    # 1. Lock.MIGRATION, so that of two operators only one takes this step.
     if transaction.revision is not None:
-        db.execute(locks.migration(playbook.name))
+        db.execute(advisory.migration(playbook.name))
         query = "SELECT revision FROM aegis_migrate.migrations WHERE name = $1"
         if (db.value(query, playbook.name) or 0) != transaction.revision:
             raise Stale
 
-    # 2. The tables, against vacuum and other DDL. What is checked from here on stays true.
+    # 2. Lock.WEAK, against vacuum and other DDL. What is checked from here on stays true.
     if tables:
         db.execute(weak_lock(tables))
     if transaction.recheck:
@@ -79,19 +85,17 @@ def _attempt(
 
     # 3. No lock: a last look at the standbys, where our exclusive lock would have no timeout.
     if reader := standbys.reader_of(tables, min(budget, _LONGEST_LOOK_SECONDS)):
-        db.execute("ROLLBACK")
-        return reader
+        raise _StandbyReader(reader)
 
-    # 4. The fence, which waits for the workers' writes in flight and holds off further ones.
+    # 4. Lock.FENCE, which waits for the workers' writes in flight and holds off further ones.
     if transaction.stop_workers:
-        db.execute(locks.fence(playbook.name))
+        db.execute(advisory.fence(playbook.name))
         db.execute(transaction.stop_workers)
 
-    # 5. The tables, against everything. One message holds the lock, the DDL and COMMIT, so if we
-    # freeze now, the server finishes without us.
+    # 5. Lock.EXCLUSIVE, against everything. One message holds the lock, the DDL and COMMIT, so if
+    # we freeze now, the server finishes without us.
     locking = strong_lock(tables, budget) if tables else []
     db.execute(";\n".join([*locking, *transaction.statements, "COMMIT"]))
-    return None
 
 
 def run_scan(db: Database, playbook: Playbook, table: Relation, statement: str) -> None:
@@ -104,7 +108,7 @@ def run_scan(db: Database, playbook: Playbook, table: Relation, statement: str) 
             # The server then ends the scan of a client that was killed, and can't give way.
             db.execute("SET LOCAL client_connection_check_interval = 100")
             with giving_way.to_ddl(db) as marker:
-                db.execute(f"{marker} {statement}")
+                db.execute(statement.replace(" ", f" {marker} ", 1))
 
     def attempt() -> Obstacle | None:
         try:
@@ -147,10 +151,14 @@ def _attempt_or_explain(
     db: Database, playbook: Playbook, transaction: Transaction, standbys: Standbys
 ) -> Obstacle | None:
     try:
-        return _attempt(db, playbook, transaction, standbys)
+        with transaction.around_attempt():
+            _attempt(db, playbook, transaction, standbys)
+        return None
     except BaseException as error:
         with suppress(psycopg.Error):
             db.execute("ROLLBACK")
+        if isinstance(error, _StandbyReader):
+            return error.obstacle
         if not is_contention(error):
             raise
     if not transaction.tables:
@@ -169,7 +177,7 @@ def _attempt_or_explain(
 
 
 def _lasting_holder(db: Database, tables: Sequence[Relation], seconds: float) -> Obstacle | None:
-    for blocker in holders.lasting(db, tables, seconds):
+    for blocker in blockers.lasting_holders(db, tables, seconds):
         return Obstacle(
             f"a lock on {_some(tables)}, held by {blocker}",
             "Let that transaction end, or end it with pg_terminate_backend(), and run the command "

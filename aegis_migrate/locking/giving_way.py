@@ -22,12 +22,12 @@ _LOOK_SECONDS = 0.05
 _WAITER = """SELECT w.pid FROM pg_locks w JOIN pg_stat_activity waiter USING (pid)
     WHERE NOT w.granted AND w.locktype = 'relation' AND waiter.usesysid IS NOT NULL
       AND EXISTS (SELECT FROM pg_stat_activity ours
-                  WHERE starts_with(ours.query, $1) AND ours.pid = ANY (pg_blocking_pids(w.pid)))"""
+                  WHERE strpos(ours.query, $1) > 0 AND ours.pid = ANY (pg_blocking_pids(w.pid)))"""
 
 
 @contextmanager
 def to_ddl(db: Database) -> Iterator[str]:
-    """Gives a comment to put before a statement on `db`, which may then raise QueryCanceled.
+    """Gives a comment for the start of a statement on `db`, which may then raise QueryCanceled.
 
     A second connection keeps watch. It is opened only if the statement takes a while.
     """

@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation
-from aegis_migrate.locking import holders
+from aegis_migrate.locking import blockers
 from aegis_migrate.locking.waiting import Obstacle
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Standbys:
         """A transaction on some standby that holds one of the tables for longer than `seconds`."""
         for dsn, db in list(self._open.items()):
             with self._skipped_if_down(dsn):
-                for blocker in holders.lasting(db, tables, seconds):
+                for blocker in blockers.lasting_holders(db, tables, seconds):
                     return Obstacle(
                         f"{blocker}, which is reading on the replica {replica_name(dsn)}",
                         "Our lock would stall every query of the table there. Let that transaction "

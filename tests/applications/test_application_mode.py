@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from aegis_migrate.integrations import Client, Flags
-from aegis_migrate.phases import proof
+from aegis_migrate.migration import proof
 from support import wait_until
 from support.ledger import PASSPHRASE, Ledger
 from support.ledger_styles import Expr, OldStyle, Reading, Style

@@ -6,9 +6,9 @@ import psycopg
 import pytest
 
 from aegis_migrate.ciphers.legacy import LegacyForm
-from aegis_migrate.database import state, triggers
 from aegis_migrate.database.quoting import Relation
-from aegis_migrate.database.target import Target
+from aegis_migrate.schema import modes, state, state_store, triggers
+from aegis_migrate.schema.target import Target
 from applications.helpers import as_owner
 from support.servers import Database
 
@@ -17,7 +17,7 @@ TARGET = Target(
     *("pii", "bytea", "pii_aegis", None, "pii", "aegis-128l"),
     LegacyForm(form="pgp_sym", storage="bytea"),
 )
-DUAL_WRITE = state.State("test", phase=2, writes="both", dual_write="application")
+DUAL_WRITE = state.State("test", phase=2, writes="both", mode=modes.APPLICATION)
 REBUILD = replace(DUAL_WRITE, phase=5, activity=state.Activity.REBUILD)
 REFUSED = "refused"
 # An AEGIS value's first five bytes name its key version.
@@ -85,7 +85,7 @@ RAW_BACKWARD = [
 @pytest.fixture(scope="module")
 def owned(stock_server):
     db = as_owner(Database(stock_server))
-    db.conn.execute(state.CREATE_SCHEMA)
+    db.conn.execute(state_store.CREATE_SCHEMA)
     yield db
     db.drop()
 

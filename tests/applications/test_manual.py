@@ -5,7 +5,7 @@ import runpy
 
 import psycopg
 
-from aegis_migrate.phases import proof
+from aegis_migrate.migration import proof
 from applications.helpers import apply_diff, copy_project, examples
 from support.ledger import PASSPHRASE
 from support.project import create_player

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from aegis_migrate import migration
 from aegis_migrate.ciphers import _native
+from aegis_migrate.migration import runner
 from aegis_migrate.sandbox.bench import backfill, rig
 from support.servers import VERSION
 
@@ -60,13 +60,13 @@ def test_backfill_has_a_figure_for_every_target(project):
 
 
 def test_a_wrong_result_gives_no_figure(project, monkeypatch):
-    def seal_something_else(session, to, advance=migration.advance):
+    def seal_something_else(session, to, advance=runner.advance):
         advance(session, min(to, 2))
         if to == 3:
             wrong = f"aegis_encrypt('other', '{session.targets[0].key}')"
             session.db.execute(f"UPDATE {rig.COPY} SET {rig.NEW} = {wrong}")
 
-    monkeypatch.setattr(backfill.migration, "advance", seal_something_else)
+    monkeypatch.setattr(backfill.runner, "advance", seal_something_else)
     result = project.run("bench", "backfill", "--case", "table-size", *SMALL, expect=1)
     assert "200 of 200 rows filled, 200 wrong" in result.err
     assert result.out == ""

@@ -11,8 +11,8 @@ import tempfile
 
 import pytest
 
-from aegis_migrate import migration
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import runner
+from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import parse
 from aegis_migrate.sandbox import account
 from aegis_migrate.sandbox.demo.stage import Stage
@@ -62,14 +62,14 @@ def test_it_migrates_and_the_commands_that_keep_prints_work(project, temporary):
 
 
 def test_wrong_rows_and_wrong_answers_fail_it(project, temporary, monkeypatch):
-    advance = migration.advance
+    advance = runner.advance
 
     def advance_and_spoil_reads(session, to):
         advance(session, to)
         if to == 5:
             session.db.execute("UPDATE player SET pii_aegis = aegis_encrypt('spoilt', 'pii')")
 
-    monkeypatch.setattr(migration, "advance", advance_and_spoil_reads)
+    monkeypatch.setattr(runner, "advance", advance_and_spoil_reads)
     result = project.run("demo", "--rows", 200, expect=1)
     assert re.search(r"The demo failed: [1-9]\d* wrong rows, and [1-9]\d* failed", result.err)
     assert "read during after gave a wrong answer" in result.err
@@ -81,7 +81,7 @@ def test_the_check_counts_rows_that_are_lost_revived_or_changed(make_server, mon
     stage = Stage(make_server(), 0)
     stage.load(100)
     with Session(parse.load(stage.playbook), stage.dsn) as session:
-        migration.advance(session, 1)
+        runner.advance(session, 1)
         assert stage.wrong_rows() == 0
         harms = (
             "DELETE FROM player WHERE id = 1",

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
+from aegis_migrate.checks import workers
 from aegis_migrate.database.connection import Database
 from aegis_migrate.playbook import parse
-from aegis_migrate.preflight import estimates, workers
+from aegis_migrate.reports import estimates
 from support import wait_until
 from support.logs import wait_for_log
 from support.project import create_player, legacy_plaintext

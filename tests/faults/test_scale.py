@@ -2,12 +2,12 @@
 
 import pytest
 
-from aegis_migrate.backfill import queue, rejects, runs
-from aegis_migrate.backfill.jobs import Job, Kind
-from aegis_migrate.backfill.reading import TableReader
-from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
+from aegis_migrate.engine import queue, rejects, runs
+from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.reading import TableReader
 from aegis_migrate.sandbox import account
+from aegis_migrate.schema import state_store
 from support.ledger import PASSPHRASE
 from support.project import create_player, legacy_plaintext, write_legacy
 from support.servers import need_embedded

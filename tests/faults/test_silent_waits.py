@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aegis_migrate.backfill import waiting
-from aegis_migrate.backfill.throttle import Replicas
+from aegis_migrate.checks import workers
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
+from aegis_migrate.engine import waiting
+from aegis_migrate.engine.throttle import Replicas
 from aegis_migrate.playbook import parse
-from aegis_migrate.preflight import workers
 from support import wait_until
 from support.logs import wait_for_log
 from support.project import create_player

@@ -114,7 +114,7 @@ def test_a_killed_reencrypt_goes_on_after_a_rename(project):
 
 
 def test_application_mode_follows_too(project, monkeypatch):
-    monkeypatch.setattr("aegis_migrate.phases.proof.APPLICATION_GRACE_SECONDS", 0.0)
+    monkeypatch.setattr("aegis_migrate.migration.proof.APPLICATION_GRACE_SECONDS", 0.0)
     finish(project, dual_write="application")
     project.db.conn.execute(RENAME + NEWCOMER)
     turn_over(project)

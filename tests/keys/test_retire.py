@@ -2,7 +2,7 @@
 
 import pytest
 
-from aegis_migrate.phases import key_waits
+from aegis_migrate.keyadmin import key_waits
 from keys.helpers import READ, held_before_commit, key_events, printed, retired, rotate
 from support import wait_until
 from support.project import create_player

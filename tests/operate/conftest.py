@@ -1,7 +1,7 @@
 import pytest
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.monitor import progress
+from aegis_migrate.reports import progress
 from support.project import create_player
 
 

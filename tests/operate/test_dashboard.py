@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 import pytest
 from rich.cells import cell_len
 
-from aegis_migrate.database.state import Activity, State
-from aegis_migrate.monitor import dashboard
-from aegis_migrate.monitor.progress import Progress, TableProgress, WorkerView, rate
-from aegis_migrate.monitor.snapshot import GateView, Snapshot
+from aegis_migrate.reports import dashboard
+from aegis_migrate.reports.progress import Progress, TableProgress, WorkerView, rate
+from aegis_migrate.reports.snapshot import GateView, Snapshot
+from aegis_migrate.schema.state import Activity, State
 
 
 def crowded(tables, workers, hosts):

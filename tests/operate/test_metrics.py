@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from aegis_migrate.monitor.metrics import GAUGES, PREFIX
+from aegis_migrate.reports.metrics import GAUGES, PREFIX
 from aegis_migrate.sandbox.server import free_port
 from support import need, wait_until
 

@@ -10,7 +10,7 @@ import pytest
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
-from aegis_migrate.phases import statistics
+from aegis_migrate.reclaim import statistics
 from aegis_migrate.sandbox import account, install
 from aegis_migrate.sandbox.server import Server
 from support import need, wait_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aegis_migrate.backfill import rejects
+from aegis_migrate.engine import rejects
 from aegis_migrate.sandbox.server import free_port
 from support import wait_until
 from support.ledger import PASSPHRASE

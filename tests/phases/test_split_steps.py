@@ -4,7 +4,7 @@ import pytest
 
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.locking import ddl, footprint
-from aegis_migrate.phases import proof
+from aegis_migrate.migration import proof
 from support.ledger import PASSPHRASE
 
 COLUMNS = ("pii", "email")

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import psycopg
 import pytest
 
-from aegis_migrate.backfill import vacuum
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
+from aegis_migrate.engine import vacuum
 from aegis_migrate.locking import ddl, footprint
 from aegis_migrate.playbook import parse
 from support import wait_until

@@ -7,13 +7,13 @@ from uuid import uuid4
 
 import pytest
 
-from aegis_migrate.backfill import queue, results, runs
-from aegis_migrate.backfill.jobs import Job, Kind
-from aegis_migrate.backfill.tooling import Assignment, Tooling
-from aegis_migrate.database import state as state_store
 from aegis_migrate.database.connection import Database
+from aegis_migrate.engine import queue, results, runs
+from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.tooling import Assignment, Tooling
 from aegis_migrate.errors import Stale
 from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.schema import state_store
 from support import wait_until
 from support.ledger import PASSPHRASE
 from support.project import create_player, legacy_plaintext, new_plaintext, write_legacy

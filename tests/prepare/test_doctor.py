@@ -7,7 +7,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from aegis_migrate.ciphers import _native
 from aegis_migrate.keys.root import fingerprint
-from aegis_migrate.preflight import health
+from aegis_migrate.reports import health
 from support import wait_until
 from support.project import create_player
 

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from aegis_migrate.preflight import reader_path
+from aegis_migrate.checks import reader_path
 from schemas.helpers import encrypted, follow_remedies, session_of
 from support.ledger import PASSPHRASE
 from support.project import create_player

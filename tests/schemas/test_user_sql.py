@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from psycopg.conninfo import make_conninfo
 
+from aegis_migrate.checks import applications
+from aegis_migrate.checks.usersql import copies, sqltext
+from aegis_migrate.checks.usersql.plpgsql import Body
+from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.ciphers.legacy import LegacyForm
-from aegis_migrate.database import copies, sqltext
 from aegis_migrate.database.connection import Database as Connection
-from aegis_migrate.database.plpgsql import Body
 from aegis_migrate.database.quoting import Relation
-from aegis_migrate.database.table_names import TableNames
-from aegis_migrate.database.target import Target
 from aegis_migrate.playbook import versions
-from aegis_migrate.preflight import applications
+from aegis_migrate.schema.target import Target
 from schemas.helpers import BLOCKED, assert_says, column, decrypted, encrypted, follow_remedies
 from support.pgbouncer import pgbouncer
 from support.project import create_player, new_plaintext

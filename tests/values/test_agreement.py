@@ -6,10 +6,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from aegis_migrate.backfill.opener import Opener
 from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, NativeOpener
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from schemas.helpers import column, encrypted
 from support.ledger import PASSPHRASE

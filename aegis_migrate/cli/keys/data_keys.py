@@ -11,9 +11,9 @@ from aegis_migrate.cli import output
 from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
 from aegis_migrate.database.quoting import literal
+from aegis_migrate.keyadmin import key_grants, key_inventory
+from aegis_migrate.keyadmin.key_session import KeySession
 from aegis_migrate.keys.rows import KeyRow
-from aegis_migrate.phases import key_grants, key_inventory
-from aegis_migrate.phases.key_session import KeySession
 
 log = logging.getLogger(__name__)
 

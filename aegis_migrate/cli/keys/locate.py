@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from aegis_migrate.checks import finding
 from aegis_migrate.cli import output
 from aegis_migrate.cli.keys.shared import command, open_keys
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath, Yes
-from aegis_migrate.phases import key_columns, key_locate
-from aegis_migrate.preflight import finding
+from aegis_migrate.keyadmin import key_columns, key_locate
 
 
 def locate(
@@ -23,7 +23,7 @@ def locate(
     """Record where a finished migration's columns are, as the catalog or the playbook shows."""
     with open_keys(playbook, dsn) as session:
         if dropped is None:
-            for target in session.persist(lambda: key_locate.locate(session)):
+            for target in session.retry(lambda: key_locate.locate(session)):
                 if not target.lost:
                     output.say(f"Done: {target.stable_name} is in {key_columns.name_of(target)}.")
             use = key_columns.use_of(session.db, session.state, session.state.targets)

@@ -10,9 +10,9 @@ from aegis_migrate.cli import output
 from aegis_migrate.cli.keys.shared import command, open_keys
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath, Yes
 from aegis_migrate.errors import GateError, UsageError
+from aegis_migrate.keyadmin import key_rewrap
+from aegis_migrate.keyadmin.key_session import KeySession, if_reachable
 from aegis_migrate.keys import root, root_files, rows, wrapped
-from aegis_migrate.phases import key_rewrap
-from aegis_migrate.phases.key_session import KeySession, if_reachable
 from aegis_migrate.playbook import parse
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def rewrap(
             made = root_files.extend(new_root, session.playbook.root.hsm, roots)
             roots = made.roots
             if made.is_written:
-                session.record("keys rewrap begun", new_root=made.fingerprints[0])
+                session.history.record("keys rewrap begun", new_root=made.fingerprints[0])
                 output.say(f"Wrote the new root key {made.fingerprints[0]} to {new_root}.")
         _under_new_root(session, roots[0], new_root, yes)
 
@@ -84,7 +84,7 @@ def _under_new_root(session: KeySession, key: bytes, file: Path | None, yes: boo
 def _require_everywhere(session: KeySession, key: bytes, file: Path | None) -> None:
     """The playbook comes first, so that the rows are never under a key that it can't give."""
     problems, steps = key_rewrap.unready_hosts(session, key), []
-    if file and key not in session.roots:
+    if file and key not in session.keys.roots:
         problems.insert(0, "The playbook: keys.root does not give it.")
         steps += [
             f"Back up {file}.",
@@ -128,6 +128,8 @@ def _under_new_master(playbook: Path, dsn: str, other: Path) -> None:
     )
     with if_reachable(loaded, dsn) as session:
         if done.is_written and session and rows.fetch(session.db):
-            session.record("keys rewrap --new-master", roots=done.fingerprints, master=master)
+            session.history.record(
+                "keys rewrap --new-master", roots=done.fingerprints, master=master
+            )
         elif done.is_written:
             log.warning("No database with keys was reached, so no history records this.")

@@ -9,8 +9,8 @@ import typer
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath
 from aegis_migrate.database.quoting import literal
+from aegis_migrate.keyadmin.key_session import if_reachable
 from aegis_migrate.keys import root, root_files, rows, wrapped
-from aegis_migrate.phases.key_session import if_reachable
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Playbook
 

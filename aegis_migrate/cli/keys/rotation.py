@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate.backfill.convert import BAD_SEAL
-from aegis_migrate.backfill.rejects import Listing
 from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.cli import output, progress
 from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPath, Workers, Yes
+from aegis_migrate.engine.convert import BAD_SEAL
+from aegis_migrate.engine.rejects import Listing
 from aegis_migrate.errors import GateError
-from aegis_migrate.phases import key_grants, key_locate, key_reencrypt, key_retire
-from aegis_migrate.phases.key_columns import Copy
-from aegis_migrate.phases.key_session import GuestSession, KeySession, versions_of
+from aegis_migrate.keyadmin import key_grants, key_locate, key_reencrypt, key_retire
+from aegis_migrate.keyadmin.key_columns import Copy
+from aegis_migrate.keyadmin.key_session import KeySession, versions_of
 
 Leave = Annotated[
     list[str] | None,
@@ -59,7 +59,7 @@ def reencrypt(
             rotation = command(session, "rotate", name)
             output.say(f"Already done: {name} has one version.\nFor another: {rotation}")
             return
-        session.persist(lambda: key_locate.follow_playbook(session))
+        session.retry(lambda: key_locate.follow_playbook(session))
         copies = key_reencrypt.copies_to_do(session, name, leave or ())
         doing = [each for each in copies if not each.is_view and (copies_too or each.has_our_check)]
         migrations = key_reencrypt.migrations(session, name, doing)
@@ -82,11 +82,11 @@ def _reencrypt_migration(
     session: KeySession, migration: str, key: str, copies: list[Copy]
 ) -> key_reencrypt.Report:
     playbook = replace(session.playbook, name=migration)
-    kind = KeySession if migration == session.playbook.name else GuestSession
-    with kind(playbook, session.db.dsn) as its_own:
-        its_own.roots = session.roots  # so that the HSM is asked once
-        with progress.showing(its_own):
-            report = key_reencrypt.run(its_own, key, copies)
+    with (
+        KeySession(playbook, session.db.dsn, roots=session.keys.roots) as its_own,
+        progress.showing(session.playbook),
+    ):
+        report = key_reencrypt.run(its_own, key, copies, migration == session.playbook.name)
     session.db.close()  # it lay idle, perhaps for hours or through a failover
     return report
 
@@ -124,7 +124,7 @@ def retire(
             output.say(f"Next: {command(session, 'reencrypt', name)}")
             return
         key_retire.refuse_newest(session, row)
-        session.persist(lambda: key_locate.follow_playbook(session))
+        session.retry(lambda: key_locate.follow_playbook(session))
         if leave and not row.retired_at:
             output.confirm(
                 yes, f"Any value in {', '.join(leave)} under {which} will stop reading. Retire it?"

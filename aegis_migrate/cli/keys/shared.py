@@ -10,7 +10,7 @@ import typer
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.cli import output
 from aegis_migrate.errors import UsageError
-from aegis_migrate.phases.key_session import KeySession
+from aegis_migrate.keyadmin.key_session import KeySession
 from aegis_migrate.playbook import parse
 
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
-from aegis_migrate import migration
 from aegis_migrate.ciphers import _native
 from aegis_migrate.database.connection import Database
+from aegis_migrate.migration import runner
 from aegis_migrate.sandbox.bench import host
 from aegis_migrate.sandbox.bench.figures import Figure, Report, Target
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, NEW, Rig, Source, require, timed
@@ -193,7 +193,7 @@ class _Bench:
                 sizes = watching.enter_context(host.sampling(partial(rig.table_bytes, db), 0.2))
             if watch and host.can_list_children():
                 memory = watching.enter_context(host.sampling(host.workers_peak_bytes, 0.02))
-            sample = self._measure(rows, lambda: migration.advance(session, 3))
+            sample = self._measure(rows, lambda: runner.advance(session, 3))
         rig.check_copy(source, rows)
         return replace(sample, worker_bytes=max(memory), growth=max(sizes) / sizes[0])
 

@@ -61,7 +61,7 @@ def workers_peak_bytes() -> int:
     peaks = [0]
     for child in _children(os.getpid()):
         with suppress(OSError):
-            if b"aegis_migrate.backfill.worker" in (_PROC / f"{child}/cmdline").read_bytes():
+            if b"aegis_migrate.engine.worker" in (_PROC / f"{child}/cmdline").read_bytes():
                 status = (_PROC / f"{child}/status").read_text()
                 peaks += [int(size) * 1024 for size in re.findall(r"VmHWM:\s*(\d+)", status)]
     return max(peaks)

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from aegis_migrate import migration
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.state import PHASE_NAMES
+from aegis_migrate.migration import runner
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.sandbox.bench.figures import Report, Target
 from aegis_migrate.sandbox.bench.rig import COPY, Rig, require, timed
+from aegis_migrate.schema.position import PHASE_NAMES
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +81,9 @@ def _own_add_column(rig: Rig) -> float:
 
 def _migrate_and_roll_back(rig: Rig, playbook: Playbook) -> dict[str, float]:
     with rig.session(playbook) as session:
-        moves = {PHASE_NAMES[to]: partial(migration.advance, session, to) for to in range(1, 6)}
+        moves = {PHASE_NAMES[to]: partial(runner.advance, session, to) for to in range(1, 6)}
         for to in reversed(range(5)):
-            moves[f"rollback to {to}"] = partial(migration.roll_back, session, to)
+            moves[f"rollback to {to}"] = partial(runner.roll_back, session, to)
         return {name: _longest_query(rig, move) for name, move in moves.items()}
 
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from aegis_migrate import migration
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
@@ -20,7 +19,8 @@ from aegis_migrate.database.quoting import ident, literal
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.keys import editing, root
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import runner
+from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Backfill, Playbook
 from aegis_migrate.sandbox.bench import figures, host, scratch
@@ -175,14 +175,13 @@ class Rig:
             backfill=Backfill(workers=workers),
         )
         with self.session(playbook) as session:
-            migration.advance(session, to)
+            runner.advance(session, to)
             yield session
 
     def session(self, playbook: Playbook) -> Session:
-        kind = Session if self.server else scratch.UnrecordedSession
-        session = kind(playbook, self.db.dsn, {"readers": "only the benchmark reads its table"})
-        session.roots = self._roots
-        return session
+        overrides = {"readers": "only the benchmark reads its table"}
+        is_ours = self.server is not None
+        return Session(playbook, self.db.dsn, overrides, roots=self._roots, keeps_history=is_ours)
 
     def check_copy(self, source: Source, rows: int) -> None:
         """Every row has a new value, and a sample opens, on the server, to what was loaded."""

@@ -2,39 +2,27 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import psycopg
 
-from aegis_migrate.database import catalog, locks
-from aegis_migrate.database import state as state_store
+from aegis_migrate.checks import finding, server
+from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import AegisMigrateError, GateError
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
-from aegis_migrate.phases import erasure
-from aegis_migrate.phases.session import Session
+from aegis_migrate.locking import advisory
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.preflight import finding, server
+from aegis_migrate.schema import clocks, erasure, state_store
 
 log = logging.getLogger(__name__)
 
 # Also the name of the migration, and the start of each key's name.
 SCHEMA = "aegis_migrate_bench"
 _COMMENT = "Scratch space of `aegis-migrate bench`. The database did not have: "
-_ONE_AT_A_TIME = "SELECT pg_catalog.pg_try_advisory_xact_lock(1095059299, 0)"
-
-
-class UnrecordedSession(Session):
-    """The history is append-only, so a migration that must leave no trace stays out of it."""
-
-    def record(self, event: str, sql: str | None = None, **details: object) -> None:
-        pass
-
-    def history_sql(self, event: str, details: Mapping[str, object], sql: str) -> list[str]:
-        return []
 
 
 @contextmanager
@@ -45,7 +33,7 @@ def scratch_schema(db: Database, playbook: Playbook, roots: Sequence[bytes]) -> 
         Database(db.dsn) as holder,
         holder.transaction(idle_in_transaction_session_timeout="0"),
     ):
-        if not holder.value(_ONE_AT_A_TIME):
+        if not holder.value(advisory.TRY_BENCHMARK):
             raise GateError("Another benchmark is running in this database.", "Wait for its end.")
         _remove(db)  # what a killed benchmark left
         try:
@@ -71,7 +59,7 @@ def _check(db: Database, playbook: Playbook, roots: Sequence[bytes]) -> None:
     wanted = {fingerprint(Keyring(roots).refresh(db).wrapping_root)}
     found = [*server.basics(db, playbook), *server.privileges(db, ())]
     finding.enforce(found, 1)
-    finding.enforce(server.extension(db, wanted), 1)
+    finding.enforce(server.has_extension(db, wanted), 1)
 
 
 def _has_schema(db: Database, name: str) -> bool:
@@ -85,7 +73,7 @@ def _create(db: Database) -> None:
     with db.transaction():
         db.execute(f"CREATE SCHEMA {SCHEMA}")
         db.execute(f"COMMENT ON SCHEMA {SCHEMA} IS {literal(_COMMENT + json.dumps(lacking))}")
-        db.execute(server.create_extension_sql(db))
+        db.execute(extension.create_sql(db))
 
 
 def forget_migration(db: Database) -> None:
@@ -93,11 +81,10 @@ def forget_migration(db: Database) -> None:
     if not state_store.exists(db):
         return
     with db.transaction():
-        db.execute(locks.fence(SCHEMA))
+        db.execute(advisory.fence(SCHEMA))
         for target in state_store.load(db, SCHEMA).targets:
-            clocks = ", ".join(f"aegis_migrate.{target.clock(side)}" for side in ("legacy", "new"))
             db.execute(f"DROP TABLE IF EXISTS {target.table.sql} CASCADE")
-            db.execute(";".join([f"DROP SEQUENCE IF EXISTS {clocks}", *erasure.remove(target)]))
+            db.execute(";".join([*clocks.remove(target), *erasure.remove(target)]))
         db.execute(
             """WITH gone AS (DELETE FROM aegis_migrate.runs WHERE migration = $1 RETURNING id)
             DELETE FROM aegis_migrate.workers WHERE run IN (SELECT id FROM gone)""",
@@ -110,7 +97,7 @@ def forget_migration(db: Database) -> None:
 
 def _delete_keys(db: Database, prefix: str) -> None:
     if db.has_relation("aegis", "keys"):
-        db.execute(locks.KEYS)
+        db.execute(advisory.KEYS)
         db.execute("DELETE FROM aegis.keys WHERE starts_with(name, $1)", prefix)
 
 
@@ -125,7 +112,7 @@ def _remove(db: Database) -> None:
     with db.transaction():
         forget_migration(db)
         db.execute(f"DROP SCHEMA {SCHEMA} CASCADE")
-        db.execute(locks.SCHEMA)
+        db.execute(advisory.SCHEMA)
         _delete_keys(db, f"legacy:{SCHEMA}.")
         _delete_keys(db, f"{SCHEMA}.")
         if not _is_in_use(db):

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from aegis_migrate import migration
 from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.migration import runner
 from aegis_migrate.sandbox.bench.figures import Figure, Report
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, NEW, READER, Rig, plaintext, require
 from aegis_migrate.sandbox.bench.scratch import SCHEMA
@@ -64,12 +64,12 @@ def run(rig: Rig, rows: int, runs: int, seconds: float, clients: int, workers: i
         with rig.migrating(0, workers) as session:
             for stage in STAGES:
                 log.info("Run %d of %d: %s.", number, runs, stage.label)
-                migration.advance(session, stage.phase)
+                runner.advance(session, stage.phase)
                 rig.db.execute(f"VACUUM {COPY}")
                 rig.settle()
                 work, longest = partial(time.sleep, seconds), seconds
                 if stage.id == "backfill":
-                    work = partial(migration.advance, session, 3)
+                    work = partial(runner.advance, session, 3)
                     longest = _LONGEST_BACKFILL_SECONDS
                 loads[stage].append(pgbench.during(work, longest, stage.is_deployed))
         rig.check_copy(source, rows)

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from aegis_migrate import migration
-from aegis_migrate.phases import gates
-from aegis_migrate.phases.session import Session
+from aegis_migrate.migration import runner, upkeep, watching
+from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import parse
+from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.sandbox.demo.application import CLIENTS, NEW, OLD, Application, Query
 from aegis_migrate.sandbox.demo.stage import Footprint, Stage
 
 log = logging.getLogger(__name__)
 
-Watcher = Callable[[Session], AbstractContextManager[None]]
+Watcher = Callable[[Playbook], AbstractContextManager[None]]
 BEFORE, AFTER = "before", "after"
 
 
@@ -88,11 +88,11 @@ class _Director:
         log.info("An application now reads and writes on %d connections, to the end.", CLIENTS)
         application.let_run(2 * self._pause, queries=50)
         with self._step("add-columns", "phase 1 adds the empty pii_aegis, its key and a reader"):
-            migration.advance(session, 1)
+            runner.advance(session, 1)
         with self._step("dual-write", "phase 2 keeps both columns in step"):
-            migration.advance(session, 2)
+            runner.advance(session, 2)
         with self._step("backfill", "phase 3 converts the rows that are there"):
-            migration.advance(session, 3)
+            runner.advance(session, 3)
         self.rows_filled = session.db.value(
             "SELECT (details ->> 'rows')::bigint FROM aegis_migrate.history"
             " WHERE event = 'fill finished'"
@@ -100,17 +100,20 @@ class _Director:
         with self._step("deploy", "the application now reads pii_plain and writes pii_aegis"):
             application.deploy(NEW)
         with self._step("verify", "each row's two plaintexts are compared"):
-            gates.enforce(session, [migration.verify(session).gate])
+            session.overrides.enforce(upkeep.verify(session).gate)
         with self._step("flip", "phase 4 switches reads to AEGIS"):
-            migration.advance(session, 4)
+            runner.advance(session, 4)
         with self._step("rollback", "second thoughts, so reads go back to pgcrypto"):
-            migration.roll_back(session, 3)
+            runner.roll_back(session, 3)
         with self._step("flip again", "reads come from AEGIS, and a short soak begins"):
-            migration.advance(session, 4)
-        while not all(gate.is_open for gate in gates.of_soak(session)):
+            runner.advance(session, 4)
+        while not all(
+            gate.is_open
+            for gate in watching.soak_gates(session.db, session.state, session.playbook)
+        ):
             application.let_run(0.1)
         with self._step("drop", "phase 5 proves pii_aegis complete, and drops pii"):
-            migration.advance(session, 5)
+            runner.advance(session, 5)
         application.stage = AFTER
         application.let_run(self._pause, queries=50)
 

@@ -1,0 +1,139 @@
+"""What adding and dropping a column does to the SQL around it. No tool can fix these."""
+
+from collections.abc import Collection, Iterator
+
+from aegis_migrate.checks import row_copies, user_triggers
+from aegis_migrate.checks.finding import Finding, note, risk, warning
+from aegis_migrate.checks.row_copies import Layouts
+from aegis_migrate.checks.usersql import routines, statements
+from aegis_migrate.checks.usersql.routines import Routine
+from aegis_migrate.checks.usersql.statements import Statement
+from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.checks.usersql.usage import Copy
+from aegis_migrate.database.connection import Database
+from aegis_migrate.schema.target import Target
+
+_PREPARED_AFTER = 5  # psycopg and JDBC prepare a statement once it has run this often
+_STAYS_BROKEN = (
+    'Adding or dropping a column fails a prepared SELECT * on the table with "cached plan must not '
+    'change result type", and it keeps failing until it is prepared again. Some drivers never do '
+    "that, and PgBouncer hands the broken statement to new clients too."
+)
+_RECOVERY = (
+    "If one fails, have the application reconnect; behind PgBouncer, run RECONNECT on its console."
+)
+_GENERAL = (
+    note(
+        "prepared-select-star",
+        f"{_STAYS_BROKEN} COPY or INSERT with no column list, INSERT ... SELECT * and NEW.* break "
+        "for good.",
+        f"Name the columns in such statements. {_RECOVERY}",
+    ),
+    note(
+        "repeatable-read",
+        "A worker's write can fail a REPEATABLE READ or SERIALIZABLE transaction that then "
+        "writes the same row. Change-data-capture sees every row once more.",
+        "Such transactions must retry on SQLSTATE 40001, as for any other writer.",
+    ),
+    note(
+        "stale-legacy-write",
+        "An ORM that twice saves a new value along with the legacy one that it loaded brings the "
+        "old plaintext back: the second save changes the legacy column, which wins.",
+        'Unless dual_write is "application", the new version must not write the legacy column, '
+        "not even unchanged.",
+    ),
+    note(
+        "old-ciphertext",
+        "After the drop, pgcrypto ciphertext stays in the heap until a rewrite, and in WAL "
+        "archives and backups until they expire.",
+        "`aegis-migrate reclaim` rewrites the heap. Guard the old passphrase like the backups.",
+    ),
+)
+
+
+def findings(
+    db: Database, targets: Collection[Target], by_application: bool = False
+) -> Iterator[Finding]:
+    names = TableNames(db, {target.table for target in targets})
+    layouts, found = Layouts.of(names, targets), routines.scan(db, names)
+    seen = statements.application_statements(db, names)
+    yield from _breakage(layouts, found, targets, by_application)
+    yield from _positional(layouts, found, seen.statements)
+    yield from _select_star(layouts, seen.statements)
+    users = [(each.label, each.usage) for each in found]
+    users += [(str(each), each.usage) for each in seen.statements]
+    for target in targets:
+        if using := [name for name, used in users if (target.table, target.column) in used.columns]:
+            yield warning(
+                "legacy-users",
+                f"These name {target}, and will fail after the drop: {_some(using)}.",
+                "Move them to the new column at any time in phases 2 to 4.",
+            )
+    for spot in seen.blind_spots:
+        gate = " Under playbook version 2, that shuts the `readers` gate." * (not by_application)
+        message = f"The application's SQL was not searched in full: {spot.cause}.{gate}"
+        yield note("statements", message, spot.remedy)
+    yield from _GENERAL
+
+
+def breakage(db: Database, targets: Collection[Target], by_application: bool) -> list[Finding]:
+    """The user's functions and triggers that fail, or lose values, while both columns exist."""
+    names = TableNames(db, {target.table for target in targets})
+    found = _breakage(Layouts.of(names, targets), routines.scan(db, names), targets, by_application)
+    return [each for each in dict.fromkeys(found) if each.blocks and each.phase == 1]
+
+
+def _breakage(
+    layouts: Layouts, found: list[Routine], targets: Collection[Target], by_application: bool
+) -> Iterator[Finding]:
+    active = [each for each in found if not each.trigger or each.trigger.is_enabled]
+    yield from row_copies.findings(layouts, active, targets)
+    if not by_application:
+        yield from user_triggers.stale_copies(active, layouts.names, targets)
+    triggers = [each for each in found if each.trigger]
+    for target in targets:
+        yield from user_triggers.on_legacy_column(triggers, target, by_application)
+
+
+def _positional(layouts: Layouts, found: list[Routine], seen: list[Statement]) -> Iterator[Finding]:
+    """A statement that was seen may never run again, so it is not a blocker."""
+    doubtful: list[tuple[str, Copy]] = [
+        (each.label, copy)
+        for each in found
+        for copy in each.usage.copies
+        if layouts.is_unknown(copy) and not layouts.is_unchecked(copy)
+    ]
+    doubtful += [(str(each), copy) for each in seen for copy in each.usage.copies]
+    users: dict[str, dict[str, None]] = {}
+    for name, copy in doubtful:
+        if layouts.is_unknown(copy) or layouts.misfit(copy):
+            for table in layouts.moved(copy.source + copy.into):
+                users.setdefault(str(table), {})[name] = None
+    for name, each in users.items():
+        yield warning(
+            "positional-sql",
+            f"These rely on the order or number of {name}'s columns, through * or a missing "
+            f"column list: {_some(list(each))}.",
+            "Name the columns there before `add-columns`.",
+        )
+
+
+def _select_star(layouts: Layouts, seen: list[Statement]) -> Iterator[Finding]:
+    """pg_stat_statements does not say whether a statement is prepared."""
+    for table, moves in layouts.moves.items():
+        if not (found := [each for each in seen if table in each.returns]):
+            continue
+        message = f"These return all of {table}'s columns: {_some([*map(str, found)])}. "
+        remedy = (
+            "Name the columns there, and have a superuser clear each old entry with "
+            f"pg_stat_statements_reset(0, 0, queryid). {_RECOVERY}"
+        )
+        if all(each.calls < _PREPARED_AFTER for each in found):
+            yield warning("select-star", message + _STAYS_BROKEN, remedy)
+        else:
+            is_added = set(moves.values()) <= layouts.names.columns(table).keys()
+            yield risk("select-star", message + _STAYS_BROKEN, remedy, phase=5 if is_added else 1)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,89 @@
+"""The user's objects that depend on a legacy column, and what can be done about each kind."""
+
+from collections.abc import Iterator
+
+from aegis_migrate.database import catalog
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.schema import dependents as our_dependents
+from aegis_migrate.schema.dependents import Dependent
+from aegis_migrate.schema.target import Target
+
+# Each constraint and index by its name in `Dependent`, with its role and the SQL that removes it.
+_KEYS_AND_INDEXES = f"""
+    SELECT o.identity, CASE k.contype WHEN 'c' THEN 'check' WHEN 'f' THEN 'reference'
+               ELSE 'unique' END,
+           format('ALTER TABLE %s DROP CONSTRAINT %I;', t.identity, k.conname)
+    FROM pg_constraint k, pg_identify_object(k.tableoid, k.oid, 0) o,
+         pg_identify_object('pg_class'::regclass, k.conrelid, 0) t
+    WHERE k.conrelid IN {TREE} OR k.confrelid IN {TREE}
+    UNION ALL
+    SELECT o.identity, CASE WHEN i.indisunique THEN 'unique' ELSE 'index' END,
+           format('DROP INDEX %s%s;', CASE c.relkind WHEN 'i' THEN 'CONCURRENTLY ' END, o.identity)
+    FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid,
+         pg_identify_object(c.tableoid, c.oid, 0) o
+    WHERE i.indrelid IN {TREE}"""
+_DEPENDED_ON = f"""
+    SELECT DISTINCT attname FROM pg_attribute a WHERE attrelid = ANY (ARRAY{TREE}) AND attnum > 0
+    AND (attnotnull OR EXISTS (
+        SELECT FROM pg_depend
+        WHERE (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)
+           OR (classid, objid, objsubid) = ('pg_class'::regclass, attrelid, attnum)))"""
+_NOT_COMPARABLE = "Equal plaintexts differ in the new column, and the reader can't be indexed"
+_BY_ROLE = {
+    "unique": f"{_NOT_COMPARABLE}, so neither can take this over. It stays in force up to phase 4: "
+    "stop there if you need it. To go on, first put it on a column that the application fills "
+    "with hmac(plaintext, key, 'sha256') in every row and at every write. Once that holds, or to "
+    "give it up, run: {}",
+    "reference": f"{_NOT_COMPARABLE}, so neither can take this over. Join the tables by another "
+    "column, then run: {}",
+    "index": f"{_NOT_COMPARABLE}. Once no query needs this index, or has another without the "
+    "legacy column, run: {}",
+    "check": "Before the drop, have the application make this check, and run: {}",
+}
+_BY_KIND = {
+    "generated column": "A generated column can't call the reader. Before the drop, remove it, or "
+    "make it an ordinary column that the application writes.",
+    "partition key of": "A partition key can't be changed. Run `aegis-migrate rollback --to 0`, "
+    "copy the rows to a table that is partitioned by another column, and migrate that one.",
+    "statistics object": "Before the drop, run: DROP STATISTICS {name};",
+    "NOT NULL of partition": "Before the drop, run: ALTER TABLE {name} ALTER {column} DROP NOT "
+    "NULL;",
+    "publication relation": "Before the drop, take the column out of the publication's column "
+    "list and row filter, with ALTER PUBLICATION ... SET TABLE.",
+    "trigger": "Before the drop, remove it, or create it anew with {new} in place of {column}.",
+}
+
+
+def depended_on(db: Database, table: Relation) -> set[str]:
+    """The columns that may have dependents. One cheap query spares a costly one for each other."""
+    return set(db.column(_DEPENDED_ON, table.sql))
+
+
+def with_remedies(db: Database, target: Target) -> Iterator[tuple[Dependent, str]]:
+    found = our_dependents.of_column(db, target, target.legacy_column)
+    removals = db.rows(_KEYS_AND_INDEXES, target.table.sql) if found else []
+    remedies = {name: _BY_ROLE[role].format(sql) for name, role, sql in removals}
+    for each in found:
+        is_listed = each.kind.endswith(("constraint", "index")) and each.name in remedies
+        yield each, remedies[each.name] if is_listed else _remedy(db, target, each)
+
+
+def _remedy(db: Database, target: Target, dependent: Dependent) -> str:
+    if text := _BY_KIND.get(dependent.kind):
+        column = catalog.quote_ident(db, target.legacy_column)
+        return text.format(name=dependent.name, column=column, new=shown(target.new_column))
+    if not target.reader:
+        return (
+            f"In phase 4, remove it, or rewrite it to use {shown(target.new_column)}, which holds "
+            "AEGIS ciphertext. Keep its definition: a rollback below phase 2 needs it back."
+        )
+    reader = ".".join(
+        catalog.quote_ident(db, each) for each in (target.table.schema, target.reader)
+    )
+    return (
+        f"In phases 2 to 4, remove it, or rewrite it to take the plaintext from {reader}(p.*), "
+        "where p is the table's name or alias. Its users must then be in `roles`. Keep its "
+        "definition: a rollback to phase 0 needs it back."
+    )

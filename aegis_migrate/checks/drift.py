@@ -1,0 +1,80 @@
+"""Whether our objects are still as the state says: other tools rename, drop and disable things."""
+
+from collections.abc import Iterator
+
+from aegis_migrate.checks.finding import Finding, blocker
+from aegis_migrate.database import catalog, extension
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import ident, shown
+from aegis_migrate.schema import reader, tracking, triggers
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+_REPAIR = "Run `aegis-migrate doctor --repair`; the next gate then verifies every row again."
+LOCATE = (
+    "Put its present `table` and `new_column` in the migration's playbook, and run "
+    "`aegis-migrate keys locate`."
+)
+
+
+def missing_parts(db: Database, state: State, target: Target) -> Iterator[Finding]:
+    """Drift that only the user can undo."""
+    if not tracking.has_table(db, target):
+        yield blocker(
+            "drift",
+            f"The table {target.table} was renamed or dropped.",
+            f"{LOCATE if state.phase == 5 else 'Give it its name back.'} "
+            "If it is gone for good, take its columns out of the playbook; "
+            "if it was the only one, run `aegis-migrate rollback --to 0 --override drift "
+            "--reason ...`.",
+        )
+        return
+    expected = {target.new_column: "bytea"}
+    if state.has_legacy_column:
+        expected[target.legacy_column] = target.column_type
+    for name, column_type in expected.items():
+        facts = catalog.column(db, target.table, name)
+        if facts is None or facts.type.split("(")[0] != column_type.split("(")[0]:
+            yield blocker(
+                "drift",
+                f"The column {shown(name)} of {target.table} was renamed, dropped or retyped.",
+                "Put it back. If the new column is gone, run `aegis-migrate rollback --to 0` and "
+                "start again.",
+            )
+
+
+def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
+    for name, function in triggers.expected(target, state).items():
+        for table, exists in db.rows(
+            f"""SELECT c.oid::regclass::text, t.oid IS NOT NULL FROM pg_class c
+            LEFT JOIN pg_trigger t ON t.tgrelid = c.oid AND t.tgname = $2
+            LEFT JOIN pg_proc p ON p.oid = t.tgfoid
+            WHERE c.oid IN {TREE} AND (t.tgenabled = 'A' AND p.proname = $3) IS NOT TRUE
+            ORDER BY c.relispartition, 1 LIMIT 1""",
+            *(target.table.sql, name, function),
+        ):
+            what = "is changed, or no longer ENABLE ALWAYS" if exists else "is missing"
+            yield blocker("drift", f"Our trigger {shown(name)} on {table} {what}.", _REPAIR)
+    if target.reader:
+        source = db.value(
+            "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)", target.reader_signature
+        )
+        if source != reader.code(target, state, extension.home(db)):
+            what = "is missing" if source is None else "was changed"
+            if source and any(f"$1.{ident(old)}" in source for old in _old_names(target)):
+                what = f"reads {shown(target.new_column)} by its old name"
+            yield blocker(
+                "drift", f"The reader {shown(target.reader)} of {target.table} {what}.", _REPAIR
+            )
+
+
+def _old_names(target: Target) -> set[str]:
+    return set(target.former_new_columns) - {target.new_column}
+
+
+def findings(db: Database, state: State) -> Iterator[Finding]:
+    for target in state.targets if state.phase else ():
+        missing = list(missing_parts(db, state, target))
+        if not (missing and state.phase == 5 and tracking.is_declared_dropped(state, target)):
+            yield from missing or repairable(db, state, target)

@@ -1,0 +1,75 @@
+"""Whether each server runs the pg_aegis that this release needs."""
+
+import re
+from collections.abc import Iterator
+
+import psycopg
+
+from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.checks.replication import replica_name
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database, Unreachable, is_lost
+from aegis_migrate.playbook.model import Playbook
+
+NAME = "extension-version"
+NEEDED = "1.1"  # the first library that applies the erasure rule
+_RECONNECT = (
+    "Open connections keep the old library until they reconnect, so then renew the application's "
+    "and the pooler's. If shared_preload_libraries has pg_aegis, restart the server instead."
+)
+
+
+def findings(db: Database, playbook: Playbook, is_dual_write_ahead: bool) -> Iterator[Finding]:
+    """Other findings report a server that lacks pg_aegis, or that can't be reached."""
+    yield from of_server(db, "The database host", is_dual_write_ahead)
+    for dsn in playbook.cutover.replicas:
+        try:
+            with Database(dsn) as replica:
+                yield from of_server(
+                    replica, f"The replica {replica_name(dsn)}", is_dual_write_ahead
+                )
+        except (Unreachable, psycopg.OperationalError):
+            continue
+
+
+def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Finding]:
+    found = db.rows(
+        """SELECT default_version, installed_version, pg_is_in_recovery()
+        FROM pg_available_extensions WHERE name = 'pg_aegis'"""
+    )
+    if not found:
+        return
+    on_host, created, is_standby = found[0]
+    oldest = min(on_host, _library(db) or on_host, key=_number)
+    if _number(oldest) < _number(NEEDED):
+        update = " Last, have a superuser run, in this database: ALTER EXTENSION pg_aegis UPDATE;"
+        yield (blocker if is_dual_write_ahead else warning)(
+            NAME,
+            f"{who} runs pg_aegis {oldest}. Before {NEEDED}, dual-write can erase a value that "
+            "an UPDATE meant to keep.",
+            f"Run this release's `aegis-migrate extension install` there. {_RECONNECT}"
+            + update * bool(created and not is_standby),
+        )
+    elif created and _number(created) < _number(on_host) and not is_standby:
+        is_needed = is_dual_write_ahead and _number(created) < _number(NEEDED)
+        yield (blocker if is_needed else warning)(
+            NAME,
+            f"This database has pg_aegis {created}, and its host has {on_host}.",
+            f"Have a superuser run, in this database: ALTER EXTENSION pg_aegis UPDATE; "
+            f"{_RECONNECT}",
+        )
+
+
+def _library(db: Database) -> str | None:
+    """The loaded library's version, which can be older than the files on the host."""
+    try:
+        status = catalog.extension_status(db)
+    except psycopg.Error as error:
+        if is_lost(error):
+            raise
+        return None
+    return status["version"] if status else None
+
+
+def _number(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))

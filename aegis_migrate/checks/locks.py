@@ -1,0 +1,85 @@
+"""Whether our exclusive locks fit the server: its lock table, the lock budget, and its standbys."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import psycopg
+
+from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.locking import footprint, standbys
+from aegis_migrate.playbook import durations
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.schema.position import Position
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target, by_table
+
+
+def findings(
+    db: Database, playbook: Playbook, state: State, targets: Collection[Target]
+) -> Iterator[Finding]:
+    if state.position is Position.DROPPED:
+        return
+    yield from list(slots(db, targets, 1.0)) or slots(db, targets, footprint.OUR_SHARE_OF_SLOTS)
+    yield from _hold_time(db, playbook, targets)
+    if state.position.next_phase not in (3, 4):  # those take no exclusive lock
+        yield from _silent_standbys(playbook)
+
+
+def slots(db: Database, targets: Collection[Target], share: float) -> Iterator[Finding]:
+    """The way back needs no more than the way forward, so one check covers both."""
+    table, relations = _largest(db, targets)
+    processes, slots_each = footprint.lock_table_size(db)
+    needed, size = relations * footprint.SLOTS_PER_RELATION, processes * slots_each
+    if needed > size * share:
+        enough = math.ceil(2 * needed / processes)
+        outcome = "fail, and could not be rolled back" if share == 1 else "leave few to spare"
+        yield blocker(
+            "lock-slots" if share == 1 else "lock-headroom",
+            f"A step on {table} takes up to {needed:,} lock slots, and the server has {size:,}. It "
+            f"would {outcome}. Queries of any table fail while no slot is free.",
+            f"Have a superuser run: ALTER SYSTEM SET max_locks_per_transaction = {enough}; on each "
+            "standby and then on the primary, and restart each.",
+        )
+
+
+def _hold_time(db: Database, playbook: Playbook, targets: Collection[Target]) -> Iterator[Finding]:
+    table, relations = _largest(db, targets)
+    seconds, budget = footprint.hold_seconds(db, relations), playbook.cutover.lock_timeout
+    if seconds > max(budget, 0.1):
+        yield warning(
+            "lock-time",
+            f"PostgreSQL repeats our DDL for each of the {relations - 1:,} partitions of {table}, "
+            f"so queries will wait up to about {durations.show(seconds)} at a time, after the "
+            f"{durations.show(budget)} that we may wait for the lock.",
+            "If that is too long, choose a quiet time, or first detach unused partitions.",
+        )
+
+
+def _largest(db: Database, targets: Collection[Target]) -> tuple[Relation | None, int]:
+    counts = footprint.relations(db, by_table(targets))
+    return max(counts.items(), key=lambda pair: pair[1], default=(None, 0))
+
+
+def _silent_standbys(playbook: Playbook) -> Iterator[Finding]:
+    for dsn in playbook.cutover.replicas:
+        try:
+            with standbys.connect(dsn) as standby:
+                standby.value("SELECT count(*) FROM pg_locks")
+        except (Unreachable, psycopg.Error):
+            yield blocker(
+                "standby-readers",
+                f"The replica {standbys.replica_name(dsn)} does not answer, so we can't wait for "
+                "its readers before an exclusive lock.",
+                "Make it reachable from here, or take it out of cutover.replicas.",
+            )
+
+
+def unfinished_step(state: State) -> Iterator[Finding]:
+    if state.unfinished:
+        yield blocker(
+            "unfinished-step",
+            f"{state.name} is in {state}.",
+            f"Run `aegis-migrate {state.next_command}` to finish that step.",
+        )

@@ -1,0 +1,121 @@
+"""Logical replication of the table, and the standbys that will serve its reads."""
+
+from collections.abc import Collection, Iterator
+
+import psycopg
+
+from aegis_migrate.checks.finding import Finding, blocker, risk, warning
+from aegis_migrate.checks.server import missing_root_key
+from aegis_migrate.database import catalog
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.locking.standbys import count_streaming
+from aegis_migrate.locking.standbys import replica_name as replica_name
+from aegis_migrate.playbook.model import Playbook
+
+
+def logical(db: Database, table: Relation) -> Iterator[Finding]:
+    publications = db.rows(
+        f"""SELECT DISTINCT p.pubname, p.pubupdate, p.puballtables
+        FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
+        JOIN pg_namespace n ON n.nspname = t.schemaname
+        JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+        WHERE c.oid IN {TREE} ORDER BY 1""",
+        table.sql,
+    )
+    for name, _, all_tables in publications:
+        ours = (
+            " Being FOR ALL TABLES, it also publishes ours, in aegis and aegis_migrate: a "
+            "subscriber that lacks those stops too, so list your tables by name instead."
+        ) * all_tables
+        yield risk(
+            "publication",
+            f"{table} is in the publication {shown(name)}. A subscriber without the new column "
+            f"stops, and each one receives every row once more.{ours}",
+            "First add the new column (bytea, with no trigger) on every subscriber, and drop the "
+            "legacy column there last. A subscriber needs aegis.keys and the root key to read it.",
+        )
+    if any(publishes_updates for _, publishes_updates, _ in publications):
+        yield from _replica_identity(db, table)
+    if db.value(f"SELECT count(*) FROM pg_subscription_rel WHERE srrelid IN {TREE}", table.sql):
+        yield risk(
+            "subscription",
+            f"{table} is filled by a subscription, which stops when a published column is dropped.",
+            "Migrate the publisher instead: dual-write on both sides can lose updates.",
+        )
+
+
+def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
+    for identity, leaf in db.rows(
+        f"""SELECT c.relreplident::text, min(c.oid::regclass::text) FROM pg_class c
+        WHERE c.oid IN {TREE} AND c.relkind = 'r' AND pg_get_replica_identity_index(c.oid) IS NULL
+        GROUP BY 1""",
+        table.sql,
+    ):
+        remedy = f"Give it a primary key, and run: ALTER TABLE {leaf} REPLICA IDENTITY DEFAULT;"
+        if identity == "f":
+            yield risk(
+                "replica-identity-full",
+                f"{leaf} is published with REPLICA IDENTITY FULL. A subscriber finds rows by all "
+                "their columns, and so silently skips updates after a rollback of dual-write.",
+                remedy,
+            )
+        else:
+            yield blocker(
+                "replica-identity",
+                f"{leaf} is published with no replica identity, so it can't be updated.",
+                remedy,
+            )
+
+
+def unlisted_standbys(db: Database, playbook: Playbook) -> Iterator[Finding]:
+    connected, listed = count_streaming(db), len(playbook.cutover.replicas)
+    if connected > listed:
+        needs = " A standby without pg_aegis and the root key also fails the reader's queries."
+        yield warning(
+            "standbys",
+            f"{connected} replicas are connected, and the playbook lists {listed}. We can't wait "
+            "for the readers of one that is not listed, so a long query there turns our brief "
+            f"lock into a stall of the table.{needs * (playbook.cutover.dual_write == 'trigger')}",
+            "List each in cutover.replicas, so that every step and `doctor` check it.",
+        )
+
+
+def standbys(db: Database, playbook: Playbook, wanted: Collection[str]) -> Iterator[Finding]:
+    listed = playbook.cutover.replicas
+    connected, visible = db.rows("SELECT count(*), count(state) FROM pg_stat_replication")[0]
+    if connected > visible and not listed:
+        grant = f"GRANT pg_read_all_stats TO {catalog.quote_ident(db)};"
+        yield warning(
+            "replica-lag",
+            "This role can't see how far the replicas lag, so the back-fill won't slow for them.",
+            f"Run: {grant}",
+        )
+    yield from unlisted_standbys(db, playbook)
+    if playbook.cutover.dual_write != "trigger":
+        return
+    for dsn in listed:
+        if problem := standby_problem(dsn, wanted):
+            yield blocker(
+                "replicas",
+                f"The replica {replica_name(dsn)} could not serve reads: {problem}",
+                "Install pg_aegis and the root key there, or take it out of cutover.replicas.",
+                phase=4,
+            )
+
+
+def standby_problem(dsn: str, wanted: Collection[str]) -> str | None:
+    try:
+        with Database(dsn) as replica:
+            if not replica.value(
+                "SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'"
+            ):
+                return "pg_aegis is not installed on its host."
+            status = catalog.extension_status(replica)
+    except Unreachable as error:
+        return error.cause
+    except psycopg.Error as error:
+        return f"{error.diag.message_primary or 'the connection failed'}."
+    # Its key can be asked for only once CREATE EXTENSION has reached it.
+    return missing_root_key(status, wanted) if status else None

@@ -1,0 +1,185 @@
+"""Whether a table and its column can be migrated at all, and what hangs on the column."""
+
+from collections.abc import Iterator
+
+from aegis_migrate.checks.dependents import with_remedies
+from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.database import catalog
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.schema.target import Target
+
+_KINDS = {"v": "a view", "m": "a materialized view", "f": "a foreign table"}
+_MAX_COLUMNS = 1600
+
+
+def shape(db: Database, table: Relation) -> Iterator[Finding]:
+    kind, root, is_typed, relatives, foreign = db.rows(
+        f"""SELECT c.relkind::text,
+               CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::text END,
+               c.reloftype <> 0,
+               ARRAY(SELECT (CASE WHEN inhrelid = c.oid THEN inhparent
+                             ELSE inhrelid END)::regclass::text
+                     FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent)
+                       AND c.relkind = 'r' AND NOT c.relispartition),
+               ARRAY(SELECT oid::regclass::text FROM pg_class WHERE oid IN {TREE} AND relkind = 'f')
+        FROM pg_class c WHERE c.oid = $1::regclass""",
+        table.sql,
+    )[0]
+    if kind in _KINDS:
+        yield blocker(
+            "not-a-table", f"{table} is {_KINDS[kind]}.", "Name the table that holds the rows."
+        )
+    elif root:
+        yield blocker(
+            "partition", f"{table} is a partition.", f"Name {root}: partitions move together."
+        )
+    elif foreign:
+        yield blocker(
+            "foreign-partition",
+            f"{table} has the foreign partition {foreign[0]}, which our trigger can't reach.",
+            "Detaching it hides its rows from queries on the table. If that is acceptable, "
+            "detach it and migrate it on its own server. Otherwise make it a local partition.",
+        )
+    if is_typed:
+        yield blocker(
+            "typed-table",
+            f"{table} is a typed table.",
+            f"Run: ALTER TABLE {catalog.quote_table(db, table)} NOT OF;",
+        )
+    if relatives:
+        yield blocker(
+            "inherits",
+            f"{table} is joined to {', '.join(relatives)} by INHERITS: a child would get the new "
+            "column, but no trigger.",
+            "Convert them to declarative partitions. Or separate them with ALTER TABLE ... NO "
+            "INHERIT and list each table, but queries on the parent then miss the child's rows.",
+        )
+    for name in db.column(
+        f"""SELECT DISTINCT conname FROM pg_constraint WHERE conrelid IN {TREE}
+        AND contype IN ('c', 'n') AND NOT convalidated
+        AND conname !~ '^aegis_.*_(complete|format)$'""",
+        table.sql,
+    ):
+        yield warning(
+            "not-valid-check",
+            f"{table} has the NOT VALID constraint {shown(name)}. A row that breaks it can't be "
+            "updated, and will be listed as a reject.",
+            "Correct such rows, or drop the constraint.",
+        )
+
+
+def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
+    facts = catalog.column(db, target.table, target.legacy_column)
+    if facts is None:
+        return
+    column = catalog.quote_ident(db, target.column)
+    is_text = facts.type == "text" or facts.type.startswith("character varying")
+    if facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
+        yield blocker(
+            "column-type",
+            f"{target} has the type {facts.type}.",
+            "Only bytea, text and varchar columns can be migrated: change its type first.",
+        )
+    elif is_text and target.legacy.storage == "bytea":
+        yield blocker(
+            "column-type",
+            f"{target} holds text, so legacy.storage can't be bytea.",
+            "Use text, hex, base64 or armor.",
+        )
+    if facts.generated:
+        yield blocker(
+            "generated-column",
+            f"{target} is a generated column, which no trigger can follow.",
+            _ungenerate(db, target, column),
+        )
+    for table in db.column(
+        f"""SELECT (pg_identify_object('pg_class'::regclass, attrelid, 0)).identity
+        FROM pg_attribute
+        WHERE attrelid = ANY (ARRAY{TREE}) AND attname = $2 AND atthasdef AND attgenerated = ''
+          AND (SELECT pg_get_expr(adbin, adrelid) !~ '^NULL(::|$)' FROM pg_attrdef
+               WHERE adrelid = attrelid AND adnum = attnum) ORDER BY attinhcount LIMIT 1""",
+        target.table.sql,
+        target.legacy_column,
+    ):
+        yield blocker(
+            "column-default",
+            f"{target} has a DEFAULT, which would replace a value inserted into the new column.",
+            f"Have the application give the value, then run: ALTER TABLE {table} ALTER "
+            f"{column} DROP DEFAULT;",
+        )
+    if target.legacy.is_raw:
+        yield warning(
+            "searchable",
+            f"{target} is deterministic, so queries can search, join or be unique on its "
+            "ciphertext. AEGIS is randomised, and ends that.",
+            "If any do, stop at phase 4, where they still work. To go on, first move them to a "
+            "column that the application fills with hmac(plaintext, key, 'sha256') in every row "
+            "and at every write.",
+        )
+    if target.reader and any(grant["privilege"] == "SELECT" for grant in facts.grants):
+        yield warning(
+            "column-grants",
+            f"Some roles may read {target} by a column grant. The reader needs the whole table.",
+            f"They get the same grant on {shown(target.new_column)}. Those in `roles` can call "
+            "aegis_decrypt on it, but only after the back-fill: until then it may be NULL.",
+        )
+
+
+def _ungenerate(db: Database, target: Target, column: str) -> str:
+    if db.value(
+        "SELECT attgenerated = 'v' FROM pg_attribute"
+        " WHERE attrelid = $1::regclass AND attname = $2",
+        target.table.sql,
+        target.legacy_column,
+    ):
+        return "It is virtual, and stores nothing. Take it out of the playbook."
+    return (
+        f"Run: ALTER TABLE {catalog.quote_table(db, target.table)} ALTER {column} DROP EXPRESSION; "
+        "and deploy an application that writes it at the same time."
+    )
+
+
+def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
+    columns, has_function, used = db.rows(
+        """SELECT ARRAY(SELECT attname::text FROM pg_attribute
+                        WHERE attrelid = c.oid AND attnum > 0 AND attname IN ($2, $3)),
+               to_regprocedure($4) IS NOT NULL, relnatts
+        FROM pg_class c WHERE oid = $1::regclass""",
+        target.table.sql,
+        target.new_column,
+        target.reader,
+        target.reader_signature if target.reader else None,
+    )[0]
+    if target.new_column in columns:
+        yield blocker(
+            "name-taken",
+            f"{target.table} already has a column {shown(target.new_column)}.",
+            "Choose another with new_column in the playbook.",
+        )
+    if target.reader and (target.reader in columns or has_function):
+        yield blocker(
+            "name-taken",
+            f"{target.table} already has a column or function {shown(target.reader)}.",
+            "Choose another with reader in the playbook.",
+        )
+    if used > _MAX_COLUMNS - 3:
+        yield blocker(
+            "too-many-columns",
+            f"{target.table} has used {used} of its {_MAX_COLUMNS} columns; dropped ones count.",
+            "The migration and its rollbacks need three. Copy the rows to a new table first.",
+        )
+
+
+def dependents(db: Database, target: Target) -> Iterator[Finding]:
+    for each, remedy in with_remedies(db, target):
+        also = ""
+        if each.kind == "trigger":
+            also = " Until then, it may miss writes made through the new column."
+        yield blocker(
+            "dependent",
+            f"The {each} depends on {target}, and `drop` never cascades.{also}",
+            remedy,
+            phase=5,
+        )

@@ -1,0 +1,175 @@
+"""The user's triggers, rules and row security, which the workers must neither fire nor obey."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from aegis_migrate.checks.finding import Finding, blocker, risk
+from aegis_migrate.checks.usersql import copies, sqltext
+from aegis_migrate.checks.usersql.routines import Routine, Trigger
+from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.database import catalog
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, ident, literal, shown
+from aegis_migrate.schema.target import TRIGGER_PREFIX, Target
+
+_THEIRS = f"t.tgrelid IN {TREE} AND NOT t.tgisinternal AND t.tgname NOT LIKE '{TRIGGER_PREFIX}%'"
+_EACH_ROW, _BEFORE, _ON_INSERT, _ON_UPDATE = 1, 2, 4, 16  # bits of tgtype
+_BEFORE_EACH_ROW, _ON_INSERT_OR_UPDATE = _BEFORE | _EACH_ROW, _ON_INSERT | _ON_UPDATE
+
+
+def against_workers(db: Database, targets: Sequence[Target]) -> Iterator[Finding]:
+    """`targets` are columns of one table."""
+    yield from row_security(db, targets[0].table)
+    silenced = catalog.may_silence_triggers(db)
+    # Workers update partitions directly, so a parent's rules and statement triggers never fire.
+    # A trigger that a partition inherits is named by its parent, unless it is set differently.
+    firing = db.rows(
+        f"""SELECT 'trigger', t.tgname, t.tgenabled::text, c.oid::regclass::text
+        FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid
+        LEFT JOIN pg_trigger parent ON parent.oid = t.tgparentid
+        WHERE {_THEIRS} AND t.tgtype & {_ON_UPDATE} <> 0
+          AND (c.relkind = 'r' OR t.tgtype & {_EACH_ROW} <> 0)
+          AND t.tgenabled IS DISTINCT FROM parent.tgenabled
+          AND (t.tgattr = '' OR EXISTS (
+            SELECT FROM pg_attribute a
+            WHERE a.attrelid = t.tgrelid AND a.attnum = ANY (t.tgattr) AND a.attname = ANY ($2)))
+        UNION SELECT 'rule', rulename, ev_enabled::text, c.oid::regclass::text
+        FROM pg_rewrite JOIN pg_class c ON c.oid = ev_class
+        WHERE ev_class IN {TREE} AND ev_type = '2' AND c.relkind = 'r' ORDER BY 1, 2, 4""",
+        targets[0].table.sql,
+        [target.new_column for target in targets],
+    )
+    for kind, name, enabled, table in firing:
+        if enabled == "A" or (enabled == "R" and silenced):
+            yield risk(
+                "user-triggers",
+                f"The {kind} {shown(name)} on {table} is marked "
+                f"{'ALWAYS' if enabled == 'A' else 'REPLICA'}, so the back-fill would fire it.",
+                f"For the time of the back-fill, run: ALTER TABLE {table} "
+                f"{'ENABLE' if enabled == 'A' else 'DISABLE'} {kind.upper()} "
+                f"{catalog.quote_ident(db, name)};",
+            )
+        if enabled in ("O", "A") and not silenced:
+            grant = f"GRANT SET ON PARAMETER session_replication_role TO {catalog.quote_ident(db)};"
+            yield risk(
+                "user-triggers",
+                f"The back-fill would fire the {kind} {shown(name)} on {table} for every row.",
+                f"Have a superuser run: {grant}",
+                grants=(grant,),
+            )
+
+
+def row_security(db: Database, table: Relation) -> Iterator[Finding]:
+    if db.value(f"SELECT bool_or(row_security_active(oid)) FROM {TREE} tree (oid)", table.sql):
+        role = catalog.quote_ident(db)
+        grant = f"ALTER ROLE {role} BYPASSRLS;"
+        yield blocker(
+            "row-security",
+            f"Row security on {table} would hide rows from {role}.",
+            f"Have a superuser run: {grant}",
+            grants=(grant,),
+        )
+
+
+def against_ours(db: Database, table: Relation) -> Iterator[Finding]:
+    for name in db.column(
+        f"""SELECT DISTINCT t.tgname FROM pg_trigger t WHERE {_THEIRS} AND t.tgname > $2::name
+        AND t.tgtype & {_BEFORE_EACH_ROW} = {_BEFORE_EACH_ROW}
+        AND t.tgtype & {_ON_INSERT_OR_UPDATE} <> 0""",
+        table.sql,
+        TRIGGER_PREFIX,
+    ):
+        yield blocker(
+            "trigger-order",
+            f"The trigger {shown(name)} on {table} fires after ours, which would miss its changes.",
+            f"Triggers fire by name: ALTER TRIGGER {shown(name)} ON {table} RENAME TO a name that "
+            "starts with a letter from a to z.",
+        )
+
+
+def on_legacy_column(
+    found: list[Routine], target: Target, by_application: bool
+) -> Iterator[Finding]:
+    """The triggers on the target's table that name the legacy column, or assign it."""
+    column = (target.table, target.column)
+    for routine in found:
+        trigger = routine.trigger
+        if trigger is None or trigger.table != target.table:
+            continue
+        if trigger.is_enabled and trigger.type & _ON_INSERT_OR_UPDATE:
+            is_before = trigger.type & _BEFORE_EACH_ROW == _BEFORE_EACH_ROW
+            assigns = column in routine.encrypted or (is_before and column in routine.assigned)
+            if assigns and (by_application or not _needs_legacy_write(trigger, target)):
+                yield _assigning(trigger, target, by_application)
+        if column in routine.usage.columns or column in routine.assigned:
+            yield blocker(
+                "dependent",
+                f"The trigger {shown(trigger.name)} runs {trigger.function}(), which names "
+                f"{target}: after the drop it would fail every write.",
+                "Before the drop, rewrite the function or remove the trigger.",
+                phase=5,
+            )
+
+
+def stale_copies(
+    found: list[Routine], names: TableNames, targets: Collection[Target]
+) -> Iterator[Finding]:
+    """Our trigger fires last, so until then NEW has the old value in the column not written."""
+    legacy = {(target.table, target.legacy_column) for target in targets}
+    too_early = _BEFORE_EACH_ROW | _ON_UPDATE
+    for routine in found:
+        if not routine.trigger or routine.trigger.type & too_early != too_early:
+            continue
+        for copy in routine.copies_of_new:
+            for source, into in copies.pairs(names, copy):
+                if {source, into} <= legacy and source[0] != into[0] and source[0] in copy.source:
+                    yield blocker(
+                        "stale-copy",
+                        f"The {routine.label} copies NEW to {into[0]} before the two columns are "
+                        "in step. After a write to the new column, the copy has the old value.",
+                        "Make the copy in an AFTER trigger.",
+                    )
+
+
+def _needs_legacy_write(trigger: Trigger, target: Target) -> bool:
+    """True if the trigger does not fire for a statement that writes only the new column."""
+    if trigger.type & _ON_UPDATE and trigger.update_of != [target.legacy_column]:
+        return False
+    condition = _condition(trigger)
+    tests = [condition]
+    if sqltext.find(condition, {"or"}) == len(condition):
+        tests = [_unbracketed(each) for each in sqltext.split(condition, "and")]
+    wanted = ["new", ".", target.legacy_column, "is", "not", "null"]
+    is_guarded = any([token.name or token.key for token in each] == wanted for each in tests)
+    return is_guarded or not trigger.type & _ON_INSERT
+
+
+def _condition(trigger: Trigger) -> sqltext.Tokens:
+    definition = sqltext.tokens(trigger.definition)
+    start = sqltext.find(definition, {"when"}) + 1
+    return _unbracketed(definition[start : start + 1])
+
+
+def _unbracketed(some: sqltext.Tokens) -> sqltext.Tokens:
+    return _unbracketed(some[0].inner) if len(some) == 1 and some[0].inner else some
+
+
+def _assigning(trigger: Trigger, target: Target, by_application: bool) -> Finding:
+    name, column = ident(trigger.name), target.legacy_sql
+    remedy = "Have the application give the column's final value, and take that out of the trigger."
+    if not by_application and trigger.type & _EACH_ROW and not _condition(trigger):
+        events = {_ON_INSERT: "INSERT", _ON_UPDATE: f"UPDATE OF {column}"}
+        remedy = (
+            "Move any other work that it does to another trigger. Then, so that it fires only when "
+            f"the legacy column is written, run: CREATE OR REPLACE TRIGGER {name} "
+            f"{'BEFORE' if trigger.type & _BEFORE else 'AFTER'} "
+            f"{' OR '.join(text for bit, text in events.items() if trigger.type & bit)} "
+            f"ON {trigger.on} FOR EACH ROW WHEN (NEW.{column} IS NOT NULL) EXECUTE FUNCTION "
+            f"{trigger.function}({', '.join(map(literal, trigger.arguments))});"
+        )
+    return blocker(
+        "assigning-trigger",
+        f"The trigger {shown(trigger.name)} on {target.table} assigns {target}, and so would "
+        "overwrite what the application writes to the new column.",
+        remedy,
+    )

@@ -1,0 +1,1 @@
+"""Finds what a database holds, and drafts a playbook for it."""

@@ -1,0 +1,126 @@
+"""Drafts a whole playbook from a survey of the database."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from aegis_migrate.checks import access, open_roles
+from aegis_migrate.checks.usersql import copies
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.discovery import proposal
+from aegis_migrate.discovery.search import Sampled, Survey
+from aegis_migrate.playbook.model import SecretSource
+from aegis_migrate.playbook.write import Draft, Section
+from aegis_migrate.schema import state_store
+
+DEFAULT_VARIABLE = "PII_PASSPHRASE"
+PRIVATE_KEY_FILE = "private-key.asc"
+
+
+def draft(db: Database, survey: Survey, sources: Sequence[SecretSource], folder: Path) -> Draft:
+    tried = sources if can_try_secrets(db) else ()
+    found = [
+        (sampled, section)
+        for sampled in survey.sampled
+        if (section := proposal.propose(db, sampled, tried))
+    ]
+    in_use = any(section.secrets for _, section in found)
+    for sampled, section in found:
+        section.is_confirmed = bool(section.secrets)
+        if not section.secrets:
+            section.secrets = _placeholder(sampled, section, sources, in_use, folder)
+        _propose_roles(db, sampled, section)
+    _share_keys(db, {(sampled.table, sampled.column): section for sampled, section in found})
+    sure = [sampled for sampled, section in found if not section.doubt]
+    has_extension = db.value("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'")
+    sections = [section for _, section in found]
+    return Draft(
+        _name(db, sure), sections, not has_extension, survey.unsearched, survey.passed_over
+    )
+
+
+def can_try_secrets(db: Database) -> bool:
+    """pgcrypto is handed secrets through a temporary table."""
+    return catalog.extension_schema(db, "pgcrypto") is not None and bool(
+        db.value(
+            """SELECT has_database_privilege(current_database(), 'TEMP')
+            AND NOT current_setting('transaction_read_only')::bool"""
+        )
+    )
+
+
+def _placeholder(
+    found: Sampled, section: Section, sources: Sequence[SecretSource], in_use: bool, folder: Path
+) -> list[SecretSource]:
+    if section.form.is_public:
+        return [SecretSource("file", PRIVATE_KEY_FILE, folder)]
+    if in_use:  # the given secrets belong to other columns, so this one has its own
+        words = _words(f"{found.table.name} {found.column} passphrase")
+        return [SecretSource("env", re.sub(r"^(?=\d)", "_", "_".join(words).upper()), folder)]
+    kept = sources[:1] if section.form.is_raw else sources
+    return list(kept) or [SecretSource("env", DEFAULT_VARIABLE, folder)]
+
+
+def _propose_roles(db: Database, found: Sampled, section: Section) -> None:
+    users = access.table_users(db, found.table, found.column)
+    too_wide = open_roles.among(db, [*users.readers, *users.writers])
+    section.roles = [role for role in users.readers if role not in too_wide]
+    if too_wide:
+        names = ", ".join(too_wide)
+        section.role_notes.append(f"Left out, as open to all users or to anonymous ones: {names}.")
+    if users.is_public:
+        section.role_notes.append("PUBLIC may read it, but can't have a key: name the roles.")
+    if names := ", ".join(role for role in users.writers if role not in too_wide):
+        section.role_notes.append(f"These only write it, and need the key to seal: {names}.")
+    if users.read_all:
+        names = ", ".join(users.read_all)
+        section.role_notes.append(f"Left out, though in pg_read_all_data: {names}.")
+
+
+def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> None:
+    """A copied value opens only under the key that sealed it, so a copy gets its source's key."""
+    in_use = {
+        (target.table, name): target.key
+        for state in state_store.load_all(db)
+        if state.phase
+        for target in state.targets
+        for name in (target.column, target.new_column)
+    }
+    known = sections.keys() | in_use.keys()
+    pairs = [
+        pair
+        for pair in copies.copied_columns(db, {table for table, _ in known})
+        if set(pair) <= known
+    ]
+    groups: dict[tuple[Relation, str], set[tuple[Relation, str]]] = {}
+    for source, copy in pairs:
+        joined = groups.get(source, {source}) | groups.get(copy, {copy})
+        groups.update(dict.fromkeys(joined, joined))
+    copied = {copy for _, copy in pairs}
+    for column in groups.keys() & sections.keys():
+        first = min(groups[column], key=lambda each: (each not in in_use, each in copied, each))
+        others = ", ".join(f"{t}.{shown(name)}" for t, name in sorted(groups[column] - {column}))
+        section = sections[column]
+        section.key = in_use.get(first) or f"{first[0].schema}.{first[0].name}.{first[1]}"
+        section.key_note = (
+            f"Values are copied between this column and {others}, so they need the same key. "
+            "A role that is listed for one gets the key of all."
+        )
+
+
+def _name(db: Database, columns: Sequence[Sampled]) -> str:
+    tables = {each.table.name for each in columns}
+    subject = tables.pop() if len(tables) == 1 else db.connection.info.dbname
+    stem = "-".join(_words(f"{subject} {columns[0].column if len(columns) == 1 else 'pii'}"))
+    taken = {state.name for state in state_store.load_all(db) if state.phase}
+    names = ((stem or "pii") + (f"-{number}" if number > 1 else "") for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _words(text: str) -> list[str]:
+    plain = unicodedata.normalize("NFKD", text.lower()).encode("ascii", "ignore").decode()
+    return re.findall(r"[a-z0-9]+", plain)

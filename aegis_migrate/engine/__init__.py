@@ -1,0 +1,1 @@
+"""The queue, the workers and their throttles, which take a job through every row."""

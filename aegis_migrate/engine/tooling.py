@@ -1,0 +1,81 @@
+"""What a process needs to work on a job: keys, and a reader, converters and a writer by table."""
+
+import threading
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database.connection import Database
+from aegis_migrate.engine.convert import Converter
+from aegis_migrate.engine.jobs import Job
+from aegis_migrate.engine.reading import TableReader
+from aegis_migrate.engine.writing import TableWriter
+from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.schema import legacy_record
+from aegis_migrate.schema.target import by_table
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Reaches a worker through a pipe, never through its arguments or environment."""
+
+    dsn: str = field(repr=False)
+    roots: tuple[bytes, ...] = field(repr=False)
+    job: Job
+    run: UUID
+    batch_rows: int
+
+
+class Tooling:
+    """A worker has two connections, so that converting overlaps with reading and writing.
+
+    pgcrypto shares the reading one, which is idle while a batch is converted. A command passes
+    its own connection as `shared`, and everything then takes turns on that.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        worker: UUID,
+        keyring: Keyring,
+        shared: Database | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        self._stop = stop or threading.Event()
+        self.reading = shared or Database(assignment.dsn)
+        self.writing = shared or Database(assignment.dsn)
+        self._own = () if shared else (self.reading, self.writing)
+        self.readers: dict[str, TableReader] = {}
+        self.converters: dict[str, list[Converter]] = {}
+        self.writers: dict[str, TableWriter] = {}
+        self._assignment = assignment
+        self._worker = worker
+        self._keyring = keyring
+
+    def __enter__(self) -> "Tooling":
+        job, run, keyring = self._assignment.job, self._assignment.run, self._keyring
+        try:
+            keyring.refresh(self.reading)
+            for table, targets in by_table(job.targets).items():
+                name = str(table)
+                self.readers[name] = TableReader(self.reading, job, table, targets)
+                self.writers[name] = TableWriter(
+                    self.writing, job, run, self._worker, targets, self._stop
+                )
+                self.converters[name] = []
+                for target in targets:
+                    # Re-encryption needs no legacy secret, and may come after they are forgotten.
+                    secrets = legacy_record.load(keyring, target) or LegacySecrets(())
+                    self.converters[name].append(
+                        Converter(
+                            self.reading, job, target, keyring, secrets, self.reading.encoding
+                        )
+                    )
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for db in self._own:
+            db.close()

@@ -1,0 +1,266 @@
+"""A worker process: it reads the next batch and writes the last one while it converts this one.
+
+Its parent sends the assignment on stdin. The end of stdin means "finish the batch and go", so
+no worker outlives a parent that was killed. A worker that loses its connections ends too: its
+parent starts another when there is room for one.
+"""
+
+import gc
+import itertools
+import json
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from uuid import UUID
+
+import psycopg
+
+from aegis_migrate.database import connection
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.reminder import Reminder
+from aegis_migrate.engine import queue, results, throttle, waiting
+from aegis_migrate.engine.reading import BATCH_BYTES, Batch, tid_text
+from aegis_migrate.engine.tooling import Assignment, Tooling
+from aegis_migrate.errors import AegisMigrateError, Stale
+from aegis_migrate.keys.keyring import Keyring
+
+HEARTBEAT_SECONDS = 0.5
+# The application may wait this long for a row that is in a batch.
+WRITE_SECONDS = 0.04
+FIRST_BATCH_ROWS = 512
+# Small partitions are converted together, since each call of pgcrypto costs milliseconds.
+_GATHERED_CHUNKS, _GATHERING_SECONDS = 64, 0.25
+_LONGEST_MESSAGE = 600  # so that it crosses the pipe in one piece
+
+
+class Worker:
+    def __init__(
+        self,
+        assignment: Assignment,
+        worker: UUID,
+        stop: threading.Event,
+        on_idle: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_idle = on_idle
+        self._assignment = assignment
+        self._id = worker
+        self._stop = stop
+        self._keyring = Keyring(assignment.roots)
+        self._limit = min(FIRST_BATCH_ROWS, assignment.batch_rows)
+        self._orders = throttle.Orders()
+        self._claimed: deque[int] = deque(maxlen=4 * _GATHERED_CHUNKS)
+        self._position: tuple[queue.Chunk, str] | None = None
+        self._abort = threading.Event()
+        self._doing = "starting"
+        self._rows_done = 0
+        self._blocked = Reminder()
+
+    def run(self, shared: Database | None = None) -> None:
+        failing = Reminder()
+        tools = Tooling(self._assignment, self._id, self._keyring, shared, self._stop)
+        with suppress(Stale, waiting.Stopped), tools:
+            while not self._stop.is_set():
+                try:
+                    self._work(tools)
+                    return
+                except psycopg.Error as error:
+                    if not connection.is_contention(error):
+                        raise
+                    if self._stop.is_set():
+                        return
+                    self._limit = max(1, self._limit // 4)
+                    cause = connection.explain(error).cause
+                    failing.say(f"A batch failed, and is tried again in smaller parts. {cause}")
+
+    def _work(self, tools: Tooling) -> None:
+        run = self._assignment.run
+        self._position = None
+        self._abort.clear()
+        queue.release(tools.writing, run, self._id)
+        self._beat(tools.reading)
+        with ThreadPoolExecutor(3) as threads:
+            heart = threads.submit(self._keep_beating, tools)
+            try:
+                self._pipeline(tools, threads)
+            finally:
+                self._abort.set()
+        heart.result()
+        queue.release(tools.writing, run, self._id)
+
+    def _pipeline(self, tools: Tooling, threads: ThreadPoolExecutor) -> None:
+        upcoming = threads.submit(self._next_batches, tools)
+        last_write: Future[None] | None = None
+        while (batches := upcoming.result()) and not self._is_ending():
+            upcoming = threads.submit(self._next_batches, tools)
+            for converted in results.convert_together(batches, tools.converters):
+                # In order, so that a chunk's progress never passes a write that failed.
+                if last_write:
+                    last_write.result()
+                last_write = threads.submit(self._write, tools, converted)
+                if self._is_ending():
+                    break
+        if last_write:
+            last_write.result()
+
+    def _is_ending(self) -> bool:
+        return self._stop.is_set() or self._abort.is_set() or self._orders.over
+
+    def _next_batches(self, tools: Tooling) -> list[Batch]:
+        idle_seconds = 0.01
+        while not self._is_ending():
+            if self._orders.hold:
+                self._doing = self._orders.hold
+                self._abort.wait(0.05)
+            elif batches := self._gather(tools):
+                self._keep_to_rate(tools.reading, sum(len(batch.rows) for batch in batches))
+                return batches
+            else:
+                self._stop.wait(idle_seconds)
+                idle_seconds = min(0.25, idle_seconds * 1.5)
+        return []
+
+    def _gather(self, tools: Tooling) -> list[Batch]:
+        """One batch, or the batches of several chunks if those are small."""
+        limit = self._limit
+        if self._orders.rate_limit:  # so that a new order is never far away
+            limit = min(limit, max(1, int(self._orders.rate_limit / 4 / self._orders.workers)))
+        batches: list[Batch] = []
+        rows = size = 0
+        deadline = time.monotonic() + _GATHERING_SECONDS
+        while batch := self._read(tools, limit):
+            batches.append(batch)
+            rows, size = rows + len(batch.rows), size + batch.size
+            is_enough = rows * 4 >= min(limit, FIRST_BATCH_ROWS) * 3 or size * 4 >= BATCH_BYTES
+            if is_enough or len(batches) == _GATHERED_CHUNKS or time.monotonic() > deadline:
+                break
+        return batches
+
+    def _read(self, tools: Tooling, limit: int) -> Batch | None:
+        if self._position is None:
+            chunk = queue.claim(tools.reading, self._assignment.run, self._id)
+            if chunk is None:
+                self._doing = "idle"
+                return None
+            self._claimed.append(chunk.id)
+            self._position = chunk, chunk.after_tid
+        chunk, after_tid = self._position
+        try:
+            batch = tools.readers[chunk.table_name].read(chunk, after_tid, limit)
+        except psycopg.errors.LockNotAvailable:
+            self._doing = f"waiting for a lock on {chunk.leaf}"
+            if self._blocked.is_due:
+                self._blocked.say(waiting.describe(tools.reading, [chunk.leaf]))
+            return None
+        except psycopg.errors.UndefinedTable:
+            # A partition was dropped; the sweep finds what is left.
+            batch = Batch(chunk, [], is_last=True)
+        self._doing = "working"
+        self._position = None if batch.is_last else (chunk, tid_text(batch.rows[-1][0]))
+        return batch
+
+    def _keep_to_rate(self, db: Database, rows: int) -> None:
+        limit = self._orders.rate_limit
+        if limit and rows:
+            due = time.monotonic() + throttle.reserve(db, self._assignment.job.migration, rows)
+            while not self._is_ending() and self._orders.rate_limit == limit:
+                if (wait := due - time.monotonic()) <= 0 and not self._orders.hold:
+                    break
+                self._doing = self._orders.hold or "keeping to the rate limit"
+                self._abort.wait(min(wait, 0.05) if wait > 0 else 0.05)
+
+    def _write(self, tools: Tooling, converted: results.Results) -> None:
+        began = time.monotonic()
+        try:
+            self._rows_done += tools.writers[converted.chunk.table_name].write(converted)
+        except BaseException:
+            self._abort.set()  # the reader may be idle, with nothing to wake the pipeline
+            raise
+        seconds = time.monotonic() - began
+        if converted.rows * 2 >= self._limit or seconds > WRITE_SECONDS:
+            fitting = converted.rows * WRITE_SECONDS / max(seconds, 1e-4)
+            # A slow network is no reason for tiny batches, and one slow write is not a trend.
+            wanted = max(64, self._limit // 2, min(fitting, self._limit * 2))
+            self._limit = int(min(wanted, self._assignment.batch_rows))
+        if converted.is_last and self._doing == "idle" and converted.chunk.id == self._claimed[-1]:
+            self._on_idle()
+
+    def _keep_beating(self, tools: Tooling) -> None:
+        """On whichever connection is free, so that neither a long write nor pgcrypto delays it."""
+        try:
+            while not self._abort.wait(HEARTBEAT_SECONDS):
+                either = itertools.cycle((tools.reading, tools.writing))
+                db = next(each for each in either if each.in_use.acquire(timeout=0.02))
+                try:
+                    self._beat(db)
+                finally:
+                    db.in_use.release()
+        finally:
+            self._abort.set()
+
+    def _beat(self, db: Database) -> None:
+        run = self._assignment.run
+        db.execute(
+            f"""INSERT INTO aegis_migrate.workers SELECT $1, $2, $3, $4, $5, $6, clock_timestamp()
+            WHERE {queue.NO_FLUSH} ON CONFLICT (id) DO UPDATE
+            SET pid = $4, doing = $5, rows_done = $6, seen_at = excluded.seen_at""",
+            *(self._id, run, socket.gethostname(), os.getpid(), self._doing, self._rows_done),
+        )
+        queue.renew(db, run, self._id, tuple(self._claimed))
+        self._orders = throttle.orders(db, run)
+        self._keyring.refresh(db)
+
+
+def _tell_parent(message: dict[str, object]) -> None:
+    with suppress(OSError):
+        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+
+
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell_parent({"warning": record.getMessage()[:_LONGEST_MESSAGE]})
+
+
+def _stay_in_touch(stop: threading.Event) -> None:
+    """Shows the parent that we are not frozen, until it closes our input."""
+    _tell_parent({"alive": True})
+    while not select.select([sys.stdin], [], [], 1)[0]:
+        _tell_parent({"alive": True})
+    stop.set()
+
+
+def main() -> None:
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    try:
+        assignment, worker = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the parent ended while it wrote
+        return
+    threading.Thread(target=_stay_in_touch, args=(stop,), daemon=True).start()
+    logging.getLogger("aegis_migrate").addHandler(_ToParent(logging.WARNING))
+    gc.freeze()
+    gc.set_threshold(100_000)  # batches make many tuples and no cycles
+    try:
+        Worker(assignment, worker, stop, lambda: _tell_parent({"idle": True})).run()
+    except Unreachable as error:
+        _tell_parent({"refused": True, "warning": f"A worker got no connection. {error}"})
+    except (psycopg.Error, AegisMigrateError) as error:
+        failure = connection.explain(error) if isinstance(error, psycopg.Error) else error
+        if connection.is_lost(error):
+            _tell_parent({"warning": f"A worker lost its connection. {failure.cause}"})
+        else:
+            _tell_parent({"cause": failure.cause, "remedy": failure.remedy})
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

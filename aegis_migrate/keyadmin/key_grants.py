@@ -1,0 +1,130 @@
+"""Makes data keys and their versions, and says who may use them."""
+
+import logging
+from collections.abc import Sequence
+
+from aegis_migrate.checks import access
+from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import shown
+from aegis_migrate.database.roles import existing as existing_roles
+from aegis_migrate.errors import GateError, UsageError
+from aegis_migrate.keyadmin.key_session import KeySession, versions_of
+from aegis_migrate.keys import editing
+from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.schema import state_store
+from aegis_migrate.schema.resolve import DEFAULT_CIPHER
+
+log = logging.getLogger(__name__)
+
+_MAX_NAME_BYTES = 255
+
+
+def create(
+    session: KeySession, name: str, cipher: str | None, roles: Sequence[str]
+) -> tuple[KeyRow, bool]:
+    """The key's newest version, and whether it was made now."""
+    _check_name(name)
+    db, keyring = session.db, session.keyring
+    wanted = [_existing_role(db, role) for role in roles]
+    with editing.editing(db, keyring):
+        if not keyring.versions(name):
+            owners = wanted or [db.value("SELECT current_user")]
+            row = editing.add_version(db, keyring, name, CIPHERS[cipher or DEFAULT_CIPHER], owners)
+            _record_version(session, "keys create", row)
+            return row, True
+        versions_of(keyring, name)
+        row = keyring.newest_row(name)
+    has = FORMATS[row.format].cipher
+    if (cipher or has) != has or (wanted and set(wanted) != set(row.roles)):
+        raise GateError(
+            f"The key {name} exists already, for {has} and {listed(row.roles)}.",
+            "`keys grant` and `keys revoke` change its roles, `keys rotate --cipher` its cipher.",
+        )
+    return row, False
+
+
+def rotate(session: KeySession, name: str, cipher: str | None) -> KeyRow:
+    db, keyring = session.db, session.keyring
+    with editing.editing(db, keyring):
+        last = versions_of(keyring, name)[-1]
+        chosen = CIPHERS[cipher] if cipher else FORMATS[last.format]
+        row = editing.add_version(db, keyring, name, chosen, last.roles)
+        _record_version(session, "keys rotate", row)
+    return row
+
+
+def grant(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow, bool]:
+    """The key's newest version, and whether anything changed."""
+    db, keyring = session.db, session.keyring
+    wanted = {_existing_role(db, role) for role in roles}
+    with editing.editing(db, keyring):
+        versions = versions_of(keyring, name)
+        added = sorted({role for row in versions for role in wanted - set(row.roles)})
+        if added:
+            editing.change_roles(db, keyring, name, added)
+            session.history.record("keys grant", key=name, roles=added)
+    return keyring.versions(name)[-1], bool(added)
+
+
+def revoke(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow, bool]:
+    db, keyring = session.db, session.keyring
+    with editing.editing(db, keyring):
+        held = {role for row in versions_of(keyring, name) for role in row.roles}
+        # A role that was dropped can still be revoked, and a misspelt one is no success.
+        named = {role if role in held else _existing_role(db, role) for role in roles}
+        if removed := sorted(named & held):
+            editing.change_roles(db, keyring, name, (), removed)
+            session.history.record("keys revoke", key=name, roles=removed)
+    listers = access.listed_by(state_store.load_all(db), name)
+    for role in sorted(named):
+        if role in removed and role in listers:
+            log.warning(
+                "%s is still in `roles` of %s. Take it out there, or `doctor` reports it.",
+                *(shown(role), ", ".join(listers[role])),
+            )
+        _warn_of_other_ways(db, role, sorted(held - named))
+    return keyring.versions(name)[-1], bool(removed)
+
+
+def listed(roles: Sequence[str]) -> str:
+    return ", ".join(map(shown, roles)) or "no role"
+
+
+def _record_version(session: KeySession, event: str, row: KeyRow) -> None:
+    cipher = FORMATS[row.format].cipher
+    session.history.record(event, key=row.name, version=row.version, cipher=cipher, roles=row.roles)
+
+
+def _check_name(name: str) -> None:
+    is_plain = name.isprintable() and name == name.strip()
+    if not (is_plain and 0 < len(name.encode()) <= _MAX_NAME_BYTES) or name.startswith("legacy:"):
+        raise UsageError(
+            "A key can't have this name.",
+            f"Use 1 to {_MAX_NAME_BYTES} bytes of printable text, with no space at either end. "
+            "Names that start with legacy: are kept for legacy secrets.",
+        )
+
+
+def _existing_role(db: Database, given: str) -> str:
+    """The role with this very name, or else the one that SQL would take it for."""
+    is_quoted = len(given) > 2 and given[0] == given[-1] == '"'
+    for spelling in (given, given[1:-1].replace('""', '"') if is_quoted else given.lower()):
+        if existing_roles(db, [spelling]):
+            return spelling
+    if given.lower() == "public":
+        raise UsageError("A key is never granted to PUBLIC.", "Name the roles that need it.")
+    raise UsageError(f"There is no role {shown(given)}.", "Correct the name, or create the role.")
+
+
+def _warn_of_other_ways(db: Database, role: str, granted: Sequence[str]) -> None:
+    if db.value("SELECT rolsuper FROM pg_roles WHERE rolname::text = $1", role):
+        log.warning("%s is a superuser, and can still use every key.", shown(role))
+    elif groups := db.column(
+        """SELECT g.rolname FROM pg_roles r, pg_roles g
+        WHERE r.rolname::text = $1 AND g.rolname::text = ANY ($2)
+          AND pg_has_role(r.oid, g.oid, 'MEMBER') ORDER BY 1""",
+        role,
+        list(granted),
+    ):
+        log.warning("%s can still use the key, as a member of %s.", shown(role), listed(groups))

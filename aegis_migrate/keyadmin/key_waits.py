@@ -1,0 +1,72 @@
+"""Waits out whoever may still use a key's old version: clients, transactions and standbys."""
+
+import logging
+import time
+from datetime import datetime, timedelta
+
+from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.errors import GateError
+from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.locking import transactions
+from aegis_migrate.locking.standbys import replica_name
+from aegis_migrate.locking.waiting import Obstacle, until_clear
+from aegis_migrate.migration.session import Session
+from aegis_migrate.playbook import durations
+from aegis_migrate.schema import clocks
+
+log = logging.getLogger(__name__)
+
+# Application clients and workers both look for a new version several times within this.
+REFRESH_SECONDS = 5.0
+# A client that can't reach the database goes on with what it knows for 30 seconds.
+CUT_OFF_SECONDS = 35.0
+
+
+def known_to_all_at(newest: KeyRow) -> datetime:
+    assert newest.created_at is not None
+    return newest.created_at + timedelta(seconds=REFRESH_SECONDS)
+
+
+def for_clients(db: Database, newest: KeyRow, cut_off_too: bool = False) -> None:
+    assert newest.created_at is not None
+    age = max(0.0, clocks.now(db) - newest.created_at.timestamp())
+    if (left := (CUT_OFF_SECONDS if cut_off_too else REFRESH_SECONDS) - age) > 0:
+        log.info("Giving clients %s to see version %d.", durations.show(left), newest.version)
+        time.sleep(left)
+
+
+def for_transactions(db: Database, limit: float, where: str = "") -> None:
+    """Returns when every transaction that is open now has ended."""
+    transactions.wait_for_all(db, limit, lambda who: _obstacle(f"the transaction of {who}{where}"))
+
+
+def for_replicas(session: Session) -> None:
+    """Returns when no listed standby can see a row as it was before now."""
+    position = session.db.value("SELECT pg_current_wal_lsn()::text")
+    limit = session.playbook.cutover.lock_wait
+    for dsn in session.playbook.cutover.replicas:
+        try:
+            with Database(dsn) as replica:
+                _for_replica(replica, f"the replica {replica_name(dsn)}", position, limit)
+        except Unreachable as error:
+            raise GateError(
+                f"The replica {replica_name(dsn)} may still need that version. {error.cause}",
+                "Start it, or take it out of cutover.replicas.",
+            ) from None
+
+
+def _for_replica(replica: Database, name: str, position: str, limit: float) -> None:
+    def lag() -> Obstacle | None:
+        query = "SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() < $1::pg_lsn"
+        return _obstacle(f"{name} to catch up") if replica.value(query, position) else None
+
+    until_clear(lag, limit)
+    for_transactions(replica, limit, f" on {name}")
+
+
+def _obstacle(waiting_for: str) -> Obstacle:
+    return Obstacle(
+        waiting_for,
+        "It may still write or read values under that version. Run the command again when that is "
+        "over, or raise cutover.lock_wait.",
+    )

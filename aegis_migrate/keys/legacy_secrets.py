@@ -1,0 +1,129 @@
+"""Reads a column's legacy secrets, and settles by trial how each one is meant to be read."""
+
+import binascii
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from aegis_migrate.ciphers import openpgp, storage
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, to_utf8
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.opener import Opener
+from aegis_migrate.database.pgcrypto import Pgcrypto
+from aegis_migrate.errors import UsageError
+from aegis_migrate.keys import providers
+from aegis_migrate.playbook.model import Column, SecretSource
+
+
+def read(
+    db: Database,
+    column: Column,
+    form: LegacyForm,
+    sample: Sequence[bytes],
+    stored: LegacySecrets | None = None,
+) -> LegacySecrets:
+    """Where the sample can't tell two readings of a secret apart, the stored one stands."""
+    password = b""
+    if column.password:
+        password = next(iter(_passphrases(db, [providers.read(column.password)])), b"")
+    known = stored.keys if stored else ()
+    unopened = [value for value in sample if value.strip()]
+    keys: list[bytes] = []
+    for source in column.secrets:
+        likely, unlikely = _readings(db, source, form)
+        readings = list(dict.fromkeys([key for key in known if key in likely + unlikely] + likely))
+        opened: Counter[bytes] = Counter()
+        candidates = dict.fromkeys(readings + unlikely)
+        for key in candidates if len(candidates) > 1 else ():
+            failed = _failing(db, form, LegacySecrets((key,), password), unopened)
+            opened[key] = len(unopened) - len(failed)
+            # A raw form takes a wrong key for right now and then, so each must see every value.
+            if not form.is_raw or not failed:
+                unopened = failed
+        proved = [key for key, count in opened.most_common() if count]
+        keys += (proved or readings)[: 1 if form.is_raw else None]
+    return LegacySecrets(tuple(dict.fromkeys(keys)), password)
+
+
+def _failing(
+    db: Database, form: LegacyForm, secrets: LegacySecrets, values: Sequence[bytes]
+) -> list[bytes]:
+    results = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding).open(values)
+    return [value for value, result in zip(values, results, strict=True) if isinstance(result, str)]
+
+
+def _readings(
+    db: Database, source: SecretSource, form: LegacyForm
+) -> tuple[list[bytes], list[bytes]]:
+    """The likely readings, and those that count only if they open something.
+
+    A final newline is usually an editor's, but may be part of the secret.
+    """
+    exact = providers.read_exact(source)
+    tidy = providers.tidy(exact)
+    if not tidy:
+        raise UsageError(f"The legacy secret in {source} is empty.", "Put the secret there.")
+    if source.encoding:
+        return [_decoded(source, tidy)], []
+    if form.is_public:
+        return [_private_key(source, exact, tidy)], []
+    likely = [tidy, exact]
+    unlikely = [tidy.strip(), exact.removesuffix(b"\n"), tidy + b"\n"]
+    if form.is_raw:  # text that the application casts to bytea
+        unlikely += [*_passphrases(db, [tidy]), storage.decode("text", tidy) or b""]
+        return likely, [reading for reading in unlikely if reading]
+    if not (likely := _passphrases(db, likely)):
+        raise UsageError(
+            f"The passphrase in {source} is not text that this {db.encoding} database can hold.",
+            "Save it as UTF-8.",
+        )
+    return likely, _passphrases(db, unlikely)
+
+
+def _passphrases(db: Database, readings: list[bytes]) -> list[bytes]:
+    """pgcrypto hashes a passphrase as the database encodes it, not as the client sent it."""
+    encoded: list[bytes | str] = []
+    for raw in dict.fromkeys(readings):
+        if db.encoding == "SQL_ASCII" or raw.isascii():
+            encoded.append(raw)
+        elif db.encoding == "UTF8":
+            encoded.append(
+                catalog.decode_text(raw).encode()
+            )  # it may be saved in Windows' encoding
+        elif to_utf8(raw, "UTF8") is None:
+            encoded.append(raw)  # saved in the database's own
+        else:
+            encoded += Pgcrypto(db, LegacyForm(), LegacySecrets(())).from_utf8([raw])
+    return [each for each in encoded if isinstance(each, bytes) and each and 0 not in each]
+
+
+def _decoded(source: SecretSource, text: bytes) -> bytes:
+    digits = text.strip()
+    key = storage.decode(source.encoding, digits)
+    if not key:
+        raise UsageError(
+            f"The legacy secret in {source} is not {source.encoding}.",
+            "Correct it, or remove `encoding` if the secret is plain text.",
+        )
+    return key
+
+
+def _private_key(source: SecretSource, exact: bytes, tidy: bytes) -> bytes:
+    key = exact
+    if b"-----BEGIN PGP" in tidy:
+        lines = [line.strip() for line in tidy[tidy.index(b"-----BEGIN PGP") :].splitlines()]
+        # gpg may leave the checksum line out, which `dearmor` would not accept.
+        data = [
+            line for line in lines[1:] if b":" not in line and not line.startswith((b"=", b"-"))
+        ]
+        try:
+            key = binascii.a2b_base64(b"".join(data))
+        except binascii.Error:
+            key = b""
+    if not openpgp.public_key(key):
+        raise UsageError(
+            f"There is no OpenPGP private key in {source}.",
+            "For a pgp_pub form, legacy.secret is the output of `gpg --export-secret-keys`.",
+        )
+    return key

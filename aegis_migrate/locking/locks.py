@@ -1,0 +1,91 @@
+"""Every lock that a step can take, in the order in which they are taken.
+
+Each step declares which of these it takes. `plan` and the tables in docs/architecture.md are
+written from those declarations.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Terms(NamedTuple):
+    mode: str
+    on: str
+    we_wait: str
+    we_hold: str
+    who_waits: str
+    in_plan: str = (
+        ""  # for a lock that the application can notice; `plan` measures EXCLUSIVE itself
+    )
+
+
+_BEYOND_DEADLOCK_TIMEOUT = "`deadlock_timeout` + 2 s an attempt"
+
+
+class Lock(Enum):
+    MIGRATION = Terms(
+        "advisory, exclusive",
+        "the migration",
+        _BEYOND_DEADLOCK_TIMEOUT,
+        "until the transaction commits",
+        "our other commands",
+    )
+    WEAK = Terms(
+        "SHARE UPDATE EXCLUSIVE",
+        "the tables and their partitions",
+        _BEYOND_DEADLOCK_TIMEOUT,
+        "until the transaction commits",
+        "other DDL and vacuums; autovacuum is cancelled",
+    )
+    FENCE = Terms(
+        "advisory, exclusive",
+        "the migration's workers",
+        _BEYOND_DEADLOCK_TIMEOUT,
+        "until the transaction commits",
+        "our workers' writes",
+    )
+    EXCLUSIVE = Terms(
+        "ACCESS EXCLUSIVE",
+        "the tables and their partitions",
+        "`lock_timeout` an attempt, for all tables together",
+        "for one message: the DDL, the state and COMMIT",
+        "every query of those tables, while we wait and while we hold it",
+    )
+    VALIDATE = Terms(
+        "SHARE UPDATE EXCLUSIVE",
+        "one table and its partitions",
+        _BEYOND_DEADLOCK_TIMEOUT,
+        "for one scan",
+        "other DDL, for about 50 ms: we then give way and start again",
+        "SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass, and it gives way to DDL.",
+    )
+    READ = Terms(
+        "ACCESS SHARE",
+        "one table or partition",
+        "2 s an attempt",
+        "for one batch or one scan",
+        "DDL that needs an exclusive lock; a scan gives way to it",
+    )
+    ROWS = Terms(
+        "FOR NO KEY UPDATE, with ROW EXCLUSIVE and the fence shared",
+        "a batch of rows",
+        "not at all for a row, which is skipped; 200 ms for one that is never free",
+        "for one statement of about 40 ms",
+        "writers of those rows",
+        "A batch of rows, for one statement. Rows that others have locked are skipped.",
+    )
+    VACUUM = Terms(
+        "SHARE UPDATE EXCLUSIVE",
+        "one table or partition",
+        "not at all",
+        "for one vacuum",
+        "other DDL, for about 50 ms: we then give the vacuum up",
+    )
+
+
+# What one transaction of ddl.run takes, with and without tables.
+OF_STATE_CHANGE = (Lock.MIGRATION, Lock.FENCE)
+OF_DDL = (Lock.MIGRATION, Lock.WEAK, Lock.FENCE, Lock.EXCLUSIVE)
+# What the engine takes. It holds the fence for an instant when a run begins and after each sweep.
+OF_READING_JOB = (Lock.FENCE, Lock.READ)
+OF_WRITING_JOB = (Lock.FENCE, Lock.READ, Lock.ROWS, Lock.VACUUM)

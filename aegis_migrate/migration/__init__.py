@@ -1,0 +1,1 @@
+"""Moves a migration forward and back. Read `runner.py` first, and then `phases/`."""

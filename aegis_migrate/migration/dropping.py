@@ -1,0 +1,121 @@
+"""The changes that end `drop`, once the new columns are proved. Each mode picks its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from aegis_migrate.checks import finding, tables
+from aegis_migrate.database.catalog import ColumnFacts
+from aegis_migrate.errors import Stale
+from aegis_migrate.migration import gates, partitions
+from aegis_migrate.migration.parts import Builder, parts, together
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Change, Stops, Task
+from aegis_migrate.schema import columns, constraints, facts, reader, tracking, triggers
+from aegis_migrate.schema.position import Event
+from aegis_migrate.schema.state import Activity, State
+from aegis_migrate.schema.target import Target
+
+_SUMMARY = "Stopping dual-write, and dropping the legacy columns."
+
+
+@dataclass(frozen=True)
+class Drop:
+    session: Session
+    state: State
+    proved: Sequence[Target]  # those whose legacy column is still the master
+
+    def check_quiet(self) -> Task:
+        return Task("Checking the gates.", self._require_quiet)
+
+    def at_once(self) -> Change:
+        """With a trigger that converts, no application needs to be told."""
+        change = self._first(Event.DROP, _SUMMARY, self._done, self._move_attributes, self._drop)
+        return replace(change, facts=[*change.facts, facts.HAS_MARKERS.to(True)])
+
+    def handover(self) -> Change:
+        handed = replace(self.state, activity=Activity.HANDOVER, writes="aegis")
+        allow_null = partial(columns.allow_null_in_legacy, self.session.db, self.session.state)
+        return self._first(
+            Event.HANDOVER,
+            "Telling the application to write only the new columns.",
+            handed,
+            together(self._move_attributes, allow_null),
+            together(constraints.remove_proof, triggers.main(handed, "")),
+        )
+
+    def after_handover(self) -> Change:
+        return Change(
+            Event.DROP,
+            _SUMMARY,
+            self._done,
+            parts(self.state.targets, triggers.remove_helpers, self._drop),
+            facts=[facts.HAS_MARKERS.to(True)],
+            stops=Stops.WORKERS,
+            recheck=self._recheck_dependents,
+        )
+
+    def _first(
+        self, event: Event, summary: str, after: State, if_proved: Builder, always: Builder
+    ) -> Change:
+        """The change that makes the new column the master. After it, only a rebuild goes back."""
+
+        def build(target: Target) -> list[str]:
+            return [*(if_proved(target) if target in self.proved else ()), *always(target)]
+
+        saved = {target.slug: each for target, each in self._legacy_columns.items()}
+        return Change(
+            event,
+            summary,
+            after,
+            parts(self.state.targets, build),
+            facts=[] if self.state.new_is_master else [facts.DROPPED_COLUMNS.to(saved)],
+            stops=Stops.WORKERS,
+            recheck=self._recheck,
+            midway=replace(self.state, activity=Activity.HANDOVER) if self.proved else self.state,
+        )
+
+    @property
+    def _done(self) -> State:
+        return replace(self.state, phase=5, activity=None, writes="aegis").with_names(renamed=False)
+
+    @property
+    def _drop(self) -> Builder:
+        return together(
+            reader.installer(self._done, self.session.extension_schema),
+            triggers.remove_main,
+            constraints.remove_proof,
+            columns.drop_legacy,
+            tracking.mark,
+        )
+
+    def _move_attributes(self, target: Target) -> list[str]:
+        return columns.move_attributes_to_new(self.session.db, self.session.state, target)
+
+    @cached_property
+    def _legacy_columns(self) -> dict[Target, ColumnFacts]:
+        """As they were when this change was planned."""
+        return self._legacy_columns_now()
+
+    def _legacy_columns_now(self) -> dict[Target, ColumnFacts]:
+        db, state = self.session.db, self.session.state
+        return {t: found for t in self.proved if (found := columns.legacy_facts(db, state, t))}
+
+    def _recheck(self, targets: Sequence[Target]) -> None:
+        session = self.session
+        self._recheck_dependents(targets)
+        if not session.state.new_is_master:
+            self._require_quiet()
+            if self._legacy_columns_now() != self._legacy_columns:
+                raise Stale
+        proved = [target for target in targets if target in self.proved]
+        _, unverified = partitions.verified_and_not(session.db, session.state, proved)
+        if unverified and "verify" not in session.overrides:
+            raise Stale
+
+    def _recheck_dependents(self, targets: Sequence[Target]) -> None:
+        finding.enforce([f for t in targets for f in tables.dependents(self.session.db, t)], 5)
+
+    def _require_quiet(self) -> None:
+        session = self.session
+        session.overrides.enforce(gates.quiet(session.db, session.state, session.playbook.cutover))

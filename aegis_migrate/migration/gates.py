@@ -1,0 +1,80 @@
+"""The conditions that a step waits for. All but `converted` are cheap enough to watch."""
+
+from aegis_migrate.database.connection import Database
+from aegis_migrate.engine import runs
+from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.migration.overrides import Gate
+from aegis_migrate.playbook import durations
+from aegis_migrate.playbook.model import Cutover
+from aegis_migrate.schema import clocks
+from aegis_migrate.schema.state import State
+
+
+def soak_seconds_left(db: Database, state: State, cutover: Cutover) -> float:
+    elapsed = db.value("SELECT extract(epoch FROM clock_timestamp() - $1)::float8", state.since)
+    return max(0.0, cutover.soak - float(elapsed))
+
+
+def soak(db: Database, state: State, cutover: Cutover) -> Gate:
+    left, whole = soak_seconds_left(db, state, cutover), durations.show(cutover.soak)
+    if left:
+        return Gate("soak", False, f"{durations.show(left)} of the {whole} soak are left", "Wait.")
+    return Gate("soak", True, f"the {whole} soak is over")
+
+
+def _latest_write(db: Database, state: State, side: str) -> tuple[float, str] | None:
+    """How many seconds ago, and to which column."""
+    ages = [
+        (age, str(target))
+        for target in state.targets
+        if (age := clocks.seconds_since_write(db, target, side)) is not None
+    ]
+    return min(ages, default=None)
+
+
+def quiet(db: Database, state: State, cutover: Cutover) -> Gate:
+    if (latest := _latest_write(db, state, "legacy")) is None:
+        return Gate("quiet", True, "the application has not written the legacy column alone")
+    age, column = latest
+    return Gate(
+        "quiet",
+        age >= cutover.quiet,
+        f"the application wrote {column} alone {durations.show(age)} ago",
+        f"Deploy the version that writes {state.mode.new_version_writes}, then wait "
+        f"{durations.show(cutover.quiet)} (`quiet`).",
+    )
+
+
+def new_writes(db: Database, state: State, cutover: Cutover) -> Gate:
+    what = state.mode.new_version_writes
+    if (latest := _latest_write(db, state, "new")) is None:
+        return Gate("new-writes", True, f"the application has not written {what}")
+    age, column = latest
+    return Gate(
+        "new-writes",
+        age >= cutover.quiet,
+        f"the application wrote {what} of {column} {durations.show(age)} ago",
+        "Below phase 2 such writes fail. Deploy the old version again, then wait "
+        f"{durations.show(cutover.quiet)} (`quiet`).",
+    )
+
+
+def both_columns(db: Database, state: State, cutover: Cutover) -> Gate:
+    """In application mode: whether its latest write was of both columns."""
+    both, alone = _latest_write(db, state, "new"), _latest_write(db, state, "legacy")
+    is_open = both is not None and (alone is None or both[0] < alone[0])
+    remedy = "Deploy the version that writes both."
+    return Gate("both-columns", is_open, new_writes(db, state, cutover).detail, remedy)
+
+
+def converted(db: Database, state: State) -> Gate:
+    """Reads the whole table."""
+    counts, _ = runs.sweep(db, Job(Kind.FILL, state.name, state.targets))
+    rejected = sum(count.rejected for count in counts.values())
+    if untried := sum(count.pending for count in counts.values()):
+        remedy = f"{state.mode.why_rows_stay_unfilled} Run `aegis-migrate backfill` again.".strip()
+        return Gate("converted", False, f"{untried + rejected:,} rows have no AEGIS value", remedy)
+    if rejected:
+        remedy = "`aegis-migrate rejects` lists them, and says how to go on."
+        return Gate("converted", False, f"{rejected:,} rejected rows have no AEGIS value", remedy)
+    return Gate("converted", True, "every row has its AEGIS value")

@@ -1,0 +1,128 @@
+"""What differs between the dual-write modes when a migration moves. One class has each mode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from aegis_migrate.database import extension
+from aegis_migrate.database.connection import Database
+from aegis_migrate.migration import gates, legacy_reads, proof, sample
+from aegis_migrate.migration.dropping import Drop
+from aegis_migrate.migration.overrides import Gate
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Step
+from aegis_migrate.playbook.model import Cutover, Playbook
+from aegis_migrate.schema import clocks
+from aegis_migrate.schema.modes import APPLICATION, TRIGGER
+from aegis_migrate.schema.position import Event, Position
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+
+class Strategy(ABC):
+    unseen_reads: str  # what `drop` could not check
+    open_sample: sample.Opener  # with code that the workers don't use
+
+    @abstractmethod
+    def setup_sql(self, db: Database) -> list[str]:
+        """What the database needs before phase 1."""
+
+    @abstractmethod
+    def write_clocks(self, db: Database, targets: Sequence[Target]) -> list[int | None] | None:
+        """What a write of the application changes, if such a write voids a clean verify."""
+
+    @abstractmethod
+    def write_gates(self, db: Database, state: State, cutover: Cutover) -> list[Gate]:
+        """What `status` shows of the application's writes."""
+
+    @abstractmethod
+    def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
+        """The `readers` gate, once no function names the legacy column."""
+
+    @abstractmethod
+    def observe_reads(self, db: Database, state: State, afresh: bool = False) -> None:
+        """Remembers what that gate will compare with."""
+
+    @abstractmethod
+    def drop_steps(self, session: Session, drop: Drop) -> list[Step]:
+        """From a proved new column to no legacy column."""
+
+    @abstractmethod
+    def before_rebuilding_rows(self, session: Session) -> list[Step]:
+        """Once the legacy columns are back, and before the workers fill them."""
+
+    def readers_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
+        return legacy_reads.shut_by_routines(db, state) or self.statements_gate(db, state, playbook)
+
+
+class ByTrigger(Strategy):
+    """pg_aegis converts each write, whichever column it names."""
+
+    unseen_reads = (
+        "reads of the legacy column on standbys, through *, by jobs that did not run in the soak, "
+        "by sessions that switch tracking off, or by functions that get its name at run time"
+    )
+    open_sample = staticmethod(sample.open_on_server)
+
+    def setup_sql(self, db: Database) -> list[str]:
+        return [extension.create_sql(db)]
+
+    def write_clocks(self, db: Database, targets: Sequence[Target]) -> None:
+        return None
+
+    def write_gates(self, db: Database, state: State, cutover: Cutover) -> list[Gate]:
+        return [gates.quiet(db, state, cutover)]
+
+    def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
+        return legacy_reads.by_statements(db, state, playbook)
+
+    def observe_reads(self, db: Database, state: State, afresh: bool = False) -> None:
+        legacy_reads.observe(db, state, afresh)
+
+    def drop_steps(self, session: Session, drop: Drop) -> list[Step]:
+        is_rebuilding = drop.state.position is Position.REBUILDING
+        return [*([drop.check_quiet()] if is_rebuilding else []), drop.at_once()]
+
+    def before_rebuilding_rows(self, session: Session) -> list[Step]:
+        return []
+
+
+class ByApplication(Strategy):
+    """The application seals values and follows the flags. The server has no key to check it."""
+
+    unseen_reads = (
+        "whether anything still reads the legacy column (in application mode the application's "
+        "own reads name it)"
+    )
+    open_sample = staticmethod(sample.open_with_c_core)
+
+    def setup_sql(self, db: Database) -> list[str]:
+        return []
+
+    def write_clocks(self, db: Database, targets: Sequence[Target]) -> list[int | None]:
+        return [clocks.last_write(db, target, "new") for target in targets]
+
+    def write_gates(self, db: Database, state: State, cutover: Cutover) -> list[Gate]:
+        return [gates.quiet(db, state, cutover), gates.both_columns(db, state, cutover)]
+
+    def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
+        detail = "no function names the legacy column; the application's own reads are not checked"
+        return Gate("readers", True, detail)
+
+    def observe_reads(self, db: Database, state: State, afresh: bool = False) -> None:
+        """The application names the legacy column until it is told to stop, so nothing counts."""
+
+    def drop_steps(self, session: Session, drop: Drop) -> list[Step]:
+        if drop.state.is_cut_short_in(Event.DROP):
+            return [drop.after_handover()]
+        waiting = proof.await_application(session, "legacy", "writes the legacy column")
+        return [drop.handover(), waiting, drop.after_handover()]
+
+    def before_rebuilding_rows(self, session: Session) -> list[Step]:
+        return [proof.await_application(session, "new", "writes the new column alone")]
+
+
+_STRATEGIES = {TRIGGER: ByTrigger(), APPLICATION: ByApplication()}
+
+
+def of(state: State) -> Strategy:
+    return _STRATEGIES[state.mode]

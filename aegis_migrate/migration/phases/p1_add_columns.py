@@ -1,0 +1,79 @@
+"""Phase 1: an empty new column, the wrapped keys, and the reader."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.migration import detached, key_setup, modes, orphans
+from aegis_migrate.migration.parts import parts, together
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Change, Step, Stops, Task, for_each
+from aegis_migrate.schema import clocks, columns, erasure, reader, state_store, triggers
+from aegis_migrate.schema.facts import LISTED_ROLES
+from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.position import Event
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+
+def forward(
+    session: Session, state: State, secrets: Mapping[Target, LegacySecrets] | None = None
+) -> list[Step]:
+    """`secrets` come from the preflight. A dry run has none."""
+    db, schema = session.db, session.extension_schema
+    targets = state.targets if state.unfinished else session.targets
+    after = replace(
+        state, phase=1, targets=targets, mode=MODES[session.playbook.cutover.dual_write]
+    )
+    setup = modes.of(after).setup_sql(db)
+
+    def store_keys() -> None:
+        with db.transaction():
+            state_store.create(db)  # its lock also puts two operators in a row
+            for statement in setup:
+                db.execute(statement)
+        key_setup.apply(session, secrets or {})
+
+    return [
+        Task("Storing the wrapped keys (schemas aegis and aegis_migrate).", store_keys, sql=setup),
+        Change(
+            Event.ADD_COLUMNS,
+            "Adding the new columns.",
+            after,
+            parts(
+                targets,
+                triggers.helper("legacy"),
+                together(partial(columns.add_new, db, session.state), triggers.main(after, schema)),
+                together(triggers.helper("new"), columns.set_storage),
+            ),
+            [
+                *for_each(targets, partial(clocks.create, db)),
+                *for_each(targets, reader.installer(after, schema), reader.publish),
+                *columns.share_digests(db, targets),
+            ],
+            facts=[LISTED_ROLES.to(key_setup.listed_roles(session.columns))],
+            midway=replace(after, phase=0),
+        ),
+    ]
+
+
+def backward(session: Session, state: State) -> list[Step]:
+    targets = columns.reached_by(session.db, state, Event.ADD_COLUMNS)
+    return [
+        Change(
+            Event.ROLLBACK_ADD_COLUMNS,
+            "Removing the new columns and the readers.",
+            replace(state, phase=0),
+            parts(
+                targets,
+                triggers.remove_helpers,
+                together(triggers.remove_main, reader.remove, columns.drop_new),
+            ),
+            for_each(state.targets, clocks.remove, erasure.remove),
+            stops=Stops.WORKERS_AND_PROGRESS,
+            is_rollback=True,
+            recheck=partial(orphans.refuse, session.db, state, readers_too=True),
+        ),
+        detached.warn_after_rollback(session, targets),
+    ]

@@ -1,0 +1,33 @@
+"""Phase 4: reads move to the new column, and the soak begins. No table is locked."""
+
+from dataclasses import replace
+
+from aegis_migrate.locking import locks
+from aegis_migrate.migration import gates, modes, verification
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Change, Step, Task, for_each
+from aegis_migrate.schema import columns, reader
+from aegis_migrate.schema.state import State
+
+
+def forward(session: Session, state: State) -> list[Step]:
+    after = replace(state, phase=4, reads="aegis")
+    readers = for_each(state.targets, reader.installer(after, session.extension_schema))
+
+    def check() -> None:
+        session.overrides.enforce(gates.converted(session.db, session.state))
+        verification.require_clean(session)
+        modes.of(state).observe_reads(session.db, session.state, afresh=True)
+
+    return [
+        Task("Checking that every row is converted and verified.", check, locks.OF_READING_JOB),
+        Change("flip", "Switching reads to AEGIS.", after, statements=readers),
+    ]
+
+
+def backward(session: Session, state: State) -> list[Step]:
+    after = replace(state, phase=3, reads="legacy")
+    targets = columns.existing(session.db, state)
+    readers = for_each(targets, reader.installer(after, session.extension_schema))
+    summary = "Switching reads back to pgcrypto."
+    return [Change("rollback flip", summary, after, statements=readers, is_rollback=True)]

@@ -1,0 +1,89 @@
+"""What must hold before a move begins. Only `before_work` and `before_rollback` write anything."""
+
+import logging
+
+from aegis_migrate.checks import drift, finding, locks, preflight
+from aegis_migrate.errors import GateError
+from aegis_migrate.migration import gates, key_setup, orphans
+from aegis_migrate.migration.overrides import Gate
+from aegis_migrate.migration.session import Session
+from aegis_migrate.schema import columns, erasure, state_store
+from aegis_migrate.schema.position import PHASE_NAMES, Position
+from aegis_migrate.schema.state import State
+
+log = logging.getLogger(__name__)
+
+
+def require_phase(state: State, phase: int, command: str) -> None:
+    if not state.position.has_completed(phase):
+        raise GateError(
+            f"`{command}` needs phase {phase} ({PHASE_NAMES[phase]}), and the migration is in "
+            f"{state}.",
+            f"Run `aegis-migrate {PHASE_NAMES[state.position.next_phase]}` first.",
+        )
+
+
+def require_no_unfinished_step(state: State) -> None:
+    finding.enforce(locks.unfinished_step(state), 1)
+
+
+def before_first_step(session: Session) -> preflight.Inspection:
+    """Nothing is changed yet, so this is the time to hear of every warning."""
+    inspection = _preflight(session, 1)
+    for each in inspection.findings:
+        # Each step that takes an exclusive lock warns of the standbys itself.
+        if each.name != "standbys" and (each.blocks or each.severity is finding.Severity.WARNING):
+            later = f"Will block `{PHASE_NAMES[each.phase]}`: " if each.blocks else ""
+            log.warning("%s%s", later, each)
+    return inspection
+
+
+def before_work(session: Session, phase: int) -> None:
+    """The preflight of a later phase. Once it passes, the playbook's edits are applied."""
+    inspection = _preflight(session, phase)
+    state_store.create(session.db)
+    key_setup.apply(session, inspection.secrets)
+    apply_playbook_version(session)
+
+
+def _preflight(session: Session, phase: int) -> preflight.Inspection:
+    require_no_unfinished_step(session.state)
+    db, playbook, state = session.db, session.playbook, session.state
+    inspection = preflight.inspect(db, playbook, state, session.columns, session.keyring)
+    found, passed = inspection.findings, set()
+    if phase in (3, 4) or "replicas" in session.overrides:  # 3 and 4 take no exclusive lock
+        passed.add("standby-readers")
+    if phase >= 4 and "replicas" in session.overrides:
+        passed.add("replicas")
+        session.overrides.enforce(
+            *(Gate(f.name, False, f.message) for f in found if f.name == "replicas")
+        )
+    finding.enforce([each for each in found if each.name not in passed], phase)
+    return inspection
+
+
+def before_rollback(session: Session, to: int) -> None:
+    """Everything that could refuse a later step refuses now, before the first."""
+    db, state = session.db, session.state
+    if to < 2 <= state.phase:
+        session.overrides.enforce(gates.new_writes(db, state, session.playbook.cutover))
+    targets = columns.existing(db, state)
+    if to < 2 or state.position > Position.FLIPPED:  # otherwise no table is locked
+        finding.enforce(locks.slots(db, targets, share=1.0), 5)
+    for target in state.targets:
+        if target not in targets:
+            gone = next(drift.missing_parts(db, state, target))
+            session.overrides.enforce(Gate("drift", False, gone.message.rstrip("."), gone.remedy))
+        elif not state.unfinished and columns.legacy_facts(db, state, target) is None:
+            # Without the legacy column, the new one may be all that is left of the data.
+            finding.enforce(drift.missing_parts(db, state, target), 5)
+    if to < 2:
+        orphans.refuse(db, state, targets, readers_too=to == 0)
+    state_store.create(db)
+    apply_playbook_version(session)
+
+
+def apply_playbook_version(session: Session) -> None:
+    """The version may change mid-way. Only the triggers' rule for erasures is stored."""
+    if session.state.phase:
+        erasure.follow_playbook(session.db, session.state, session.history)

@@ -1,0 +1,102 @@
+"""Work that moves no phase: `verify`, `rejects`, and the repair of our triggers and readers."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from aegis_migrate.checks import drift, finding, preflight
+from aegis_migrate.database.connection import Database
+from aegis_migrate.engine import rejects
+from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.errors import GateError
+from aegis_migrate.migration import filling, prechecks, runner, steps, verification
+from aegis_migrate.migration.parts import parts
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Change, Step
+from aegis_migrate.schema import clocks, reader, triggers
+from aegis_migrate.schema.facts import VERIFIED
+from aegis_migrate.schema.position import Position
+from aegis_migrate.schema.state import State
+
+T = TypeVar("T")
+
+
+def verify(session: Session, repair: bool = False) -> verification.Report:
+    state = session.state
+    prechecks.require_phase(state, 3, "verify")
+    prechecks.require_no_unfinished_step(state)
+    if state.new_is_master and state.activity:
+        raise GateError(f"The migration is in {state}.", "Finish that first.")
+    if repair and state.new_is_master:
+        raise GateError(
+            "The legacy column is dropped, so there is nothing to repair from.",
+            "Leave --repair out.",
+        )
+    return _in_place(session, lambda: verification.verify(session, repair), writes_rows=repair)
+
+
+def refill(session: Session, keep: bool = False) -> int:
+    """Converts what is left after phase 3, rejects included. Returns how many of those remain."""
+    prechecks.require_phase(session.state, 3, "rejects keep" if keep else "rejects retry")
+    if session.state.new_is_master:
+        raise GateError("The legacy column is dropped.", "There is nothing left to convert.")
+
+    def fill() -> int:
+        if keep:
+            filling.run(session, Kind.KEEP)
+        return filling.run(session).rows_rejected
+
+    return _in_place(session, fill, writes_rows=True)
+
+
+def _in_place(session: Session, action: Callable[[], T], writes_rows: bool) -> T:
+    """Runs the preflight and then the action, unless another command has moved the migration."""
+    began = session.state
+
+    def attempt() -> T:
+        if (session.state.epoch, session.state.position) != (began.epoch, began.position):
+            raise runner.superseded(session.state, "changed")
+        prechecks.before_work(session, 3)
+        if writes_rows:
+            finding.enforce(preflight.for_workers(session.db, session.playbook, session.targets), 3)
+        return action()
+
+    return session.retry(attempt)
+
+
+def new_column_is_in_use(db: Database, state: State) -> bool:
+    if state.phase < 3 or state.new_is_master:
+        return False
+    return state.reads == "aegis" or any(clocks.last_write(db, t, "new") for t in state.targets)
+
+
+def rejected_rows(db: Database, state: State, limit: int | None) -> rejects.Listing:
+    if state.phase < 2 or not state.has_legacy_column:
+        return rejects.Listing()
+    job = Job(Kind.REBUILD if state.new_is_master else Kind.FILL, state.name, state.targets)
+    # Until a back-fill has ended, a row that it has not reached is no reject.
+    has_ended = state.position in (Position.BACKFILLED, Position.FLIPPED)
+    return rejects.unconverted(db, job, limit, untried_too=has_ended)
+
+
+def repair_drift(session: Session) -> None:
+    session.retry(lambda: steps.execute(session, drift_repair(session)))
+
+
+def drift_repair(session: Session) -> list[Step]:
+    """Puts our triggers and readers back as the state has them. A verify no longer stands."""
+    db, state, schema = session.db, session.state, session.extension_schema
+    prechecks.require_no_unfinished_step(state)
+    targets = state.targets if state.phase else ()
+    finding.enforce([each for t in targets for each in drift.missing_parts(db, state, t)], 5)
+    if not any(drift.findings(db, state)):
+        return []
+    return [
+        Change(
+            "repair",
+            "Installing our triggers and readers anew.",
+            state,
+            parts(targets, *triggers.installers(state, schema)),
+            steps.for_each(targets, reader.installer(state, schema), reader.publish),
+            facts=[VERIFIED.to(None)],
+        )
+    ]

@@ -1,0 +1,146 @@
+"""Compares every row's two plaintexts, and remembers for which partitions that held."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from aegis_migrate.database.connection import Database
+from aegis_migrate.engine import engine, rejects, runs
+from aegis_migrate.engine.convert import BAD_LEGACY, NOT_CONVERTED
+from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.rejects import BadRow, Listing
+from aegis_migrate.migration import modes, partitions, sample
+from aegis_migrate.migration.overrides import Gate
+from aegis_migrate.migration.session import Session
+from aegis_migrate.schema import state_store, triggers
+from aegis_migrate.schema.facts import VERIFIED, Verified
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+log = logging.getLogger(__name__)
+
+LISTED_ROWS = 100
+SERVER_DISAGREES = "the server opens the two values differently"
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: int
+    found: Listing
+    sampled: int = 0  # values that the server opened again
+    repaired: int = 0
+
+    @property
+    def gate(self) -> Gate:
+        if not self.found.total:
+            return Gate("verify", True, f"{self.rows:,} rows are verified")
+        causes = self.found.causes
+        rows = "".join(f"\n  {bad.column}, {bad.row}: {bad.cause}" for bad in self.found.rows[:10])
+        remedy = "`aegis-migrate verify --repair` makes the new column follow the legacy one."
+        remedy += " Where the new one is right, write the row anew instead."
+        if set(causes) == {NOT_CONVERTED}:
+            remedy = "Run `aegis-migrate backfill`, and see `aegis-migrate rejects`."
+        elif any(cause.startswith(BAD_LEGACY) for cause in causes):
+            remedy += " Where the legacy value does not open, add its secret or write the row anew."
+        return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")
+
+
+def verify(
+    session: Session,
+    repair: bool = False,
+    targets: Sequence[Target] = (),
+    skipped: frozenset[int] = frozenset(),
+) -> Report:
+    """Of every target, unless some are given. The `skipped` partitions are verified already."""
+    db, state = session.db, session.state
+    job = Job(
+        Kind.VERIFY,
+        state.name,
+        tuple(targets) or state.targets,
+        repair=repair and state.has_legacy_column,
+        mirrored=state.new_is_master and state.has_legacy_column,
+        alone=not state.has_legacy_column,
+        vouched=skipped,
+    )
+    verified = _as_of_now(db, state, job.targets, skipped)
+    state_store.remember(db, state, VERIFIED.to(None))
+    report = _compare(session, job)
+    if job.repair and report.found.total:
+        # A repair skips a locked row, so only another pass shows what is left.
+        log.info("Repaired what could be of %d values. Verifying again.", report.found.total)
+        again = _compare(session, replace(job, repair=False))
+        report = replace(again, repaired=max(0, report.found.total - again.found.total))
+    if not report.found.total and state.has_legacy_column:
+        report = _with_sample(session, job.targets, report)
+    if not report.found.total:
+        state_store.remember(db, state, VERIFIED.to(verified))
+    session.history.record(
+        "verify",
+        clean=not report.found.total,
+        rows=report.rows,
+        failed=dict(report.found.causes),
+        repaired=report.repaired,
+        sampled_on_server=report.sampled,
+    )
+    return report
+
+
+def stands(db: Database, state: State) -> bool:
+    _, unverified = partitions.verified_and_not(db, state, state.targets)
+    return _no_write_voided_it(db, state) and not unverified
+
+
+def require_clean(session: Session) -> None:
+    db, state = session.db, session.state
+    if stands(db, state):
+        log.info("A clean verify stands.")
+    elif "verify" in session.overrides:
+        session.overrides.enforce(Gate("verify", False, "no clean verify stands"))
+    elif _no_write_voided_it(db, state):
+        cover_partitions(session, state.targets)
+    else:
+        log.info("Verifying every row.")
+        session.overrides.enforce(verify(session).gate)
+
+
+def cover_partitions(session: Session, targets: Sequence[Target]) -> None:
+    """Verifies only what the last verify misses, since daily partitions outrun a whole one."""
+    verified, others = partitions.verified_and_not(session.db, session.state, targets)
+    if others and "verify" not in session.overrides:
+        log.info("Verifying %d tables or partitions that are new or were changed.", len(others))
+        session.overrides.enforce(verify(session, targets=targets, skipped=verified).gate)
+
+
+def _no_write_voided_it(db: Database, state: State) -> bool:
+    verified = state.fact(VERIFIED)
+    clocks = modes.of(state).write_clocks(db, state.targets)
+    return verified is not None and verified.write_clocks == clocks
+
+
+def _as_of_now(
+    db: Database, state: State, targets: Sequence[Target], skipped: frozenset[int]
+) -> Verified:
+    """What a clean result will stand for. Skipped partitions keep their earlier stamps."""
+    stamps, earlier = triggers.stamps(db, targets), state.fact(VERIFIED)
+    if not (skipped and earlier):
+        return Verified(stamps, modes.of(state).write_clocks(db, state.targets))
+    kept = {n: old for n, old in earlier.trigger_stamps.items() if partitions.oid_of(n) in skipped}
+    return replace(earlier, trigger_stamps=stamps | kept)
+
+
+def _compare(session: Session, job: Job) -> Report:
+    outcome = engine.run(session.db, session.state, job, session.playbook, session.keys.roots)
+    found = rejects.differences(session.db, job, LISTED_ROWS)
+    # Another operator's verify replaces our run, and takes its findings along.
+    runs.status(session.db, outcome.run)
+    return Report(outcome.rows_done + outcome.rows_rejected, found)
+
+
+def _with_sample(session: Session, targets: Sequence[Target], report: Report) -> Report:
+    for target in targets:
+        open_sealed = modes.of(session.state).open_sample
+        size, differing = sample.compare(session.db, session.keyring, target, open_sealed)
+        report.found.causes.update([SERVER_DISAGREES] * len(differing))
+        report.found.rows.extend(BadRow(str(target), row, SERVER_DISAGREES) for row in differing)
+        report = replace(report, sampled=report.sampled + size)
+    return report

@@ -1,1 +1,0 @@
-"""One progress snapshot, shown as a dashboard, JSON or metrics."""

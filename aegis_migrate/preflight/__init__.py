@@ -1,1 +1,0 @@
-"""Catalog facts in, findings with remedies out."""

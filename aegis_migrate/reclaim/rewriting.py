@@ -1,0 +1,222 @@
+"""After the drop: rewrites each table, since DROP COLUMN leaves the old ciphertext in its files."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from aegis_migrate.checks import drift, finding
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database, Unreachable, is_contention
+from aegis_migrate.database.quoting import ROW, Relation
+from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
+from aegis_migrate.locking import ddl
+from aegis_migrate.migration.session import Session
+from aegis_migrate.playbook import durations
+from aegis_migrate.reclaim import repack, statistics
+from aegis_migrate.schema import state_store
+from aegis_migrate.schema.facts import RECLAIMED, Reclaimed
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import by_table
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_BYTES = 32 << 20
+# A logical slot that is being read moves on about every 15 seconds.
+_SNAPSHOT_WAIT_SECONDS = 40
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Of one table, or one partition."""
+
+    relation: Relation
+    bytes_now: int
+    bytes_after: int  # which must be free meanwhile
+    seconds: float | None  # None if no sample could be copied
+    offline_because: str | None  # why pg_repack can't do it
+
+    @property
+    def statement(self) -> str:
+        if self.offline_because:
+            return f"VACUUM (FULL) {self.relation.sql}"
+        return repack.shown(self.relation)
+
+
+def is_done(state: State) -> bool:
+    return _progress(state).is_complete
+
+
+def _progress(state: State) -> Reclaimed:
+    stored = state.fact(RECLAIMED)
+    return stored if stored.epoch == state.epoch else Reclaimed(state.epoch)
+
+
+def _note(session: Session, **progress: Any) -> None:
+    done = replace(_progress(session.state), **progress)
+    state_store.remember(session.db, session.state, RECLAIMED.to(done))
+
+
+def plan(session: Session) -> list[Rewrite]:
+    db, done = session.db, _progress(session.state).tables
+    lost = [each for t in session.targets for each in drift.missing_parts(db, session.state, t)]
+    finding.enforce(lost, 5)
+    missing = repack.missing(db)
+    planned = []
+    for table in by_table(session.targets):
+        for leaf in catalog.leaves(db, table):
+            had_the_column, is_ours, size = db.rows(
+                """SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attisdropped),
+                    pg_has_role(relowner, 'USAGE'), pg_total_relation_size(oid)
+                FROM pg_class c WHERE oid = $1::regclass""",
+                leaf.relation.sql,
+            )[0]
+            if str(leaf.relation) in done or not had_the_column:
+                continue
+            if not is_ours:
+                raise GateError(
+                    f"Only its owner can rewrite {leaf.relation}.", "Connect as that role."
+                )
+            obstacle = missing or repack.obstacle(db, leaf.relation)
+            planned.append(Rewrite(leaf.relation, size, *_measure(db, leaf, size), obstacle))
+    return planned
+
+
+def _measure(db: Database, leaf: catalog.Leaf, size: int) -> tuple[int, float | None]:
+    """Copies and indexes a sample, in temporary tables that are rolled back, and scales it up."""
+    table = leaf.relation.sql
+    share = min(1.0, max(_SAMPLE_BYTES / max(1, size), 8 / max(1, leaf.pages)))
+    try:
+        with db.transaction(undo=True, row_security="off"):
+            like = f"LIKE {table} INCLUDING STORAGE"
+            db.execute(f"CREATE TEMP TABLE aegis_sample ({like})")
+            db.execute(f"CREATE TEMP TABLE aegis_indexed ({like} INCLUDING INDEXES)")
+            seconds = _timed(
+                db,
+                f"INSERT INTO pg_temp.aegis_sample SELECT * FROM ONLY {table} AS {ROW}"
+                f" TABLESAMPLE SYSTEM ({100 * share})",
+            )
+            db.execute("INSERT INTO pg_temp.aegis_indexed TABLE pg_temp.aegis_sample")
+            seconds += _timed(db, "REINDEX TABLE pg_temp.aegis_indexed")
+            sampled = db.value("SELECT pg_total_relation_size('pg_temp.aegis_indexed')")
+    except psycopg.errors.InsufficientPrivilege:
+        return size, None
+    return min(size, round(sampled / share)), seconds / share
+
+
+def _timed(db: Database, statement: str) -> float:
+    began = time.monotonic()
+    db.execute(statement)
+    return time.monotonic() - began
+
+
+def run(session: Session, planned: list[Rewrite]) -> int:
+    """One table at a time, each remembered when done. Returns the bytes given back."""
+    db, epoch, freed = session.db, session.state.epoch, 0
+    done = _progress(session.state).tables
+    for rewrite in planned:
+        session.reload()
+        if session.state.epoch != epoch:
+            raise Superseded("Another command rolled the drop back.", "This one has stopped.")
+        relation, began = rewrite.relation, time.monotonic()
+        method = "VACUUM FULL" if rewrite.offline_because else "pg_repack"
+        log.info("Rewriting %s with %s.", relation, method)
+        file = _file(db, relation)
+        said = (_vacuum_full if rewrite.offline_because else repack.run)(session, relation)
+        # Both tools skip a table with a mere warning, so only a new file proves anything.
+        if _file(db, relation) == file:
+            raise AegisMigrateError(
+                f"{method} did not rewrite {relation}. {said}".strip(),
+                "The table is as it was. Run the command again when that is mended.",
+            )
+        size = db.value("SELECT pg_total_relation_size($1::regclass)", relation.sql)
+        freed += max(0, rewrite.bytes_now - size)
+        done.append(str(relation))
+        _note(session, tables=done)
+        session.history.record(
+            "reclaim",
+            rewrite.statement,
+            table=str(relation),
+            method=method,
+            bytes_before=rewrite.bytes_now,
+            bytes_after=size,
+            seconds=round(time.monotonic() - began, 1),
+        )
+    return freed
+
+
+def statistics_are_clear(session: Session) -> bool:
+    """Also true once someone else has rewritten the catalogs that an earlier run left to them."""
+    progress = _progress(session.state)
+    if progress.are_statistics_clear:
+        return True
+    left = progress.statistics_files
+    return bool(left) and not set(left or ()) & set(statistics.files(session.db))
+
+
+def clear_statistics(session: Session) -> bool:
+    """False if this role may not. It raises NotCleared if a snapshot or a lock is in the way."""
+    db, cutover = session.db, session.playbook.cutover
+    if not statistics_are_clear(session):
+        drop = statistics.last_drop(db, list(by_table(session.targets)))
+        statistics.wait_until_removable(db, drop, min(cutover.lock_wait, _SNAPSHOT_WAIT_SECONDS))
+        if not statistics.may_rewrite(db):
+            # No snapshot keeps the old rows any more, so a new file will prove them gone.
+            left = _progress(session.state).statistics_files or statistics.files(db)
+            _note(session, statistics_files=left, is_complete=True)
+            return False
+        log.info("Rewriting the statistics catalogs.")
+        with _with_lock_timeout(db.dsn, cutover.lock_timeout) as direct:
+            statistics.rewrite(db, direct, drop, cutover.lock_timeout)
+        session.history.record("reclaim statistics", statistics.SCRIPT)
+    _note(session, are_statistics_clear=True, is_complete=True)
+    return True
+
+
+def _file(db: Database, relation: Relation) -> int:
+    return int(db.value("SELECT pg_relation_filenode($1::regclass)", relation.sql))
+
+
+def _vacuum_full(session: Session, relation: Relation) -> str:
+    cutover = session.playbook.cutover
+    deadline = time.monotonic() + cutover.lock_wait
+    with _with_lock_timeout(session.db.dsn, cutover.lock_timeout) as db:
+        while True:
+            # Makes autovacuum yield, and waits out a long transaction, naming it.
+            ddl.run(session.db, session.playbook, ddl.Transaction([relation]))
+            try:
+                db.execute(f"VACUUM (FULL) {relation.sql}")
+                return ""
+            except psycopg.Error as error:
+                if not is_contention(error) or isinstance(error, psycopg.errors.QueryCanceled):
+                    raise
+            if time.monotonic() > deadline:
+                raise GateError(
+                    f"Gave up after {durations.show(cutover.lock_wait)} waiting for a lock on "
+                    f"{relation}.",
+                    "The table is as it was. Run the command again at a quieter time.",
+                )
+            time.sleep(max(0.25, cutover.lock_timeout))
+
+
+def _with_lock_timeout(dsn: str, seconds: float) -> Database:
+    """VACUUM can't run in a transaction, so SET LOCAL won't do: this is a start-up option."""
+    milliseconds = max(1, round(seconds * 1000))
+    given = conninfo_to_dict(dsn).get("options") or os.environ.get("PGOPTIONS", "")
+    db = Database(make_conninfo(dsn, options=f"{given} -c lock_timeout={milliseconds}"))
+    query = "SELECT setting::int FROM pg_settings WHERE name = 'lock_timeout'"
+    try:
+        if db.value(query) == milliseconds:
+            return db
+    except Unreachable:
+        pass
+    db.close()
+    raise GateError(
+        "This connection does not take a lock_timeout at start-up, so queries could queue behind "
+        "VACUUM FULL's wait.",
+        "Connect to PostgreSQL directly, not through a pooler.",
+    )

@@ -1,0 +1,172 @@
+"""Rows, time, disk and WAL for the work that is left, from a sample. All of it is rough."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import psycopg
+
+from aegis_migrate.checks.preflight import Inspection
+from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
+from aegis_migrate.database import catalog
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
+from aegis_migrate.database.opener import Opener
+from aegis_migrate.database.quoting import ROW, Relation
+from aegis_migrate.engine import slots, throttle, vacuum
+from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.playbook.model import Backfill
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target, by_table
+
+_SAMPLE_PAGES = 1000
+_MANY_COLUMNS, _SHORT_SAMPLE = 20, 32
+# Writing can't be timed without changing the table, so these are allowances.
+_SECONDS_PER_READ, _SECONDS_PER_WRITE, _SECONDS_PER_INDEX = 10e-6, 30e-6, 10e-6
+_WAL_PER_ROW, _WAL_PER_INDEX = 160, 80
+HOW_ROUGH = (
+    "Decrypting and sealing were timed on this host, on up to 200 values a column; reading and "
+    "writing are an allowance. Expect from half to three times as long, and more on a busy server."
+)
+
+
+@dataclass(frozen=True)
+class TableEstimate:
+    table: str
+    rows: int
+    is_counted: bool  # the whole table was read, so the rows are exact
+    rows_to_convert: int
+    table_bytes: int
+    new_column_bytes: int
+    growth_bytes: int  # with the vacuums that the back-fill runs
+    growth_bytes_without_vacuum: int
+    wal_bytes: int
+    backfill_seconds: float | None  # None if no sampled value decrypts
+    verify_seconds: float | None
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Of one value."""
+
+    seconds: float | None
+    sealed_bytes: float
+
+
+def tables(
+    db: Database, state: State, targets: Sequence[Target], tuning: Backfill, seen: Inspection
+) -> list[TableEstimate]:
+    """Leaves out a table that can't be read: a finding says why."""
+    found = []
+    _, rate = throttle.in_force(db, state.name, tuning.max_rows_per_second)
+    tuning = replace(tuning, workers=workers(tuning, db), max_rows_per_second=rate)
+    for table, columns in by_table(t for t in targets if t in seen.samples).items():
+        costs = [_measure(db, target, seen, warm_up=target == targets[0]) for target in columns]
+        try:
+            found.append(_table(db, state, table, columns, costs, tuning))
+        except psycopg.Error as error:
+            if is_lost(error):
+                raise
+    return found
+
+
+def workers(tuning: Backfill, db: Database) -> int:
+    """More workers than cores decrypt no faster. With no connection for one, the command works."""
+    fitting = slots.tightest(db).workers(vacuums=True)
+    return max(1, min(tuning.workers, Backfill().workers, fitting))
+
+
+def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _Cost:
+    sample, cipher = seen.samples[target], CIPHERS[target.cipher]
+    if not sample:
+        return _Cost(0.0, cipher.overhead)
+    if len(seen.samples) > _MANY_COLUMNS:
+        sample = sample[:_SHORT_SAMPLE]
+    key = SealingKey(1, cipher, os.urandom(cipher.key_len))
+    timings, sealed = [], []
+    # The first round also pays for choosing a code path.
+    for _ in range(1 + warm_up if target in seen.secrets else 0):
+        began = time.perf_counter()
+        opened = Opener(db, target.legacy, seen.secrets[target], db.encoding).open(sample)
+        seal = key.sealer(len(sample)).seal
+        sealed = [len(seal(each)) for each in opened if isinstance(each, bytes)]
+        timings.append(time.perf_counter() - began)
+    if len(sealed) * 2 < len(sample):
+        return _Cost(None, sum(map(len, sample)) / len(sample))
+    return _Cost(min(timings) / len(sample), sum(sealed) / len(sealed))
+
+
+def _checkpoints(db: Database, wal_bytes: float, seconds: float) -> float:
+    """How many fall in a job. One starts when about half of max_wal_size is written."""
+    size, timeout = db.rows(
+        """SELECT pg_size_bytes(current_setting('max_wal_size')),
+            extract(epoch FROM current_setting('checkpoint_timeout')::interval)::float8"""
+    )[0]
+    return float(max(wal_bytes / (size / 2), seconds / timeout))
+
+
+def _table(
+    db: Database,
+    state: State,
+    table: Relation,
+    targets: Sequence[Target],
+    costs: Sequence[_Cost],
+    tuning: Backfill,
+) -> TableEstimate:
+    job = Job(Kind.FILL, state.name, tuple(targets))
+    filled = [job.has_value(target) for target in targets]
+    pending = [job.pending(target) for target in targets] if state.phase else filled
+    tests = ["true", " OR ".join(pending), *pending, *filled]
+    with db.transaction(undo=False, lock_timeout="5s", **READ_SETTINGS):
+        pages = sum(leaf.pages for leaf in catalog.leaves(db, table))
+        share = min(1.0, _SAMPLE_PAGES / max(1, pages))
+        counts = db.rows(
+            f"SELECT {', '.join(f'count(*) FILTER (WHERE {test})' for test in tests)}"
+            f" FROM {table.sql} AS {ROW} TABLESAMPLE SYSTEM ({100 * share})"
+        )[0]
+        heap, index_bytes, total, indexes = db.rows(
+            f"""SELECT coalesce(sum(pg_relation_size(oid)), 0)::int8,
+                   coalesce(sum(pg_indexes_size(oid)), 0)::int8,
+                   coalesce(sum(pg_total_relation_size(oid)), 0)::int8,
+                   coalesce(max((SELECT count(*) FROM pg_index WHERE indrelid = c.oid)), 0)
+            FROM pg_class c WHERE oid IN {TREE} AND relkind = 'r'""",
+            table.sql,
+        )[0]
+    rows, todo, *by_column = (round(count / share) for count in counts)
+    to_fill, to_verify = by_column[: len(targets)], by_column[len(targets) :]
+
+    part = todo / max(1, rows)
+    new = sum(count * (cost.sealed_bytes + 4) for count, cost in zip(to_fill, costs, strict=True))
+    # An UPDATE writes the whole row anew, with an entry in each index.
+    rewritten = part * (heap + index_bytes) + new
+    between_vacuums = min(1.0, max(vacuum.FEWEST_ROWS / max(1, todo), 2 * vacuum.SHARE_OF_ROWS))
+    records = part * heap + new + todo * (_WAL_PER_ROW + indexes * _WAL_PER_INDEX)
+
+    def seconds(values: Sequence[int], allowance: float) -> float | None:
+        if any(cost.seconds is None for cost in costs):
+            return None
+        spent = sum(n * (cost.seconds or 0) for n, cost in zip(values, costs, strict=True))
+        limited = max(values) / tuning.max_rows_per_second if tuning.max_rows_per_second else 0
+        return round(max((spent + allowance) / tuning.workers, limited), 3)
+
+    per_row = _SECONDS_PER_READ + _SECONDS_PER_WRITE + indexes * _SECONDS_PER_INDEX
+    backfill_seconds = seconds(to_fill, todo * per_row)
+    # A page is also logged whole at its first change after a checkpoint. Where checkpoints fall
+    # between our vacuums, that is once more for each old page, and twice for each new one.
+    old_pages = part * (heap + index_bytes)
+    checkpoints = _checkpoints(db, records + old_pages, backfill_seconds or 0)
+    again = min(1.0, checkpoints * vacuum.SHARE_OF_ROWS) * (old_pages + 2 * rewritten)
+    return TableEstimate(
+        table=str(table),
+        rows=rows,
+        is_counted=share == 1,
+        rows_to_convert=todo,
+        table_bytes=total,
+        new_column_bytes=round(new),
+        growth_bytes=round(new + part * index_bytes + between_vacuums * part * heap),
+        growth_bytes_without_vacuum=round(rewritten),
+        wal_bytes=round(records + old_pages + again),
+        backfill_seconds=backfill_seconds,
+        verify_seconds=seconds(to_verify, rows * _SECONDS_PER_READ),
+    )

@@ -1,0 +1,69 @@
+"""Everything that an operator is shown, as of one moment."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from aegis_migrate.reports.progress import Progress
+from aegis_migrate.schema.state import State
+
+
+@dataclass(frozen=True)
+class GateView:
+    name: str
+    is_open: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    at: datetime
+    state: State
+    progress: Progress  # of the job that converts rows
+    verify: Progress | None  # apart from that, so that rows_done does not start again
+    replica_lags: dict[str, float] | None  # None if there are replicas that this role can't see
+    blocked: str | None
+    soak_seconds_left: float | None
+    gates: list[GateView] | None  # None if they could not be read
+    next_command: str | None
+
+    @property
+    def current(self) -> Progress:
+        """The job that matters now."""
+        return self.verify or self.progress
+
+    @property
+    def replica_lag(self) -> float | None:
+        return max((self.replica_lags or {}).values(), default=None)
+
+    def report(self) -> dict[str, object]:
+        """What `status --json` promises. docs/cli.md describes each field."""
+        now = self.current
+        gates = [{"name": g.name, "open": g.is_open, "detail": g.detail} for g in self.gates or ()]
+        return {
+            "time": self.at.isoformat(timespec="milliseconds"),
+            "name": self.state.name,
+            "phase": self.state.phase,
+            "activity": self.state.activity or ("rehearsal" if self.state.renamed else None),
+            "reads": self.state.reads,
+            "writes": self.state.writes,
+            "job": self.progress.job,
+            **self.progress.figures(),
+            "tables": [{"table": each.table, **each.figures()} for each in self.progress.tables],
+            "verify": self.verify.figures() if self.verify else None,
+            "workers": [
+                {"host": each.host, "pid": each.pid, "doing": each.doing} for each in now.workers
+            ],
+            "last_progress_at": now.last_progress_at and now.last_progress_at.isoformat(),
+            "paused": now.paused,
+            "rate_limit": now.rate_limit,
+            "hold": now.hold,
+            "blocked": self.blocked,
+            "replica_lag_seconds": _tenths(self.replica_lag),
+            "soak_seconds_left": _tenths(self.soak_seconds_left),
+            "gates": None if self.gates is None else gates,
+            "next_command": self.next_command,
+        }
+
+
+def _tenths(value: float | None) -> float | None:
+    return None if value is None else round(value, 1)

@@ -1,0 +1,1 @@
+"""A migrated column: its names, where its migration stands, and our objects on it."""

@@ -1,0 +1,142 @@
+"""What a migration remembers beside its position, each fact with its type and its stored form.
+
+They live in the column `notes`. Databases hold these keys for years, so none may be renamed.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from aegis_migrate.database.catalog import ColumnFacts
+from aegis_migrate.schema.position import Event
+
+T = TypeVar("T")
+
+
+class Update(NamedTuple):
+    key: str
+    stored: Any
+
+
+@dataclass(frozen=True)
+class Fact(Generic[T]):
+    key: str
+    default: T
+    load: Callable[[Any], T] = lambda stored: stored
+    dump: Callable[[Any], Any] = lambda value: value
+
+    def read(self, notes: Mapping[str, Any]) -> T:
+        stored = notes.get(self.key)
+        return self.load(stored) if stored else self.default
+
+    def to(self, value: T) -> Update:
+        return Update(self.key, None if value is None else self.dump(value))
+
+
+def _record(kind: Callable[..., T], **stored_as: str) -> tuple[Callable[[Any], T], Any]:
+    """Loads and dumps a dataclass, given the key under which each attribute is stored."""
+    return (
+        lambda stored: kind(
+            **{name: stored[key] for name, key in stored_as.items() if key in stored}
+        ),
+        lambda value: {key: getattr(value, name) for name, key in stored_as.items()},
+    )
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A step that takes several transactions, of which some have committed."""
+
+    event: Event
+    next_parts: Mapping[str, int]  # by the slug of each target that has parts left
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What was so at the last clean verify. It stands for as long as this stays so."""
+
+    trigger_stamps: Mapping[str, str]
+    write_clocks: list[int | None] | None = None  # where an application's write voids it
+
+
+@dataclass(frozen=True)
+class LegacyReads:
+    """The last look at pg_stat_statements, and when we first saw each change there."""
+
+    calls: Mapping[str, int] = field(default_factory=dict)  # of statements that name the column
+    view: Mapping[str, Any] | None = None  # shows whether the view has lost entries since
+    risen: list[str] = field(default_factory=list)
+    risen_at: float | None = None
+    gap: str = ""  # why statements may have been missed
+    gap_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Reclaimed:
+    """A rollback and a second drop leave new ciphertext behind, so this lasts for one epoch."""
+
+    epoch: int = -1
+    tables: list[str] = field(default_factory=list)
+    is_complete: bool = False
+    statistics_files: Any = None  # the catalogs' files that may still hold old values
+    are_statistics_clear: bool = False
+
+
+_load_column, _dump_column = _record(
+    ColumnFacts,
+    type="type",
+    not_null="not_null",
+    generated="generated",
+    comment="comment",
+    collation="collation",
+    storage="storage",
+    grants="grants",
+)
+
+UNFINISHED = Fact[Unfinished | None](
+    "unfinished",
+    None,
+    lambda stored: Unfinished(Event(stored["event"]), stored["left"]),
+    lambda step: {"event": step.event.value, "left": step.next_parts},
+)
+VERIFIED = Fact[Verified | None](
+    "verified", None, *_record(Verified, trigger_stamps="partitions", write_clocks="writes")
+)
+LEGACY_READS = Fact(
+    "readers",
+    LegacyReads(),
+    *_record(
+        LegacyReads,
+        calls="calls",
+        view="sight",
+        risen="risen",
+        risen_at="at",
+        gap="gap",
+        gap_at="gap_at",
+    ),
+)
+RECLAIMED = Fact(
+    "reclaimed",
+    Reclaimed(),
+    *_record(
+        Reclaimed,
+        epoch="epoch",
+        tables="tables",
+        is_complete="complete",
+        statistics_files="statistics_files",
+        are_statistics_clear="statistics_clear",
+    ),
+)
+# By slug: each legacy column as it was when it was dropped, for the rebuild.
+DROPPED_COLUMNS = Fact[Mapping[str, ColumnFacts]](
+    "dropped",
+    {},
+    lambda stored: {slug: _load_column(each) for slug, each in stored.items()},
+    lambda columns: {slug: _dump_column(each) for slug, each in columns.items()},
+)
+# By key: the roles that the playbook listed when it was last applied.
+LISTED_ROLES = Fact[Mapping[str, list[str]]]("roles", {})
+# Whether the new columns were given the markers that follow a rename.
+HAS_MARKERS = Fact("marked", False)
+# By slug: the epoch in which the operator declared that the table is gone for good.
+DECLARED_DROPPED = Fact[Mapping[str, int]]("declared_dropped", {})

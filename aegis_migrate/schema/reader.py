@@ -1,0 +1,47 @@
+"""The reader: a function on the table's row that is the application's feature flag."""
+
+from collections.abc import Callable
+
+from aegis_migrate.database.quoting import body, ident, literal
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+
+def code(target: Target, state: State, extension_schema: str) -> str:
+    schema, twin = ident(extension_schema), "" if target.legacy.is_text else "_bytea"
+    legacy = (
+        f"{schema}.aegis_legacy_decrypt{twin}($1.{target.legacy_sql}, {literal(target.record)})"
+    )
+    new = f"{schema}.aegis_decrypt{twin}($1.{target.new_sql}, {literal(target.key)}::text)"
+    if state.reads == "legacy":
+        return f"SELECT {legacy}"
+    if state.new_is_master:
+        return f"SELECT {new}"
+    # A snapshot older than the back-fill still sees NULL in the new column.
+    return f"SELECT CASE WHEN $1.{target.new_sql} IS NULL THEN {legacy} ELSE {new} END"
+
+
+def install(target: Target, state: State, extension_schema: str) -> list[str]:
+    """Not STRICT and with no SET clause, since either would stop the planner inlining it."""
+    if target.reader is None:
+        return []
+    returns = "text" if target.legacy.is_text else "bytea"
+    return [
+        f"CREATE OR REPLACE FUNCTION {target.reader_signature} RETURNS {returns}"
+        f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(code(target, state, extension_schema))}"
+    ]
+
+
+def installer(state: State, extension_schema: str) -> Callable[[Target], list[str]]:
+    return lambda target: install(target, state, extension_schema)
+
+
+def publish(target: Target) -> list[str]:
+    """The key's grant decides who can read; default privileges should not."""
+    return (
+        [f"GRANT EXECUTE ON FUNCTION {target.reader_signature} TO PUBLIC"] if target.reader else []
+    )
+
+
+def remove(target: Target) -> list[str]:
+    return [f"DROP FUNCTION IF EXISTS {target.reader_signature}"] if target.reader else []

@@ -1,0 +1,101 @@
+"""Where a migration stands. It lives in the database and commits with the DDL it describes."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from aegis_migrate.schema.facts import Fact, Unfinished
+from aegis_migrate.schema.modes import TRIGGER, Mode
+from aegis_migrate.schema.position import END_OF_PHASE, PARTLY_DONE, PHASE_NAMES, Event, Position
+from aegis_migrate.schema.target import Target
+
+T = TypeVar("T")
+
+
+class Activity(StrEnum):
+    """What has begun and not ended. The values are stored, and never change."""
+
+    BACKFILL = "backfill"
+    DROP = "drop"
+    HANDOVER = "handover"
+    REBUILD = "rebuild"
+
+
+_POSITION_DURING = {
+    Activity.BACKFILL: Position.BACKFILLING,
+    Activity.DROP: Position.PROVING,
+    Activity.HANDOVER: Position.HANDED_OVER,
+    Activity.REBUILD: Position.REBUILDING,
+}
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    revision: int = 0  # raised by every change
+    epoch: int = 0  # raised by every rollback
+    phase: int = 0  # the last one completed
+    activity: Activity | None = None
+    reads: str = "legacy"
+    writes: str = "legacy"  # what an application in application mode writes: both, then aegis
+    renamed: bool = False
+    mode: Mode = TRIGGER
+    targets: tuple[Target, ...] = ()
+    since: datetime | None = None
+    unfinished: Unfinished | None = None
+    stored_facts: dict[str, Any] = field(default_factory=dict, repr=False)  # read with `fact`
+
+    def fact(self, fact: Fact[T]) -> T:
+        return fact.read(self.stored_facts)
+
+    @property
+    def position(self) -> Position:
+        if self.activity:
+            return _POSITION_DURING[self.activity]
+        if self.unfinished:
+            return PARTLY_DONE[self.unfinished.event].position
+        return Position.REHEARSED if self.renamed else END_OF_PHASE[self.phase]
+
+    @property
+    def has_legacy_column(self) -> bool:
+        return self.phase < 5 or self.activity is not None
+
+    @property
+    def new_is_master(self) -> bool:
+        """True once the legacy column may lack a committed write."""
+        return self.phase == 5 or self.activity is Activity.HANDOVER
+
+    @property
+    def next_command(self) -> str | None:
+        """What goes on from here, in the direction that the migration was going."""
+        if self.unfinished:
+            return PARTLY_DONE[self.unfinished.event].command
+        if self.position is Position.REBUILDING:
+            return "rollback --to 4"
+        return None if self.position is Position.DROPPED else PHASE_NAMES[self.position.next_phase]
+
+    def is_cut_short_in(self, *events: Event) -> bool:
+        return self.unfinished is not None and self.unfinished.event in events
+
+    def not_reached_by(self, event: Event) -> list[Target]:
+        """If that step was cut short, the targets that it has left exactly as they were."""
+        step = self.unfinished
+        if step is None or step.event is not event:
+            return []
+        return [target for target in self.targets if step.next_parts.get(target.slug) == 0]
+
+    def with_names(self, renamed: bool) -> "State":
+        """With the legacy columns under their own names, or under those of a rehearsal."""
+        targets = tuple(replace(target, renamed=renamed) for target in self.targets)
+        return replace(self, renamed=renamed, targets=targets)
+
+    def __str__(self) -> str:
+        doing = ""
+        if self.unfinished:
+            doing = f", {self.unfinished.event} partly done"
+        elif self.activity:
+            doing = f", {self.activity} in progress"
+        elif self.renamed:
+            doing = ", drop rehearsed"
+        return f"phase {self.phase} ({PHASE_NAMES[self.phase]}){doing}"

@@ -1,0 +1,177 @@
+"""The triggers that each phase has on a column."""
+
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from functools import partial
+
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import body, ident, literal, sql_file
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+_GUARD = sql_file(__file__, "guard_trigger.sql")
+_APPLICATION = sql_file(__file__, "application_trigger.sql")
+_HELPERS = ("legacy", "new")
+
+
+Builder = Callable[[Target], list[str]]
+
+
+class Duty(StrEnum):
+    """What the main trigger does. The C trigger takes the last two as an argument."""
+
+    GUARD = "guard"  # keeps the new column empty
+    FORWARD = "forward"  # the legacy column is the master
+    REBUILD = "rebuild"  # the new column is
+
+
+def _duty(state: State) -> Duty | None:
+    if state.phase == 0 or not state.has_legacy_column:
+        return None
+    if state.phase == 1:
+        return Duty.GUARD
+    return Duty.REBUILD if state.new_is_master else Duty.FORWARD
+
+
+def _is_native(state: State) -> bool:
+    """The guard needs no key, so it is PL/pgSQL in either mode."""
+    return _duty(state) is not Duty.GUARD and state.mode.uses_extension
+
+
+def expected(target: Target, state: State) -> dict[str, str]:
+    """Each trigger's name, and the name of the function that it runs."""
+    if _duty(state) is None:
+        return {}
+    if _is_native(state):
+        return {target.trigger(): "aegis_dual_write"}
+    helpers = {target.trigger(side): "note_named" for side in _HELPERS}
+    return {**helpers, target.trigger(): f"watch_{target.slug}"}
+
+
+def install(target: Target, state: State, extension_schema: str) -> list[str]:
+    """Gives a column the triggers of `state`, whichever of ours it has."""
+    return [statement for part in installers(state, extension_schema) for statement in part(target)]
+
+
+def installers(state: State, extension_schema: str) -> list[Builder]:
+    """The same in parts, in an order that loses no write if they commit one by one."""
+    if _duty(state) is None:
+        return []
+    if _is_native(state):
+        return [main(state, extension_schema), lambda t: remove_helpers(t) + _remove_function(t)]
+    return [*map(helper, _HELPERS), main(state, extension_schema)]
+
+
+def helper(side: str) -> Builder:
+    """A helper only tells the main trigger that a statement names that column."""
+
+    def install(target: Target) -> list[str]:
+        column = target.legacy_sql if side == "legacy" else target.new_sql
+        action = f"EXECUTE FUNCTION aegis_migrate.note_named({_flag(target, side)})"
+        return _create(target, target.trigger(side), f"UPDATE OF {column}", action)
+
+    return install
+
+
+def main(state: State, extension_schema: str) -> Builder:
+    return partial(_install_main, state=state, extension_schema=extension_schema)
+
+
+def _install_main(target: Target, state: State, extension_schema: str) -> list[str]:
+    statements = []
+    if _is_native(state):
+        arguments = (target.record, str(_duty(state)), *map(target.clock, _HELPERS))
+        call = f"{ident(extension_schema)}.aegis_dual_write({', '.join(map(literal, arguments))})"
+    else:
+        call = f"aegis_migrate.watch_{target.slug}()"
+        code = body(f"\n{_code(target, state)}\n")
+        statements.append(
+            f"CREATE OR REPLACE FUNCTION {call} RETURNS trigger LANGUAGE plpgsql AS {code}"
+        )
+    # WHEN is always true. It keeps either column from being dropped by someone else's
+    # migration, and tells the C trigger their positions, whatever they are renamed to.
+    both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}) >= 0"
+    action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
+    return statements + _create(target, target.trigger(), "INSERT OR UPDATE", action)
+
+
+def _create(target: Target, name: str, events: str, action: str) -> list[str]:
+    """Replacing a trigger takes no lock slots, where dropping it takes one for each partition."""
+    table = target.table.sql
+    return [
+        f"CREATE OR REPLACE TRIGGER {ident(name)} BEFORE {events} ON {table} FOR EACH ROW {action}",
+        # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
+        f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {ident(name)}",
+    ]
+
+
+def remove_helper(target: Target, side: str) -> list[str]:
+    return [f"DROP TRIGGER IF EXISTS {ident(target.trigger(side))} ON {target.table.sql}"]
+
+
+def remove_helpers(target: Target) -> list[str]:
+    return [statement for side in _HELPERS for statement in remove_helper(target, side)]
+
+
+def remove_main(target: Target) -> list[str]:
+    return [*remove_helper(target, ""), *_remove_function(target)]
+
+
+def _remove_function(target: Target) -> list[str]:
+    return [f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}()"]
+
+
+def version_2_flag(target: Target) -> str:
+    """A sequence that exists only under playbook version 2. The C trigger derives the same name."""
+    return f"{target.clock('new')}_strict"
+
+
+def _flag(target: Target, side: str) -> str:
+    return literal(f"aegis_migrate.{side}_named_{target.slug}")
+
+
+def _code(target: Target, state: State) -> str:
+    columns = {"legacy": target.legacy_column, "new": target.new_column}
+    if _duty(state) is Duty.GUARD:
+        return _GUARD.format(
+            legacy=target.legacy_sql,
+            new=target.new_sql,
+            new_name=literal(target.new_column),
+            named_legacy=_flag(target, "legacy"),
+            named_new=_flag(target, "new"),
+        )
+    master, copy = ("new", "legacy") if _duty(state) is Duty.REBUILD else ("legacy", "new")
+    # A raw form gives the same bytes for the same plaintext, so a write can look like none.
+    repeats = {"legacy": str(target.legacy.is_raw).lower(), "new": "false"}
+    headers = [f"pg_catalog.substr({row}.{target.new_sql}, 1, 5)" for row in ("NEW", "OLD")]
+    return _APPLICATION.format(
+        master=ident(columns[master]),
+        copy=ident(columns[copy]),
+        master_name=literal(columns[master]),
+        copy_name=literal(columns[copy]),
+        copy_trigger=literal(target.trigger(copy)),
+        named_master=_flag(target, master),
+        named_copy=_flag(target, copy),
+        master_clock=literal(target.clock(master)),
+        copy_clock=literal(target.clock(copy)),
+        version_2_flag=literal(f"aegis_migrate.{version_2_flag(target)}"),
+        master_repeats=repeats[master],
+        copy_repeats=repeats[copy],
+        resealed=" <> ".join(headers) if copy == "new" else "false",
+    )
+
+
+def stamps(db: Database, targets: Iterable[Target]) -> dict[str, str]:
+    """Changes for a partition if our trigger there was ever disabled, detached or restored."""
+    found = {}
+    for target in targets:
+        for oid, stamp in db.rows(
+            f"""SELECT c.oid, t.oid || '/' || t.xmin
+            FROM pg_class c LEFT JOIN pg_trigger t ON t.tgrelid = c.oid AND t.tgname = $2
+            WHERE c.oid IN {TREE} AND c.relkind = 'r'""",
+            target.table.sql,
+            target.trigger(),
+        ):
+            found[f"{target.slug} {oid}"] = stamp
+    return found
