@@ -76,13 +76,20 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
     """Brings each column to the same point, wherever a `drop` that was cut short has left it."""
     db, step, schema = session.db, state.unfinished, session.extension_schema
 
+    before_column, with_column = triggers.around_added_column(rebuilding, "legacy", schema)
+    preparing, switching = [before_column], []
+    if state.has_legacy_column:  # those that are still there have triggers to switch
+        preparing, switching = [], triggers.installers(rebuilding, schema)
+
     def add_if_dropped(target: Target) -> list[str]:
         is_dropped = not state.has_legacy_column
         if step and step.event is Event.DROP:
             is_dropped = target.slug not in step.next_parts
         elif step:  # when this very step is resumed, the state says which of these parts are left
             is_dropped = step.event is Event.REBUILD
-        return columns.add_legacy(db, session.state, target) if is_dropped else []
+        if not is_dropped:
+            return []
+        return [*columns.add_legacy(db, session.state, target), *with_column(target)]
 
     def finish_handover(target: Target) -> list[str]:
         if not _is_partly_handed_over(state):
@@ -99,9 +106,10 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
         rebuilding,
         parts(
             rebuilding.targets,
+            *preparing,
             add_if_dropped,
             together(finish_handover, reader.installer(rebuilding, schema)),
-            *triggers.installers(rebuilding, schema),
+            *switching,
             constraints.remove_proof,
         ),
         stops=Stops.WORKERS,

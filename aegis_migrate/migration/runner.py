@@ -67,9 +67,7 @@ def roll_back(session: Session, to: int) -> None:
 
     def move() -> None:
         nonlocal lowest
-        if session.state.position.next_phase > lowest.next_phase or (
-            session.state.position.previous_phase > lowest.previous_phase
-        ):
+        if session.state.position > lowest:
             raise superseded(session.state, "moved forward")
         if session.state.position.is_beyond(to):
             prechecks.before_rollback(session, to)

@@ -2,11 +2,11 @@
 DECLARE
     here text := CASE WHEN TG_OP = 'UPDATE' THEN pg_catalog.concat(TG_RELID, OLD.ctid) END;
     names_legacy boolean := pg_catalog.current_setting({named_legacy}, true) = here;
-    names_new boolean := pg_catalog.current_setting({named_new}, true) = here;
 BEGIN
     -- Nothing would keep a value in the new column current yet, so it stays empty. An ORM that
     -- saves both columns loses nothing by that; a write to the new column alone would.
-    IF names_new AND names_legacy IS NOT TRUE
+    -- An UPDATE comes here only if it names the new column.
+    IF TG_OP = 'UPDATE' AND names_legacy IS NOT TRUE
        OR TG_OP = 'INSERT' AND NEW.{new} IS NOT NULL AND NEW.{legacy} IS NULL THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = {new_name} || ' can''t be written before dual-write is on',

@@ -19,8 +19,8 @@ class Position(IntEnum):
     FLIPPED = auto()
     REHEARSED = auto()  # the legacy columns are renamed
     PROVING = auto()  # the proof's CHECK is on the table
-    HANDED_OVER = auto()  # the new column is the master, and a legacy column is still there
     REBUILDING = auto()
+    HANDED_OVER = auto()  # the new column is the master, and a legacy column is still there
     DROPPED = auto()
 
     def has_completed(self, phase: int) -> bool:
@@ -65,8 +65,8 @@ TRANSITIONS = {
     _P.FLIPPED: Transition(forward=_P.DROPPED, back=_P.BACKFILLED),
     _P.REHEARSED: Transition(forward=_P.DROPPED, back=_P.FLIPPED),
     _P.PROVING: Transition(forward=_P.DROPPED, back=_P.FLIPPED),
-    _P.HANDED_OVER: Transition(forward=_P.DROPPED, back=_P.FLIPPED),
     _P.REBUILDING: Transition(forward=_P.DROPPED, back=_P.FLIPPED),
+    _P.HANDED_OVER: Transition(forward=_P.DROPPED, back=_P.FLIPPED),
     _P.DROPPED: Transition(forward=_P.DROPPED, back=_P.FLIPPED),
 }
 

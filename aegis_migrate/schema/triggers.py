@@ -39,14 +39,20 @@ def _is_native(state: State) -> bool:
     return _duty(state) is not Duty.GUARD and state.mode.uses_extension
 
 
+def _helpers(state: State) -> tuple[str, ...]:
+    """The sides that need a helper. The guard fires only if the new column is named."""
+    if _is_native(state):
+        return ()
+    return ("legacy",) if _duty(state) is Duty.GUARD else _HELPERS
+
+
 def expected(target: Target, state: State) -> dict[str, str]:
     """Each trigger's name, and the name of the function that it runs."""
     if _duty(state) is None:
         return {}
-    if _is_native(state):
-        return {target.trigger(): "aegis_dual_write"}
-    helpers = {target.trigger(side): "note_named" for side in _HELPERS}
-    return {**helpers, target.trigger(): f"watch_{target.slug}"}
+    function = "aegis_dual_write" if _is_native(state) else f"watch_{target.slug}"
+    helpers = {target.trigger(side): "note_named" for side in _helpers(state)}
+    return {**helpers, target.trigger(): function}
 
 
 def install(target: Target, state: State, extension_schema: str) -> list[str]:
@@ -60,7 +66,20 @@ def installers(state: State, extension_schema: str) -> list[Builder]:
         return []
     if _is_native(state):
         return [main(state, extension_schema), lambda t: remove_helpers(t) + _remove_function(t)]
-    return [*map(helper, _HELPERS), main(state, extension_schema)]
+    return [*map(helper, _helpers(state)), main(state, extension_schema)]
+
+
+def around_added_column(state: State, side: str, extension_schema: str) -> tuple[Builder, Builder]:
+    """What can be installed before that side's column is added, and what must commit with it."""
+    before = [helper(each) for each in _helpers(state) if each != side]
+    beside = [
+        *(helper(each) for each in _helpers(state) if each == side),
+        main(state, extension_schema),
+    ]
+    return (
+        lambda target: [statement for build in before for statement in build(target)],
+        lambda target: [statement for build in beside for statement in build(target)],
+    )
 
 
 def helper(side: str) -> Builder:
@@ -93,7 +112,8 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
     # migration, and tells the C trigger their positions, whatever they are renamed to.
     both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}) >= 0"
     action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
-    return statements + _create(target, target.trigger(), "INSERT OR UPDATE", action)
+    events = "INSERT OR UPDATE" + (f" OF {target.new_sql}" if _duty(state) is Duty.GUARD else "")
+    return statements + _create(target, target.trigger(), events, action)
 
 
 def _create(target: Target, name: str, events: str, action: str) -> list[str]:
@@ -106,16 +126,21 @@ def _create(target: Target, name: str, events: str, action: str) -> list[str]:
     ]
 
 
-def remove_helper(target: Target, side: str) -> list[str]:
+def _drop(target: Target, side: str) -> list[str]:
     return [f"DROP TRIGGER IF EXISTS {ident(target.trigger(side))} ON {target.table.sql}"]
 
 
 def remove_helpers(target: Target) -> list[str]:
-    return [statement for side in _HELPERS for statement in remove_helper(target, side)]
+    return [statement for side in _HELPERS for statement in _drop(target, side)]
 
 
 def remove_main(target: Target) -> list[str]:
-    return [*remove_helper(target, ""), *_remove_function(target)]
+    return [*_drop(target, ""), *_remove_function(target)]
+
+
+def remove_from_new_column(target: Target) -> list[str]:
+    """Those that keep the new column from being dropped."""
+    return [*_drop(target, "new"), *remove_main(target)]
 
 
 def _remove_function(target: Target) -> list[str]:
@@ -139,7 +164,6 @@ def _code(target: Target, state: State) -> str:
             new=target.new_sql,
             new_name=literal(target.new_column),
             named_legacy=_flag(target, "legacy"),
-            named_new=_flag(target, "new"),
         )
     master, copy = ("new", "legacy") if _duty(state) is Duty.REBUILD else ("legacy", "new")
     # A raw form gives the same bytes for the same plaintext, so a write can look like none.

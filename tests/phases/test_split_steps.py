@@ -1,11 +1,15 @@
 """A step that takes several transactions can be cut short after any of them."""
 
+from contextlib import suppress
+
+import psycopg
 import pytest
 
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.locking import ddl, footprint
 from aegis_migrate.migration import proof
 from support.ledger import PASSPHRASE
+from support.project import legacy_plaintext
 
 COLUMNS = ("pii", "email")
 ENCRYPT = f"pgp_sym_encrypt(%s, '{PASSPHRASE}', 's2k-count=1024')"
@@ -144,3 +148,19 @@ def test_a_failure_between_transactions_keeps_the_proof(split, monkeypatch):
     monkeypatch.setattr(ddl, "run", fail_once_begun)
     split.run(*DROP, expect=1)
     assert "partly done" in split.run("status").text
+
+
+@pytest.mark.parametrize(("start", "to"), [(5, 4), (2, 1), (1, 0)])
+def test_no_write_is_swallowed_between_two_transactions(split, start, to):
+    """A write to a column that the step is adding or removing either fails or is kept."""
+    split.to(start)
+    seal = "aegis_encrypt(%s, 'pii')" if split.mode == "trigger" else "%s::bytea"
+    column, value = ("pii", ENCRYPT) if start == 5 else ("pii_aegis", seal)
+    kept = "pii 1"
+    while cut_short(split, back_to(to)):
+        with suppress(psycopg.errors.UndefinedColumn, psycopg.errors.ObjectNotInPrerequisiteState):
+            split.db.conn.execute(
+                f"UPDATE player SET {column} = {value} WHERE id = 1", (f"{kept}.",)
+            )
+            kept += "."
+    assert legacy_plaintext(split.db, 1) == kept

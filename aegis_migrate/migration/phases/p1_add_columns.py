@@ -45,7 +45,7 @@ def forward(
                 targets,
                 triggers.helper("legacy"),
                 together(partial(columns.add_new, db, session.state), triggers.main(after, schema)),
-                together(triggers.helper("new"), columns.set_storage),
+                columns.set_storage,
             ),
             [
                 *for_each(targets, partial(clocks.create, db)),
@@ -67,8 +67,8 @@ def backward(session: Session, state: State) -> list[Step]:
             replace(state, phase=0),
             parts(
                 targets,
+                together(triggers.remove_from_new_column, reader.remove, columns.drop_new),
                 triggers.remove_helpers,
-                together(triggers.remove_main, reader.remove, columns.drop_new),
             ),
             for_each(state.targets, clocks.remove, erasure.remove),
             stops=Stops.WORKERS_AND_PROGRESS,

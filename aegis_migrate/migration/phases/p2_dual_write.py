@@ -31,8 +31,7 @@ def backward(session: Session, state: State) -> list[Step]:
         orphans.refuse(db, state, targets, readers_too=False)
 
     replace_column = together(
-        partial(triggers.remove_helper, side="new"),
-        triggers.remove_main,
+        triggers.remove_from_new_column,
         columns.drop_new,
         partial(columns.add_new, db, session.state),
         triggers.main(after, session.extension_schema),
@@ -46,7 +45,7 @@ def backward(session: Session, state: State) -> list[Step]:
                 columns.reached_by(db, state, Event.DUAL_WRITE),
                 triggers.helper("legacy"),
                 replace_column,
-                together(triggers.helper("new"), columns.set_storage),
+                columns.set_storage,
             ),
             facts=[VERIFIED.to(None)],
             stops=Stops.WORKERS_AND_PROGRESS,

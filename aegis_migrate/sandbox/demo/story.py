@@ -121,7 +121,7 @@ class _Director:
     def _step(self, name: str, what: str) -> Iterator[None]:
         log.info("%s: %s.", name, what)
         self._application.stage = name
-        with self._watch(self._session):
+        with self._watch(self._session.playbook):
             began = time.perf_counter()
             yield
             self.seconds[name] = time.perf_counter() - began
