@@ -79,6 +79,10 @@ def before_rollback(session: Session, to: int) -> None:
             finding.enforce(drift.missing_parts(db, state, target), 5)
     if to < 2:
         orphans.refuse(db, state, targets, readers_too=to == 0)
+        broken = orphans.routines_that_would_fail(db, state, targets, readers_too=to == 0)
+        finding.enforce(judged := finding.judged(broken, session.playbook), 1)
+        for each in judged:
+            log.warning("%s", each)
     state_store.create(db)
     apply_playbook_version(session)
 

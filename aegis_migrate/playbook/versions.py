@@ -6,6 +6,7 @@ LATEST = VERSIONS[-1]
 # Each finding or gate that stops a command under version 2, and is only a warning under version 1.
 REFUSED_BY_VERSION_2 = {
     "erasure": "an UPDATE that may or may not mean to erase a row that is not back-filled",
+    "new-column-users": "a rollback below phase 2 while a function or trigger names the new column",
     "extension-version": "a pg_aegis that is older than this release needs",
     "lock-headroom": "a step that would leave the application few lock slots",
     "readers": "a drop, when pg_stat_statements could not see the whole soak",

@@ -23,6 +23,20 @@ def test_a_view_on_the_reader_can_be_moved_back_after_the_drop(player):
     assert db.one("SELECT pii FROM names WHERE id = 7") == "secret 7"
 
 
+@pytest.mark.parametrize("use", ["p.pii_aegis::text", "p.pii_plain", "public.pii_plain(p.*)"])
+def test_a_rollback_names_the_function_that_it_would_break(player, use):
+    db = player.db
+    player.write(version=2).to(2)
+    create = """CREATE OR REPLACE FUNCTION name_of(int) RETURNS text LANGUAGE plpgsql
+        AS $$ BEGIN RETURN (SELECT {} FROM player p WHERE id = $1); END $$"""
+    db.conn.execute(create.format(use))
+    assert "name_of(integer)" in player.run("rollback", "--to", 0, "--yes", expect=3).text
+    assert player.status()["phase"] == 2
+    db.conn.execute(create.format(f"pgp_sym_decrypt(pii, '{PASSPHRASE}')"))
+    player.back_to(0)
+    assert db.one("SELECT name_of(7)") == "secret 7"
+
+
 def test_the_next_forward_step_applies_a_raised_version(player):
     db, erase = player.db, "UPDATE player SET pii_aegis = NULL WHERE id = %s"
     player.to(2)
