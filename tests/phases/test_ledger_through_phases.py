@@ -5,6 +5,8 @@ import pytest
 from support.ledger import Ledger
 from support.servers import VERSION
 
+LONGEST_WAIT = "4s"  # twenty lock budgets, so that only a stall trips it, and not a slow machine
+
 
 def step(project, ledger, *command, phase, may_lack="pii_aegis"):
     project.run(*command)
@@ -14,7 +16,7 @@ def step(project, ledger, *command, phase, may_lack="pii_aegis"):
 
 
 def test_five_phases_and_every_rollback(project):
-    ledger = Ledger(project.db.dsn).create(600, cheap=True)
+    ledger = Ledger(project.db.dsn, lock_timeout=LONGEST_WAIT).create(600, cheap=True)
     project.write(backfill={"workers": 2, "batch_rows": 20})
     before = project.schema()
     with ledger:
@@ -48,7 +50,7 @@ def test_five_phases_and_every_rollback(project):
 @pytest.mark.parametrize("version", sorted({15, 16, 17, 18} - {VERSION}))
 def test_five_phases_and_back_on_the_other_versions(make_server, make_db, make_project, version):
     project = make_project(make_db(server=make_server(version))).write(version=2)
-    with Ledger(project.db.dsn).create(300, cheap=True) as ledger:
+    with Ledger(project.db.dsn, lock_timeout=LONGEST_WAIT).create(300, cheap=True) as ledger:
         step(project, ledger, "run", "--to", 2, "--yes", phase=2)
         ledger.deploy("both")
         step(project, ledger, "run", "--to", 4, "--yes", phase=4, may_lack=None)

@@ -1,10 +1,8 @@
 """The application does not wait for our DDL."""
 
-import threading
-import time
-
 import pytest
 
+from aegis_migrate.migration import proof
 from support import wait_until
 from support.project import create_player
 
@@ -64,27 +62,56 @@ def test_a_step_gives_up_in_the_end_and_has_changed_nothing(player):
     assert player.schema() == before
 
 
-def test_all_tables_share_one_budget_so_the_application_is_no_deadlock_victim(project):
-    db, tables = project.db, [f"t{n}" for n in range(7)]
+def test_all_tables_share_one_budget(project):
+    """With a budget for each lock, the application could wait for all of them in a row."""
+    db, tables = project.db, ["t0", "t1", "t2"]
     for table in tables:
         create_player(db, table=table)
     project.write(*({"table": table} for table in tables), lock_timeout="600ms")
-    holders = [open_transaction(db, table) for table in tables]
+    holder = open_transaction(db, "t2")
     step = project.start("add-columns")
-    wait_until(lambda: db.one(OUR_WAIT))
-
-    def release_one_by_one():  # each within the budget, were it counted for each lock
-        for holder in holders[:-1]:
-            holder.commit()
-            time.sleep(0.3)
-
-    releasing = threading.Thread(target=release_one_by_one)
-    releasing.start()
-    time.sleep(1.05)  # so that its deadlock check would come while we wait for the last table
-    holders[-1].execute("UPDATE t0 SET note = 'closes the cycle' WHERE id = 1")
-    holders[-1].commit()
-    releasing.join()
+    waiting = "FROM pg_stat_activity WHERE wait_event = 'relation' AND datname = current_database()"
+    message = wait_until(lambda: db.one(f"SELECT query {waiting}"))
+    timeout, lock, *_ = message.split(";\n")
+    assert timeout == "SET LOCAL statement_timeout = 600"
+    assert all(f'"{table}"' in lock for table in tables)
+    # It waits for t2 while it holds t0, and lets go of t0 rather than deadlock.
+    holder.execute("UPDATE t0 SET note = 'closes the cycle' WHERE id = 1")
+    holder.commit()
     step.finish()
+
+
+WORK_UNDER_LOCK = """
+CREATE TABLE work (xid xid8, statements int, rows_read bigint, is_one_message bool, file oid);
+CREATE FUNCTION rows_read() RETURNS bigint LANGUAGE sql
+    RETURN pg_stat_get_xact_tuples_returned('player'::regclass);
+CREATE FUNCTION count_ddl() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid()
+               AND relation = 'public.player'::regclass AND mode = 'AccessExclusiveLock') THEN
+        INSERT INTO public.work VALUES (pg_current_xact_id(), (TG_EVENT = 'ddl_command_start')::int,
+            public.rows_read(), current_query() LIKE '%IN ACCESS EXCLUSIVE MODE;%COMMIT',
+            pg_relation_filenode('public.player'));
+    END IF; END $$;
+CREATE EVENT TRIGGER before_ddl ON ddl_command_start EXECUTE FUNCTION count_ddl();
+CREATE EVENT TRIGGER after_ddl ON ddl_command_end EXECUTE FUNCTION count_ddl()"""
+
+
+@pytest.mark.parametrize("mode", ["trigger", "application"])
+def test_no_step_outstays_its_lock(player, mode, monkeypatch):
+    """Under the exclusive lock there is one message, of few statements, that reads no row."""
+    monkeypatch.setattr(proof, "APPLICATION_GRACE_SECONDS", 0.01)
+    db = player.db
+    db.conn.execute("ALTER TABLE player ALTER pii SET NOT NULL;" + WORK_UNDER_LOCK)
+    player.write(dual_write=mode).to(5)
+    player.back_to(0)
+    holds = db.conn.execute(
+        """SELECT sum(statements), max(rows_read) - min(rows_read), bool_and(is_one_message)
+        FROM work GROUP BY xid"""
+    ).fetchall()
+    assert len(holds) == {"trigger": 9, "application": 10}[mode]
+    assert max(statements for statements, _, _ in holds) <= 16
+    assert {(rows, is_one_message) for _, rows, is_one_message in holds} == {(0, True)}
+    assert db.one("SELECT count(DISTINCT file) FROM work") == 1
 
 
 def test_a_client_that_freezes_while_waiting_keeps_no_lock(player):

@@ -81,13 +81,16 @@ def test_a_table_too_large_for_the_lock_table_is_refused(make_server, make_db, m
     project.back_to(0)
 
 
-def keep_busy(stack, db, table, seconds):
-    """A client whose short transactions follow each other with no pause."""
+def keep_busy(stack, db, table):
+    """A client whose short transactions follow each other with no pause.
+
+    Their lengths vary, since clients that kept in step would free the tables in one wave.
+    """
     done = threading.Event()
 
     def work(conn):
         while not done.is_set():
-            conn.execute(f"SELECT count(*), pg_sleep({seconds}) FROM {table}")
+            conn.execute(f"SELECT count(*), pg_sleep(0.03 + 0.06 * random()) FROM {table}")
 
     thread = threading.Thread(target=work, args=(db.connect(),))
     thread.start()
@@ -107,7 +110,7 @@ def test_busy_tables_are_taken_one_by_one_and_a_copy_with_its_source(project):
     project.write(*({"table": table} for table in tables))
     with ExitStack() as stack:
         for table in tables:
-            keep_busy(stack, db, table, 0.06)
+            keep_busy(stack, db, table)
         assert "one by one" in project.run("add-columns").text
     assert project.status()["phase"] == 1
     scripts = [entry["sql"] or "" for entry in project.run("history", "--json").json]
@@ -117,15 +120,15 @@ def test_busy_tables_are_taken_one_by_one_and_a_copy_with_its_source(project):
 
 def test_short_transactions_are_not_blamed_as_a_long_one(project):
     db = project.db
-    create_partitioned(db, 20)
-    project.write(lock_wait="0s")
+    create_partitioned(db, 40)
+    project.write(lock_wait="0s", lock_timeout="500ms")
     with ExitStack() as stack:
-        for n in range(20):
-            keep_busy(stack, db, f"player_{n}", 0.06)
+        for n in range(40):
+            keep_busy(stack, db, f"player_{n}")
         refusal = project.run("add-columns", expect=3).text
         assert "Raise cutover.lock_timeout" in refusal
         assert "pg_terminate_backend" not in refusal
-        project.write(lock_timeout="5s").run("add-columns")
+        project.write(lock_timeout="20s").run("add-columns")
 
 
 def test_readers_on_a_listed_standby_are_waited_out(make_server, make_db, make_project):

@@ -28,6 +28,7 @@ class Ledger:
     `styles` replaces or adds versions of the application, by the names that `deploy` takes.
     `pace` is each writer's pause between operations, in seconds.
     `among` is SQL for the rows that `check` compares, where the table has others too.
+    With `lock_timeout`, a statement that waits longer for a lock is a problem. No pooler takes it.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Ledger:
         styles=None,
         pace=0.01,
         among="true",
+        lock_timeout=None,
     ):
         self.dsn = dsn
         self.table = table
@@ -50,6 +52,7 @@ class Ledger:
         self.tolerate_disconnects = tolerate_disconnects
         self.pace = pace
         self.among = among
+        self.options = lock_timeout and f"-c lock_timeout={lock_timeout}"
         self.styles = {"old": OldStyle(passphrase), "new": NewStyle(key)} | (styles or {})
         self.deployed = [self.styles["old"]]
         self.problems = []
@@ -104,6 +107,7 @@ class Ledger:
             prepare_threshold=None,
             client_encoding="UTF8",
             connect_timeout=10,
+            options=self.options,
         )
 
     @contextmanager
