@@ -19,10 +19,6 @@ _WITH_EXTENSION = (
     "Keys leave SQL and its logs. But a granted role now reads plaintext with no passphrase, and "
     "a superuser reads everything."
 )
-_BY_APPLICATION = (
-    "Keys leave SQL and its logs, and the database host gets none, so no role gains plaintext "
-    "through SQL. Whoever holds the root key and can read the table reads everything."
-)
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,14 @@ class Access:
     superusers: list[str]
 
 
+NONE_THROUGH_SQL = Access(
+    "Keys leave SQL and its logs, and the database host gets none, so no role gains plaintext "
+    "through SQL. Whoever holds the root key and can read the table reads everything.",
+    [],
+    [],
+)
+
+
 def table_users(db: Database, table: Relation, column: str) -> TableUsers:
     grants = db.rows(
         """SELECT r.rolname, bool_or(acl.privilege_type = 'SELECT')
@@ -70,11 +74,7 @@ def table_users(db: Database, table: Relation, column: str) -> TableUsers:
     )
 
 
-def to_plaintext(
-    db: Database, state: State, columns: Mapping[Target, Column], by_application: bool
-) -> Access:
-    if by_application:
-        return Access(_BY_APPLICATION, [], [])
+def to_plaintext(db: Database, state: State, columns: Mapping[Target, Column]) -> Access:
     stored = rows.fetch(db)
     others = [each for each in state_store.load_all(db) if each.name != state.name]
     current_user = db.value("SELECT current_user")
@@ -117,8 +117,6 @@ def missing_grants(
     db: Database, state: State, columns: Mapping[Target, Column]
 ) -> Iterator[Finding]:
     """The roles that this playbook lists, and that can't use the key."""
-    if not state.phase or (not state.mode.uses_extension):
-        return
     stored = rows.fetch(db)
     for target, column in columns.items():
         for role in _without_grant(db, stored, target.key, column.roles or ()):
@@ -140,7 +138,7 @@ def missing_grants_of_others(db: Database, apart_from: str | None) -> Iterator[F
 def _without_grant(
     db: Database, stored: list[rows.KeyRow], key: str, listed: Collection[str]
 ) -> list[str]:
-    """Those that some active version of the key is closed to."""
+    """The listed roles that lack a grant on some active version of the key."""
     lacking: set[str] = set()
     for row in stored:
         if row.name == key and row.retired_at is None and set(listed) - set(row.roles):

@@ -51,13 +51,24 @@ _GENERAL = (
 )
 
 
-def findings(
-    db: Database, targets: Collection[Target], by_application: bool = False
-) -> Iterator[Finding]:
-    names = TableNames(db, {target.table for target in targets})
-    layouts, found = Layouts.of(names, targets), routines.scan(db, names)
-    seen = statements.application_statements(db, names)
-    yield from _breakage(layouts, found, targets, by_application)
+class UserCode:
+    """The user's functions, triggers and rules that touch the migrated tables."""
+
+    def __init__(self, db: Database, targets: Collection[Target]) -> None:
+        self.targets = targets
+        self.names = TableNames(db, {target.table for target in targets})
+        self.layouts = Layouts.of(self.names, targets)
+        self.routines = routines.scan(db, self.names)
+        self.enabled = [r for r in self.routines if not r.trigger or r.trigger.is_enabled]
+
+    def row_copies(self) -> Iterator[Finding]:
+        return row_copies.findings(self.layouts, self.enabled, self.targets)
+
+
+def findings(db: Database, code: UserCode, unseen_sql_risk: str) -> Iterator[Finding]:
+    layouts, found, targets = code.layouts, code.routines, code.targets
+    seen = statements.application_statements(db, code.names)
+    yield from user_triggers.naming_legacy_column(found, targets)
     yield from _positional(layouts, found, seen.statements)
     yield from _select_star(layouts, seen.statements)
     users = [(each.label, each.usage) for each in found]
@@ -70,29 +81,9 @@ def findings(
                 "Move them to the new column at any time in phases 2 to 4.",
             )
     for spot in seen.blind_spots:
-        gate = " Under playbook version 2, that shuts the `readers` gate." * (not by_application)
-        message = f"The application's SQL was not searched in full: {spot.cause}.{gate}"
+        message = f"The application's SQL was not searched in full: {spot.cause}.{unseen_sql_risk}"
         yield note("statements", message, spot.remedy)
     yield from _GENERAL
-
-
-def breakage(db: Database, targets: Collection[Target], by_application: bool) -> list[Finding]:
-    """The user's functions and triggers that fail, or lose values, while both columns exist."""
-    names = TableNames(db, {target.table for target in targets})
-    found = _breakage(Layouts.of(names, targets), routines.scan(db, names), targets, by_application)
-    return [each for each in dict.fromkeys(found) if each.blocks and each.phase == 1]
-
-
-def _breakage(
-    layouts: Layouts, found: list[Routine], targets: Collection[Target], by_application: bool
-) -> Iterator[Finding]:
-    active = [each for each in found if not each.trigger or each.trigger.is_enabled]
-    yield from row_copies.findings(layouts, active, targets)
-    if not by_application:
-        yield from user_triggers.stale_copies(active, layouts.names, targets)
-    triggers = [each for each in found if each.trigger]
-    for target in targets:
-        yield from user_triggers.on_legacy_column(triggers, target, by_application)
 
 
 def _positional(layouts: Layouts, found: list[Routine], seen: list[Statement]) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 
 from aegis_migrate.errors import GateError
 from aegis_migrate.playbook import versions
@@ -15,6 +16,32 @@ class Severity(StrEnum):
     ACCEPTED = "accepted"
     WARNING = "warning"
     NOTE = "note"
+    SKIPPED = "skipped"  # only `doctor` reports this and the next
+    OK = "ok"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """What to do. It is shown as the text, then the statements, then the rest."""
+
+    text: str = ""
+    sql: tuple[str, ...] = ()  # each ends in a semicolon
+    rest: str = ""
+    is_grant: bool = False  # the statements give privileges, and a superuser must run them
+
+    def followed_by(self, sentence: str) -> "Remedy":
+        return replace(self, rest=f"{self.rest} {sentence}".strip())
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.text, *self.sql, self.rest)))
+
+
+def run(text: str, *sql: str, rest: str = "") -> Remedy:
+    return Remedy(text, sql, rest)
+
+
+def grant(*sql: str, text: str = "Have a superuser run:") -> Remedy:
+    return Remedy(text, sql, is_grant=True)
 
 
 @dataclass(frozen=True)
@@ -22,9 +49,17 @@ class Finding:
     severity: Severity
     name: str
     message: str
-    remedy: str = ""
+    fix: Remedy = Remedy()
     phase: int = 1  # the first phase that it blocks
-    grants: tuple[str, ...] = ()  # the SQL statements that a superuser must run
+    where: str = ""  # for `doctor`: the host, the server, a replica or the migration
+
+    @property
+    def remedy(self) -> str:
+        return str(self.fix)
+
+    @property
+    def grants(self) -> tuple[str, ...]:
+        return self.fix.sql if self.fix.is_grant else ()
 
     @property
     def blocks(self) -> bool:
@@ -34,36 +69,33 @@ class Finding:
         return f"{self.message} {self.remedy}".strip()
 
 
-def blocker(
-    name: str, message: str, remedy: str, phase: int = 1, grants: tuple[str, ...] = ()
-) -> Finding:
-    return Finding(Severity.BLOCKER, name, message, remedy, phase, grants)
+def make(severity: Severity, name: str, message: str, remedy: str | Remedy = "") -> Finding:
+    return Finding(severity, name, message, Remedy(remedy) if isinstance(remedy, str) else remedy)
 
 
-def risk(
-    name: str, message: str, remedy: str, grants: tuple[str, ...] = (), phase: int = 1
-) -> Finding:
+def blocker(name: str, message: str, remedy: str | Remedy, phase: int = 1) -> Finding:
+    return replace(make(Severity.BLOCKER, name, message, remedy), phase=phase)
+
+
+def risk(name: str, message: str, remedy: str | Remedy, phase: int = 1) -> Finding:
+    found = make(Severity.RISK, name, message, remedy)
     accept = f'To go on regardless, put accept = ["{name}"] at the top of the playbook.'
-    return Finding(Severity.RISK, name, message, f"{remedy} {accept}", phase, grants)
+    return replace(found, fix=found.fix.followed_by(accept), phase=phase)
 
 
-def warning(name: str, message: str, remedy: str = "") -> Finding:
-    return Finding(Severity.WARNING, name, message, remedy)
-
-
-def note(name: str, message: str, remedy: str = "") -> Finding:
-    return Finding(Severity.NOTE, name, message, remedy)
+warning = partial(make, Severity.WARNING)
+note = partial(make, Severity.NOTE)
 
 
 def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:
-    """Without repeats, the gravest first, and each as grave as this playbook makes it."""
+    """Applies the playbook's `accept` and version, drops repeats, and sorts by severity."""
     marked = [_under(playbook, each) for each in dict.fromkeys(findings)]
     return sorted(marked, key=lambda each: (list(Severity).index(each.severity), each.phase))
 
 
 def _under(playbook: Playbook, finding: Finding) -> Finding:
     if finding.severity is Severity.RISK and finding.name in playbook.accept:
-        return replace(finding, severity=Severity.ACCEPTED, remedy="", grants=())
+        return replace(finding, severity=Severity.ACCEPTED, fix=Remedy())
     if finding.blocks and versions.only_warns(playbook.version, finding.name):
         message = f"{finding.message} {versions.WARNING_UNDER_VERSION_1}"
         return replace(finding, severity=Severity.WARNING, message=message)

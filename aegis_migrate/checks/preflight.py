@@ -8,15 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from aegis_migrate.checks import (
-    access,
-    applications,
     dependents,
     drift,
-    exposure,
-    extension_version,
     locks,
-    open_roles,
-    reader_path,
+    modes,
     replication,
     server,
     tables,
@@ -65,10 +60,11 @@ def inspect(
     found += server.basics(db, playbook)
     found += server.privileges(db, columns)
     can_sample = not any(each.blocks for each in found)
-    if playbook.cutover.dual_write == "trigger":
-        found += server.has_extension(db, wanted)
-        found += extension_version.findings(db, playbook, not state.new_is_master)
-    found += replication.standbys(db, playbook, wanted)
+    mode = modes.of_playbook(playbook)
+    found += mode.extension(db, playbook, state, wanted)
+    found += replication.lag_is_visible(db, playbook)
+    found += mode.unlisted_standbys(db, playbook)
+    found += mode.replicas(playbook, wanted)
     if state.phase < 5:
         found += workers.findings(db, playbook)
     by_relation: dict[Relation, list[Finding]] = {}
@@ -96,13 +92,11 @@ def inspect(
             found += _values(db, state, target, column, keyring, result)
     reached = [target for target in columns if target.table in by_relation]
     found += locks.findings(db, playbook, state, reached)
-    if playbook.cutover.dual_write == "trigger":
-        found += exposure.findings(columns, result.secrets)
-        found += open_roles.findings(db, columns.values())
-        found += reader_path.findings(db, columns)
+    found += mode.exposure(db, columns, result.secrets)
+    found += mode.search_path(db, columns)
     if not state.new_is_master:
-        found += applications.findings(db, columns, playbook.cutover.dual_write == "application")
-    found += access.missing_grants(db, state, columns)
+        found += mode.user_sql(db, columns)
+    found += mode.missing_grants(db, state, columns)
     result.findings = judged(found, playbook)
     return result
 
@@ -132,7 +126,7 @@ def _with_rollback(finding: Finding) -> Finding:
     if not re.search(r"legacy\.(form|storage|options|iv|unencrypted)", finding.remedy):
         return finding
     first = "Of the legacy fields, only the secrets can change without `rollback --to 0` first."
-    return replace(finding, remedy=f"{finding.remedy} {first}")
+    return replace(finding, fix=finding.fix.followed_by(first))
 
 
 def _table(db: Database, state: State, targets: list[Target]) -> Iterator[Finding]:

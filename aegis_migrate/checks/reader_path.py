@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from aegis_migrate.checks.finding import Finding, Severity, warning
+from aegis_migrate.checks.finding import Finding, grant, run, warning
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal, unquoted
@@ -12,7 +12,7 @@ from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema.target import Target
 
 NAME = "reader-path"
-# Settings apply to the role that logs in, so a group is stood for by its members.
+# Settings apply to the role that logs in, so for a group we check its members.
 _LOGINS = """
     SELECT r.rolname::text, quote_ident(r.rolname), (
         SELECT substr(item, length('search_path=') + 1)
@@ -92,13 +92,13 @@ def findings(db: Database, columns: Mapping[Target, Column]) -> Iterator[Finding
 
 def _no_usage(db: Database, login: _Login, schema: str) -> Finding:
     name = catalog.quote_ident(db, schema)
-    grant = f"GRANT USAGE ON SCHEMA {name} TO {login.sql};"
-    return Finding(
-        Severity.WARNING,
+    return warning(
         NAME,
         f"{login.sql} may not use the schema {name}, so it could not read or write the new way.",
-        f"Before the application's deploy, have a superuser run: {grant}",
-        grants=(grant,),
+        grant(
+            f"GRANT USAGE ON SCHEMA {name} TO {login.sql};",
+            text="Before the application's deploy, have a superuser run:",
+        ),
     )
 
 
@@ -115,9 +115,11 @@ def _off_path(
     return warning(
         NAME,
         f"The schema {name} is not on the search_path of {login.sql}, which would not find {what}.",
-        f"Name the schema, as in {instead}; our Django and SQLAlchemy types do. Or, for its new "
-        f"connections, run: ALTER ROLE {login.sql} IN DATABASE {database} "
-        f"SET search_path = {path};",
+        run(
+            f"Name the schema, as in {instead}; our Django and SQLAlchemy types do. Or, for its "
+            "new connections, run:",
+            f"ALTER ROLE {login.sql} IN DATABASE {database} SET search_path = {path};",
+        ),
     )
 
 

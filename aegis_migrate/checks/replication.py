@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, risk, warning
+from aegis_migrate.checks.finding import Finding, blocker, risk, run, warning
 from aegis_migrate.checks.server import missing_root_key
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
@@ -53,7 +53,9 @@ def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
         GROUP BY 1""",
         table.sql,
     ):
-        remedy = f"Give it a primary key, and run: ALTER TABLE {leaf} REPLICA IDENTITY DEFAULT;"
+        remedy = run(
+            "Give it a primary key, and run:", f"ALTER TABLE {leaf} REPLICA IDENTITY DEFAULT;"
+        )
         if identity == "f":
             yield risk(
                 "replica-identity-full",
@@ -69,33 +71,30 @@ def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
             )
 
 
-def unlisted_standbys(db: Database, playbook: Playbook) -> Iterator[Finding]:
+def unlisted_standbys(db: Database, playbook: Playbook, also: str) -> Iterator[Finding]:
     connected, listed = count_streaming(db), len(playbook.cutover.replicas)
     if connected > listed:
-        needs = " A standby without pg_aegis and the root key also fails the reader's queries."
         yield warning(
             "standbys",
             f"{connected} replicas are connected, and the playbook lists {listed}. We can't wait "
             "for the readers of one that is not listed, so a long query there turns our brief "
-            f"lock into a stall of the table.{needs * (playbook.cutover.dual_write == 'trigger')}",
+            f"lock into a stall of the table.{also}",
             "List each in cutover.replicas, so that every step and `doctor` check it.",
         )
 
 
-def standbys(db: Database, playbook: Playbook, wanted: Collection[str]) -> Iterator[Finding]:
-    listed = playbook.cutover.replicas
+def lag_is_visible(db: Database, playbook: Playbook) -> Iterator[Finding]:
     connected, visible = db.rows("SELECT count(*), count(state) FROM pg_stat_replication")[0]
-    if connected > visible and not listed:
-        grant = f"GRANT pg_read_all_stats TO {catalog.quote_ident(db)};"
+    if connected > visible and not playbook.cutover.replicas:
         yield warning(
             "replica-lag",
             "This role can't see how far the replicas lag, so the back-fill won't slow for them.",
-            f"Run: {grant}",
+            run("Run:", f"GRANT pg_read_all_stats TO {catalog.quote_ident(db)};"),
         )
-    yield from unlisted_standbys(db, playbook)
-    if playbook.cutover.dual_write != "trigger":
-        return
-    for dsn in listed:
+
+
+def can_serve_reads(playbook: Playbook, wanted: Collection[str]) -> Iterator[Finding]:
+    for dsn in playbook.cutover.replicas:
         if problem := standby_problem(dsn, wanted):
             yield blocker(
                 "replicas",

@@ -5,7 +5,7 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.checks.finding import Finding, Remedy, blocker, grant, run, warning
 from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.catalog import TREE
@@ -43,7 +43,7 @@ def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
         )
     if catalog.extension_schema(db, "pgcrypto") is None:
         yield blocker(
-            "pgcrypto", "This database has no pgcrypto.", "Run: CREATE EXTENSION pgcrypto;"
+            "pgcrypto", "This database has no pgcrypto.", run("Run:", "CREATE EXTENSION pgcrypto;")
         )
     deadlock_ms = db.value("SELECT setting::int FROM pg_settings WHERE name = 'deadlock_timeout'")
     if playbook.cutover.lock_timeout * 1000 >= deadlock_ms:
@@ -80,12 +80,13 @@ def has_extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
                 db.execute(extension.create_sql(db))
             status = catalog.extension_status(db)
     except psycopg.errors.InsufficientPrivilege:
-        statement = extension_access(db)
+        exists = catalog.extension_schema(db, "pg_aegis") is not None
         yield blocker(
             "extension",
             "This role may not create pg_aegis, or use its schema.",
-            f"Have a superuser run, in this database: {statement}",
-            grants=(statement,) if statement.startswith("GRANT") else (),
+            Remedy(
+                "Have a superuser run, in this database:", (extension_access(db),), is_grant=exists
+            ),
         )
         return
     except psycopg.errors.ReadOnlySqlTransaction:
@@ -120,8 +121,7 @@ def reach(db: Database, table: Relation) -> Iterator[Finding]:
         yield blocker(
             "privilege",
             f"Only the owner of {table} can alter it.",
-            f"Connect as {owner}, or have a superuser run: {' '.join(way)}",
-            grants=way,
+            grant(*way, text=f"Connect as {owner}, or have a superuser run:"),
         )
 
 
@@ -135,8 +135,8 @@ def _join(db: Database, group: str) -> tuple[str, ...]:
     )[0]
     if db.connection.info.server_version >= 160000:
         return (f"GRANT {group} TO {role}{' WITH INHERIT TRUE' * (is_member or not inherits)};",)
-    grant = f"GRANT {group} TO {role};"
-    return (grant,) if inherits else (grant, f"ALTER ROLE {role} INHERIT;")
+    member = f"GRANT {group} TO {role};"
+    return (member,) if inherits else (member, f"ALTER ROLE {role} INHERIT;")
 
 
 def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
@@ -181,8 +181,7 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
 
 
 def _privilege(purpose: str, *grants: str) -> Finding:
-    remedy = f"Have a superuser run: {' '.join(grants)}"
-    return blocker("privilege", f"This role may not {purpose}.", remedy, grants=grants)
+    return blocker("privilege", f"This role may not {purpose}.", grant(*grants))
 
 
 def keys(

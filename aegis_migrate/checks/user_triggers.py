@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from aegis_migrate.checks.finding import Finding, blocker, risk
+from aegis_migrate.checks.finding import Finding, Remedy, blocker, grant, risk, run
 from aegis_migrate.checks.usersql import copies, sqltext
 from aegis_migrate.checks.usersql.routines import Routine, Trigger
 from aegis_migrate.checks.usersql.table_names import TableNames
@@ -45,29 +45,29 @@ def against_workers(db: Database, targets: Sequence[Target]) -> Iterator[Finding
                 "user-triggers",
                 f"The {kind} {shown(name)} on {table} is marked "
                 f"{'ALWAYS' if enabled == 'A' else 'REPLICA'}, so the back-fill would fire it.",
-                f"For the time of the back-fill, run: ALTER TABLE {table} "
-                f"{'ENABLE' if enabled == 'A' else 'DISABLE'} {kind.upper()} "
-                f"{catalog.quote_ident(db, name)};",
+                run(
+                    "For the time of the back-fill, run:",
+                    f"ALTER TABLE {table} "
+                    f"{'ENABLE' if enabled == 'A' else 'DISABLE'} {kind.upper()} "
+                    f"{catalog.quote_ident(db, name)};",
+                ),
             )
         if enabled in ("O", "A") and not silenced:
-            grant = f"GRANT SET ON PARAMETER session_replication_role TO {catalog.quote_ident(db)};"
+            sql = f"GRANT SET ON PARAMETER session_replication_role TO {catalog.quote_ident(db)};"
             yield risk(
                 "user-triggers",
                 f"The back-fill would fire the {kind} {shown(name)} on {table} for every row.",
-                f"Have a superuser run: {grant}",
-                grants=(grant,),
+                grant(sql),
             )
 
 
 def row_security(db: Database, table: Relation) -> Iterator[Finding]:
     if db.value(f"SELECT bool_or(row_security_active(oid)) FROM {TREE} tree (oid)", table.sql):
         role = catalog.quote_ident(db)
-        grant = f"ALTER ROLE {role} BYPASSRLS;"
         yield blocker(
             "row-security",
             f"Row security on {table} would hide rows from {role}.",
-            f"Have a superuser run: {grant}",
-            grants=(grant,),
+            grant(f"ALTER ROLE {role} BYPASSRLS;"),
         )
 
 
@@ -87,20 +87,19 @@ def against_ours(db: Database, table: Relation) -> Iterator[Finding]:
         )
 
 
-def on_legacy_column(
-    found: list[Routine], target: Target, by_application: bool
-) -> Iterator[Finding]:
-    """The triggers on the target's table that name the legacy column, or assign it."""
-    column = (target.table, target.column)
-    for routine in found:
-        trigger = routine.trigger
-        if trigger is None or trigger.table != target.table:
-            continue
-        if trigger.is_enabled and trigger.type & _ON_INSERT_OR_UPDATE:
-            is_before = trigger.type & _BEFORE_EACH_ROW == _BEFORE_EACH_ROW
-            assigns = column in routine.encrypted or (is_before and column in routine.assigned)
-            if assigns and (by_application or not _needs_legacy_write(trigger, target)):
-                yield _assigning(trigger, target, by_application)
+def _on_tables(
+    found: list[Routine], targets: Collection[Target]
+) -> Iterator[tuple[Routine, Trigger, Target]]:
+    triggers = [(each, each.trigger) for each in found if each.trigger]
+    for target in targets:
+        yield from (
+            (r, trigger, target) for r, trigger in triggers if trigger.table == target.table
+        )
+
+
+def naming_legacy_column(found: list[Routine], targets: Collection[Target]) -> Iterator[Finding]:
+    for routine, trigger, target in _on_tables(found, targets):
+        column = (target.table, target.column)
         if column in routine.usage.columns or column in routine.assigned:
             yield blocker(
                 "dependent",
@@ -109,6 +108,18 @@ def on_legacy_column(
                 "Before the drop, rewrite the function or remove the trigger.",
                 phase=5,
             )
+
+
+def assigning(
+    found: list[Routine], targets: Collection[Target]
+) -> Iterator[tuple[Trigger, Target]]:
+    """The triggers that give a legacy column a value of their own."""
+    for routine, trigger, target in _on_tables(found, targets):
+        column = (target.table, target.column)
+        is_before = trigger.type & _BEFORE_EACH_ROW == _BEFORE_EACH_ROW
+        assigns = column in routine.encrypted or (is_before and column in routine.assigned)
+        if assigns and trigger.type & _ON_INSERT_OR_UPDATE:
+            yield trigger, target
 
 
 def stale_copies(
@@ -131,7 +142,7 @@ def stale_copies(
                     )
 
 
-def _needs_legacy_write(trigger: Trigger, target: Target) -> bool:
+def needs_legacy_write(trigger: Trigger, target: Target) -> bool:
     """True if the trigger does not fire for a statement that writes only the new column."""
     if trigger.type & _ON_UPDATE and trigger.update_of != [target.legacy_column]:
         return False
@@ -154,22 +165,28 @@ def _unbracketed(some: sqltext.Tokens) -> sqltext.Tokens:
     return _unbracketed(some[0].inner) if len(some) == 1 and some[0].inner else some
 
 
-def _assigning(trigger: Trigger, target: Target, by_application: bool) -> Finding:
-    name, column = ident(trigger.name), target.legacy_sql
-    remedy = "Have the application give the column's final value, and take that out of the trigger."
-    if not by_application and trigger.type & _EACH_ROW and not _condition(trigger):
-        events = {_ON_INSERT: "INSERT", _ON_UPDATE: f"UPDATE OF {column}"}
-        remedy = (
-            "Move any other work that it does to another trigger. Then, so that it fires only when "
-            f"the legacy column is written, run: CREATE OR REPLACE TRIGGER {name} "
-            f"{'BEFORE' if trigger.type & _BEFORE else 'AFTER'} "
-            f"{' OR '.join(text for bit, text in events.items() if trigger.type & bit)} "
-            f"ON {trigger.on} FOR EACH ROW WHEN (NEW.{column} IS NOT NULL) EXECUTE FUNCTION "
-            f"{trigger.function}({', '.join(map(literal, trigger.arguments))});"
-        )
+def guard(trigger: Trigger, target: Target) -> Remedy | None:
+    """How to make a trigger ignore writes to the new column, if a WHEN clause can be added."""
+    if not trigger.type & _EACH_ROW or _condition(trigger):
+        return None
+    column = target.legacy_sql
+    events = {_ON_INSERT: "INSERT", _ON_UPDATE: f"UPDATE OF {column}"}
+    return run(
+        "Move any other work that it does to another trigger. Then, so that it fires only when "
+        "the legacy column is written, run:",
+        f"CREATE OR REPLACE TRIGGER {ident(trigger.name)} "
+        f"{'BEFORE' if trigger.type & _BEFORE else 'AFTER'} "
+        f"{' OR '.join(text for bit, text in events.items() if trigger.type & bit)} "
+        f"ON {trigger.on} FOR EACH ROW WHEN (NEW.{column} IS NOT NULL) EXECUTE FUNCTION "
+        f"{trigger.function}({', '.join(map(literal, trigger.arguments))});",
+    )
+
+
+def overwrite(trigger: Trigger, target: Target, remedy: Remedy | None = None) -> Finding:
     return blocker(
         "assigning-trigger",
         f"The trigger {shown(trigger.name)} on {target.table} assigns {target}, and so would "
         "overwrite what the application writes to the new column.",
-        remedy,
+        remedy
+        or "Have the application give the column's final value, and take that out of the trigger.",
     )

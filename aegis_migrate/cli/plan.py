@@ -5,7 +5,7 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks import access, preflight, reader_path
+from aegis_migrate.checks import modes, preflight
 from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.cli import output, plan_text
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath, open_session
@@ -42,7 +42,7 @@ def _report(session: Session) -> dict[str, Any]:
     blocking = [each for each in seen.findings if each.blocks]
     mode = playbook.cutover.dual_write
     tables = estimates.tables(db, state, session.targets, playbook.backfill, seen)
-    usage = reader_path.usage(db, session.columns) if mode == "trigger" else {}
+    usage = modes.of_playbook(playbook).usage(db, session.columns)
     upcoming = state.position.next_phase
     words = "plan" if blocking else state.next_command
     return {
@@ -63,7 +63,7 @@ def _report(session: Session) -> dict[str, Any]:
             "soak_seconds": playbook.cutover.soak,
             "tables": [asdict(each) for each in tables],
         },
-        "access": asdict(access.to_plaintext(db, state, session.columns, mode == "application")),
+        "access": asdict(modes.of_playbook(playbook).plaintext_access(db, state, session.columns)),
         "grants": list(dict.fromkeys(grant for each in blocking for grant in each.grants)),
         "findings": [
             {"severity": each.severity, "name": each.name, "message": each.message}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 
-from aegis_migrate.checks import replication
+from aegis_migrate.checks import modes
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.errors import GateError, Stale
 from aegis_migrate.locking import ddl, locks
@@ -97,7 +97,8 @@ def _queue(session: Session, change: Change) -> PartQueue:
 def _apply(session: Session, change: Change) -> None:
     queue, revision = _queue(session, change), session.state.revision
     if change.parts:
-        for warning in replication.unlisted_standbys(session.db, session.playbook):
+        mode = modes.of_playbook(session.playbook)
+        for warning in mode.unlisted_standbys(session.db, session.playbook):
             log.warning("%s", warning)
     while True:
         batch, began = queue.next_batch(), time.monotonic()

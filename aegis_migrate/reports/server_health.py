@@ -7,14 +7,13 @@ import psycopg
 
 from aegis_migrate.checks import (
     access,
-    applications,
     drift,
     extension_version,
     locks,
-    reader_path,
     replication,
     server,
 )
+from aegis_migrate.checks import modes as strategies
 from aegis_migrate.checks.finding import Finding, judged
 from aegis_migrate.checks.server import GIVE_KEY
 from aegis_migrate.database import catalog, extension
@@ -58,7 +57,7 @@ def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iter
     for state in states:
         yield from _migration(db, state)
         if not state.new_is_master:
-            found = applications.breakage(db, state.targets, (not state.mode.uses_extension))
+            found = strategies.of(state.mode).breakage(db, state.targets)
             is_ours = playbook is not None and playbook.name == state.name
             yield from _as_checks(MIGRATION, found, playbook if is_ours else None)
     if not states:
@@ -215,14 +214,13 @@ def _fit(db: Database, playbook: Playbook) -> Iterator[Check]:
     yield Check(
         MIGRATION, "playbook", Status.OK, f"{playbook.path} fits; {state.name} is in {state}"
     )
-    for each in access.missing_grants(db, state, columns):
+    mode = strategies.of_playbook(playbook)
+    for each in mode.missing_grants(db, state, columns):
         status = Status.PROBLEM if each.name == "missing-grant" else Status.WARNING
         yield Check(MIGRATION, "grants", status, each.message, each.remedy)
-    by_application = playbook.cutover.dual_write == "application"
-    if not by_application:
-        yield from _as_checks(MIGRATION, reader_path.findings(db, columns), playbook)
+    yield from _as_checks(MIGRATION, mode.search_path(db, columns), playbook)
     if not state.phase:
-        found = applications.breakage(db, columns, by_application)
+        found = mode.breakage(db, columns)
         yield from _as_checks(MIGRATION, found, playbook)
 
 

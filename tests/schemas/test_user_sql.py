@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from psycopg.conninfo import make_conninfo
 
-from aegis_migrate.checks import applications
+from aegis_migrate.checks import modes
 from aegis_migrate.checks.usersql import copies, sqltext
 from aegis_migrate.checks.usersql.plpgsql import Body
 from aegis_migrate.checks.usersql.table_names import TableNames
@@ -65,7 +65,7 @@ def found_in(catalog, sql, tables="t", keys=None):
     ]
     with catalog.transaction(undo=True):
         catalog.execute(sql)
-        found = list(applications.findings(catalog, targets))
+        found = list(modes.ByTrigger().user_sql(catalog, targets))
     return {f"{f.name} {f.phase}" if f.blocks else f.name for f in found if f.severity != "note"}
 
 
