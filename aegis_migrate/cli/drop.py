@@ -4,26 +4,14 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate.cli import forward, output
-from aegis_migrate.cli.options import (
-    DEFAULT_PLAYBOOK,
-    DryRun,
-    Dsn,
-    LogJson,
-    Override,
-    PlaybookPath,
-    Reason,
-    Workers,
-    Yes,
-    open_session,
-)
+from aegis_migrate.cli import forward, options, output
 from aegis_migrate.migration import prechecks, runner
 from aegis_migrate.migration.session import Session
 
 
 def drop(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
     rehearse: Annotated[
         bool,
         typer.Option(
@@ -31,15 +19,15 @@ def drop(
             help="Only rename the legacy columns and keep them in step: `rollback` stays instant.",
         ),
     ] = False,
-    workers: Workers = None,
-    override: Override = None,
-    reason: Reason = "",
-    dry_run: DryRun = False,
-    yes: Yes = False,
-    log_json: LogJson = False,
+    workers: options.Workers = None,
+    override: options.Override = None,
+    reason: options.Reason = "",
+    dry_run: options.DryRun = False,
+    yes: options.Yes = False,
+    log_json: options.LogJson = False,
 ) -> None:
     """Phase 5: after a clean soak, prove the new columns complete and drop the legacy ones."""
-    with open_session(playbook, dsn, workers, override, reason) as session:
+    with options.open_session(playbook, dsn, workers, override, reason) as session:
         if rehearse:
             _rehearse(session, dry_run, yes)
             return

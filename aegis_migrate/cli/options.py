@@ -47,6 +47,14 @@ Reason = Annotated[
         metavar="TEXT", show_default=False, help="Why a gate is overridden, for the history."
     ),
 ]
+LOOPBACK = "127.0.0.1"
+MetricsPort = Annotated[
+    int | None,
+    typer.Option(min=1, max=65535, metavar="PORT", help="Serve Prometheus metrics on this port."),
+]
+MetricsHost = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="Where to serve them. They have no password.")
+]
 LogJson = Annotated[
     bool,
     typer.Option(

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -14,9 +13,8 @@ from aegis_migrate.errors import AegisMigrateError, UsageError
 from aegis_migrate.migration import steps
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Step
-from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
-from aegis_migrate.reclaim import rewriting
-from aegis_migrate.reports import progress
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.reports import next_step
 
 log = logging.getLogger("aegis_migrate")
 stderr = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
@@ -28,10 +26,9 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.as_json:
+            at = datetime.fromtimestamp(record.created, UTC)
             line = {
-                "time": datetime.fromtimestamp(record.created, UTC).isoformat(
-                    timespec="milliseconds"
-                ),
+                "time": at.isoformat(timespec="milliseconds"),
                 "level": record.levelname.lower(),
                 "message": record.getMessage(),
                 **getattr(record, "fields", {}),
@@ -78,29 +75,24 @@ def _plain(value: object) -> str:
 
 
 def command(playbook: Playbook, words: str) -> str:
-    """A command that can be pasted."""
-    option = "" if playbook.path == DEFAULT_PLAYBOOK else f" -p {shlex.quote(str(playbook.path))}"
-    return f"aegis-migrate {words}{option}"
+    return next_step.command(playbook.path, words)
 
 
 def conclude(session: Session, happened: str) -> None:
+    """Says what happened, where the migration stands, and what to run next."""
     say(f"{happened} {session.state.name} is in {session.state}.")
-    words = session.state.next_command
-    if words == "flip" and progress.load(session.db, session.state.name, "fill").rows_rejected:
-        words = "rejects"
-    if words:
-        say(f"Next: {command(session.playbook, words)}")
-    elif not rewriting.is_done(session.state):
-        say(f"Next: {command(session.playbook, 'reclaim')}, to get the old column's space back.")
+    if words := next_step.words(session.db, session.state):
+        why = ", to get the old column's space back." if words == "reclaim" else ""
+        say(f"Next: {command(session.playbook, words)}{why}")
 
 
-def print_steps(session: Session, planned: Iterable[Step]) -> None:
-    lines = list(steps.script(session, planned))
+def print_steps(session: Session, *phases: Iterable[Step]) -> None:
+    lines = list(steps.script(session, [step for planned in phases for step in planned]))
     say("\n".join(lines) if lines else "-- Nothing to do.")
 
 
 def confirm(yes: bool, question: str, typed: str | None = None) -> None:
-    """Asks for yes, or before the gravest steps, for a name to be typed."""
+    """Asks for a yes. The gravest steps pass `typed`, which the operator must type instead."""
     if yes:
         return
     stderr.print(f"{question} " + (f"Type {typed} to go on: " if typed else "[y/N] "), end="")

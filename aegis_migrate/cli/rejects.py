@@ -5,17 +5,7 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate.cli import output, progress
-from aegis_migrate.cli.options import (
-    DEFAULT_PLAYBOOK,
-    AsJson,
-    Dsn,
-    LogJson,
-    PlaybookPath,
-    Workers,
-    Yes,
-    open_session,
-)
+from aegis_migrate.cli import options, output, progress
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.migration import prechecks, upkeep
 from aegis_migrate.migration.session import Session
@@ -26,12 +16,12 @@ app = typer.Typer()
 @app.callback(invoke_without_command=True)
 def rejects(
     context: typer.Context,
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
     limit: Annotated[
         int, typer.Option(min=0, metavar="N", help="Rows to list; 0 lists all.")
     ] = 100,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """List the rows that would not convert, by key and cause. It reads the whole table."""
     if context.invoked_subcommand:
@@ -39,7 +29,7 @@ def rejects(
         if any(source and source.name == "COMMANDLINE" for source in sources):
             raise UsageError(f"Options go after `rejects {context.invoked_subcommand}`.")
         return
-    with open_session(playbook, dsn) as session:
+    with options.open_session(playbook, dsn) as session:
         found = upkeep.rejected_rows(session.db, session.state, limit or None)
         if as_json:
             rows = [asdict(row) for row in found.rows]
@@ -65,26 +55,26 @@ def rejects(
 
 @app.command()
 def retry(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
-    workers: Workers = None,
-    log_json: LogJson = False,
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
+    workers: options.Workers = None,
+    log_json: options.LogJson = False,
 ) -> None:
     """Try the rejected rows again, with the playbook's present secrets."""
-    with open_session(playbook, dsn, workers) as session:
+    with options.open_session(playbook, dsn, workers) as session:
         _refill(session, keep=False)
 
 
 @app.command()
 def keep(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
-    workers: Workers = None,
-    log_json: LogJson = False,
-    yes: Yes = False,
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
+    workers: options.Workers = None,
+    log_json: options.LogJson = False,
+    yes: options.Yes = False,
 ) -> None:
     """Seal the rejected values as they are stored. Reading one raises; a rebuild restores it."""
-    with open_session(playbook, dsn, workers) as session:
+    with options.open_session(playbook, dsn, workers) as session:
         prechecks.require_phase(session.state, 3, "rejects keep")
         if not yes and (total := upkeep.rejected_rows(session.db, session.state, 0).total):
             output.confirm(

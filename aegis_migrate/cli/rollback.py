@@ -4,44 +4,32 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate.cli import output, progress
-from aegis_migrate.cli.options import (
-    DEFAULT_PLAYBOOK,
-    DryRun,
-    Dsn,
-    LogJson,
-    Override,
-    PlaybookPath,
-    Reason,
-    Workers,
-    Yes,
-    open_session,
-)
+from aegis_migrate.cli import options, output, progress
 from aegis_migrate.migration import runner
 from aegis_migrate.schema.position import PHASE_NAMES
 
 
 def rollback(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
     to: Annotated[
         int | None,
         typer.Option(min=0, max=4, metavar="PHASE", help="The phase to end in; 0 is untouched."),
     ] = None,
-    workers: Workers = None,
-    override: Override = None,
-    reason: Reason = "",
-    dry_run: DryRun = False,
-    yes: Yes = False,
-    log_json: LogJson = False,
+    workers: options.Workers = None,
+    override: options.Override = None,
+    reason: options.Reason = "",
+    dry_run: options.DryRun = False,
+    yes: options.Yes = False,
+    log_json: options.LogJson = False,
 ) -> None:
     """Undo the last phase, or the one in progress. Scripts should give --to: it can be repeated."""
-    with open_session(playbook, dsn, workers, override, reason) as session:
+    with options.open_session(playbook, dsn, workers, override, reason) as session:
         state = session.state
         to = state.position.previous_phase if to is None else to
         if dry_run:
             phases = runner.preview(session, to, backward=True)
-            output.print_steps(session, [step for _, planned in phases for step in planned])
+            output.print_steps(session, *(steps for _, steps in phases))
         elif not state.position.is_beyond(to):
             output.conclude(session, "Nothing to roll back:")
         else:

@@ -12,12 +12,11 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from aegis_migrate.cli import output
-from aegis_migrate.cli.observer import LOOPBACK, MetricsHost, MetricsPort, Observer, serving_metrics
-from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
+from aegis_migrate.cli import options, output
 from aegis_migrate.errors import UsageError
 from aegis_migrate.playbook import durations, parse
 from aegis_migrate.reports import dashboard
+from aegis_migrate.reports.observer import Observer
 from aegis_migrate.reports.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -26,14 +25,14 @@ _LOOK_SECONDS = 1
 
 
 def status(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Look again every second, until Ctrl-C.")
     ] = False,
-    as_json: AsJson = False,
-    metrics_port: MetricsPort = None,
-    metrics_host: MetricsHost = LOOPBACK,
+    as_json: options.AsJson = False,
+    metrics_port: options.MetricsPort = None,
+    metrics_host: options.MetricsHost = options.LOOPBACK,
 ) -> None:
     """Show the phase, the progress, the workers and the gates. Any role may, with no key."""
     if metrics_port and not watch:
@@ -46,7 +45,7 @@ def status(
         elif not watch:
             console.print(dashboard.draw(first, console.width, encoding=console.encoding))
         else:
-            with suppress(KeyboardInterrupt), serving_metrics(observer, metrics_host, metrics_port):
+            with suppress(KeyboardInterrupt), observer.serving_metrics(metrics_host, metrics_port):
                 if console.is_terminal and not console.is_dumb_terminal and not as_json:
                     _show_dashboard(observer, first, console)
                 else:

@@ -5,38 +5,28 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate.cli import output, progress
-from aegis_migrate.cli.options import (
-    DEFAULT_PLAYBOOK,
-    AsJson,
-    Dsn,
-    LogJson,
-    PlaybookPath,
-    Workers,
-    Yes,
-    open_session,
-)
+from aegis_migrate.cli import options, output, progress
 from aegis_migrate.migration import upkeep
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.verification import Report
 
 
 def verify(
-    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
-    dsn: Dsn = "",
+    playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
+    dsn: options.Dsn = "",
     repair: Annotated[
         bool,
         typer.Option(
             "--repair", help="Rewrite the new column from the legacy one where they differ."
         ),
     ] = False,
-    workers: Workers = None,
-    as_json: AsJson = False,
-    yes: Yes = False,
-    log_json: LogJson = False,
+    workers: options.Workers = None,
+    as_json: options.AsJson = False,
+    yes: options.Yes = False,
+    log_json: options.LogJson = False,
 ) -> None:
     """Compare every row's two plaintexts. After the drop, check that every value opens."""
-    with open_session(playbook, dsn, workers) as session:
+    with options.open_session(playbook, dsn, workers) as session:
         if repair and upkeep.new_column_is_in_use(session.db, session.state):
             output.confirm(
                 yes,

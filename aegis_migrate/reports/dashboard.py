@@ -70,7 +70,7 @@ def one_line(seen: Snapshot) -> str:
     if now.job:
         parts.append(f"{job_name(now)}: {_overall(now)}")
     if now.workers:
-        parts.append(_count(len(now.workers), "worker"))
+        parts.append(counted(len(now.workers), "worker"))
     parts += [f"{label.lower()}: {text}" for label, text, style in _facts(seen) if style]
     if shut := [gate.name for gate in seen.gates or () if not gate.is_open]:
         parts.append(f"shut gates: {', '.join(shut)}")
@@ -134,7 +134,7 @@ def _tables(now: Progress, width: int, rows: int) -> list[Text]:
             )
         )
     if hidden := len(now.tables) - len(shown):
-        lines.append(Text(f"and {_count(hidden, 'more table')}", "dim"))
+        lines.append(Text(f"and {counted(hidden, 'more table')}", "dim"))
     return lines
 
 
@@ -165,17 +165,17 @@ def _workers(now: Progress, rows: int) -> list[Text]:
             here = [worker for worker in now.workers if worker.host == host]
             states = Counter(worker.doing for worker in here).most_common()
             doing = ", ".join(f"{number} {what}" for what, number in states)
-            cells.append((host, _count(count, "worker"), sum(w.rows_done for w in here), doing))
+            cells.append((host, counted(count, "worker"), sum(w.rows_done for w in here), doing))
     shown = cells if len(cells) <= rows else cells[: rows - 1]
     host_width = min(24, max(map(len, hosts)))
-    title = f"{_count(len(now.workers), 'worker')} on {_count(len(hosts), 'host')}"
+    title = f"{counted(len(now.workers), 'worker')} on {counted(len(hosts), 'host')}"
     lines = [Text(), Text(title, "bold")]
     for host, who, done, doing in shown:
         # Pods of one job differ at the end of their names.
         name = host if len(host) <= host_width else f"…{host[1 - host_width :]}"
         lines.append(Text(f"{name:{host_width}}  {who:11} {done:11,} rows  {doing}"))
     if hidden := len(cells) - len(shown):
-        lines.append(Text(f"and {_count(hidden, 'more host')}", "dim"))
+        lines.append(Text(f"and {counted(hidden, 'more host')}", "dim"))
     return lines
 
 
@@ -217,5 +217,5 @@ def _next(seen: Snapshot) -> Text:
     return Text.assemble("Next: ", (seen.next_command or "nothing is left to do.", "bold"))
 
 
-def _count(number: int, thing: str) -> str:
+def counted(number: int, thing: str) -> str:
     return f"{number} {thing}{'s' * (number != 1)}"

@@ -16,7 +16,7 @@ from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import slots, throttle, vacuum
 from aegis_migrate.engine.jobs import Job, Kind
-from aegis_migrate.playbook.model import Backfill
+from aegis_migrate.playbook.model import Backfill, Playbook
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -25,7 +25,7 @@ _MANY_COLUMNS, _SHORT_SAMPLE = 20, 32
 # Writing can't be timed without changing the table, so these are allowances.
 _SECONDS_PER_READ, _SECONDS_PER_WRITE, _SECONDS_PER_INDEX = 10e-6, 30e-6, 10e-6
 _WAL_PER_ROW, _WAL_PER_INDEX = 160, 80
-HOW_ROUGH = (
+_HOW_ROUGH = (
     "Decrypting and sealing were timed on this host, on up to 200 values a column; reading and "
     "writing are an allowance. Expect from half to three times as long, and more on a busy server."
 )
@@ -47,18 +47,26 @@ class TableEstimate:
 
 
 @dataclass(frozen=True)
+class Estimates:
+    workers: int
+    how_rough: str
+    soak_seconds: float
+    tables: list[TableEstimate]
+
+
+@dataclass(frozen=True)
 class _Cost:
-    """Of one value."""
+    """What converting one value costs."""
 
     seconds: float | None
     sealed_bytes: float
 
 
-def tables(
-    db: Database, state: State, targets: Sequence[Target], tuning: Backfill, seen: Inspection
-) -> list[TableEstimate]:
+def of(
+    db: Database, state: State, playbook: Playbook, targets: Sequence[Target], seen: Inspection
+) -> Estimates:
     """Leaves out a table that can't be read: a finding says why."""
-    found = []
+    found, tuning = [], playbook.backfill
     _, rate = throttle.in_force(db, state.name, tuning.max_rows_per_second)
     tuning = replace(tuning, workers=workers(tuning, db), max_rows_per_second=rate)
     for table, columns in by_table(t for t in targets if t in seen.samples).items():
@@ -68,11 +76,11 @@ def tables(
         except psycopg.Error as error:
             if is_lost(error):
                 raise
-    return found
+    return Estimates(tuning.workers, _HOW_ROUGH, playbook.cutover.soak, found)
 
 
 def workers(tuning: Backfill, db: Database) -> int:
-    """More workers than cores decrypt no faster. With no connection for one, the command works."""
+    """At most one for each core. If no connection is free, the command does the work itself."""
     fitting = slots.tightest(db).workers(vacuums=True)
     return max(1, min(tuning.workers, Backfill().workers, fitting))
 
@@ -98,7 +106,7 @@ def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _
 
 
 def _checkpoints(db: Database, wal_bytes: float, seconds: float) -> float:
-    """How many fall in a job. One starts when about half of max_wal_size is written."""
+    """The checkpoints during a job. One starts when about half of max_wal_size is written."""
     size, timeout = db.rows(
         """SELECT pg_size_bytes(current_setting('max_wal_size')),
             extract(epoch FROM current_setting('checkpoint_timeout')::interval)::float8"""

@@ -3,15 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.reports.progress import Progress
 from aegis_migrate.schema.state import State
-
-
-@dataclass(frozen=True)
-class GateView:
-    name: str
-    is_open: bool
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -19,16 +13,16 @@ class Snapshot:
     at: datetime
     state: State
     progress: Progress  # of the job that converts rows
-    verify: Progress | None  # apart from that, so that rows_done does not start again
+    verify: Progress | None  # kept apart, so that a verify does not reset rows_done
     replica_lags: dict[str, float] | None  # None if there are replicas that this role can't see
     blocked: str | None
     soak_seconds_left: float | None
-    gates: list[GateView] | None  # None if they could not be read
+    gates: list[Gate] | None  # None if they could not be read
     next_command: str | None
 
     @property
     def current(self) -> Progress:
-        """The job that matters now."""
+        """The verify if one is running, and otherwise the job that converts rows."""
         return self.verify or self.progress
 
     @property

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 import pytest
 from rich.cells import cell_len
 
+from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.reports import dashboard
 from aegis_migrate.reports.progress import Progress, TableProgress, WorkerView, rate
-from aegis_migrate.reports.snapshot import GateView, Snapshot
+from aegis_migrate.reports.snapshot import Snapshot
 from aegis_migrate.schema.state import Activity, State
 
 
@@ -37,7 +38,7 @@ def crowded(tables, workers, hosts):
         replica_lags={f"standby {n}": float(n) for n in range(9)},
         blocked="a lock on public.player, held by pid 4242 (app, nightly-report, active) " * 3,
         soak_seconds_left=60.0,
-        gates=[GateView(name, False, "why " * 40) for name in ("a", "b", "c", "d", "last")],
+        gates=[Gate(name, False, "why " * 40) for name in ("a", "b", "c", "d", "last")],
         next_command="aegis-migrate drop",
     )
 

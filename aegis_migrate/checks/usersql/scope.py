@@ -228,7 +228,7 @@ class Scope:
             before, after = at(some, index - 1), at(some, index + 1)
             if token.inner:
                 self.read(token.inner)
-                self._conversion(before.name, token.inner)
+                self._call(before.name, token.inner)
             elif token.key == "::":
                 self._cast(some, index)
             elif token.string and before.key in ("->", "->>"):
@@ -280,7 +280,9 @@ class Scope:
         if table and (source := self.row(some[max(start, 0) : index])):
             self.usage.copies.append(Copy(source, (table,), Fit.EXACT))
 
-    def _conversion(self, function: str, arguments: Tokens) -> None:
+    def _call(self, function: str, arguments: Tokens) -> None:
+        if function and len(split(arguments, ",")) == 1:  # PostgreSQL treats f(p) as p.f
+            self.usage.columns.update((t, function) for t in tables_of(self.row(arguments) or ()))
         if function == "cast":
             cut = find(arguments, {"as"})
             table, source = self.table(dotted(arguments, cut + 1)[0]), self.row(arguments[:cut])

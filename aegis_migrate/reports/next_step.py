@@ -1,0 +1,28 @@
+"""The command that the operator should run next."""
+
+import shlex
+from pathlib import Path
+
+from aegis_migrate.database.connection import Database
+from aegis_migrate.engine.jobs import Kind
+from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK
+from aegis_migrate.reclaim import rewriting
+from aegis_migrate.reports import progress
+from aegis_migrate.schema import facts
+from aegis_migrate.schema.position import Position
+from aegis_migrate.schema.state import State
+
+
+def words(db: Database, state: State, is_paused: bool = False) -> str | None:
+    if is_paused:
+        return "resume"
+    awaits_verify = state.position is Position.BACKFILLED and not state.fact(facts.VERIFIED)
+    if awaits_verify and progress.load(db, state.name, Kind.FILL).rows_rejected:
+        return "rejects"
+    return state.next_command or (None if rewriting.is_done(state) else "reclaim")
+
+
+def command(playbook: Path, words: str) -> str:
+    """The whole command line, ready to paste."""
+    option = "" if playbook == DEFAULT_PLAYBOOK else f" -p {shlex.quote(str(playbook))}"
+    return f"aegis-migrate {words}{option}"

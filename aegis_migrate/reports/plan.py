@@ -1,0 +1,185 @@
+"""`plan`: what a migration would do, what it would cost, and what is in its way."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+
+import psycopg
+
+from aegis_migrate.checks import access, modes, preflight, reader_path
+from aegis_migrate.checks.finding import Finding, Severity, blocker
+from aegis_migrate.checks.preflight import Inspection
+from aegis_migrate.ciphers.legacy import LegacyForm
+from aegis_migrate.database.connection import Database, is_lost
+from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.keys import root, rows
+from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.locking import footprint
+from aegis_migrate.locking.locks import Lock
+from aegis_migrate.migration import runner, steps
+from aegis_migrate.migration.session import Session
+from aegis_migrate.migration.steps import Change, Step
+from aegis_migrate.playbook import durations
+from aegis_migrate.reports import estimates, next_step
+from aegis_migrate.schema.position import PHASE_NAMES
+
+
+@dataclass(frozen=True)
+class PlannedColumn:
+    column: str
+    new_column: str
+    reader: str | None
+    key: str
+    cipher: str
+    legacy: LegacyForm
+    application: reader_path.Usage | None
+
+
+@dataclass(frozen=True)
+class ExclusiveLocks:
+    times: int
+    longest_seconds: float
+    lock_slots: int
+
+
+@dataclass(frozen=True)
+class Phase:
+    phase: int
+    command: str
+    locks: list[str]
+    exclusive_locks: ExclusiveLocks
+    sql: list[str]
+
+
+@dataclass(frozen=True)
+class ShownFinding:
+    severity: Severity
+    name: str
+    message: str
+    remedy: str
+    blocks: int | None  # the first phase that it blocks, of those still to come
+
+
+@dataclass(frozen=True)
+class Plan:
+    """These fields, and those of its parts, are what `plan --json` prints."""
+
+    name: str
+    phase: int
+    position: str
+    dual_write: str
+    columns: list[PlannedColumn]
+    phases: list[Phase]
+    estimates: estimates.Estimates
+    access: access.Access
+    grants: list[str]
+    findings: list[ShownFinding]
+    ready: bool
+    next: str | None
+
+
+def build(session: Session) -> Plan:
+    """It takes a session only because the phases plan their steps with one. Nothing is changed."""
+    db, state, playbook = session.db, session.state, session.playbook
+    seen = _inspect(session)
+    blocking = [each for each in seen.findings if each.blocks]
+    mode = modes.of_playbook(playbook)
+    usage = mode.usage(db, session.columns)
+    words = "plan" if blocking else state.next_command
+    return Plan(
+        name=state.name,
+        phase=state.phase,
+        position=str(state),
+        dual_write=playbook.cutover.dual_write,
+        columns=[
+            PlannedColumn(str(t), t.new_column, t.reader, t.key, t.cipher, t.legacy, usage.get(t))
+            for t in session.targets
+        ],
+        estimates=estimates.of(db, state, playbook, session.targets, seen),
+        phases=_phases(session, may_fail=bool(blocking)),
+        access=mode.plaintext_access(db, state, session.columns),
+        grants=list(dict.fromkeys(grant for each in blocking for grant in each.grants)),
+        findings=[_shown(each, state.position.next_phase) for each in seen.findings],
+        ready=not blocking,
+        next=words and next_step.command(playbook.path, words),
+    )
+
+
+def _shown(finding: Finding, next_phase: int) -> ShownFinding:
+    blocks = max(finding.phase, next_phase) if finding.blocks else None
+    return ShownFinding(finding.severity, finding.name, finding.message, finding.remedy, blocks)
+
+
+def _inspect(session: Session) -> Inspection:
+    inspect = partial(
+        preflight.inspect, session.db, session.playbook, session.state, session.columns
+    )
+    try:
+        _ = session.keyring.wrapping_root
+    except AegisMigrateError as error:
+        no_root = _missing_root_key(session.db, error)
+    else:
+        return inspect(session.keyring)
+    # Nobody has a root key before `keys init`. So the checks run with a throwaway key, and the
+    # findings that it causes are left out.
+    throwaway = os.urandom(root.ROOT_KEY_LEN)
+    seen = inspect(Keyring([throwaway]))
+    kept = [
+        each
+        for each in seen.findings
+        if root.fingerprint(throwaway) not in each.message
+        and not (session.state.phase and each.name == "legacy-secret")
+    ]
+    return replace(seen, findings=[no_root, *kept])
+
+
+def _missing_root_key(db: Database, failure: AegisMigrateError) -> Finding:
+    remedy = failure.remedy
+    # A new root key is the wrong remedy once the database has keys under another.
+    if in_use := sorted({row.root_fingerprint for row in rows.fetch(db)}):
+        remedy = f"Point keys.root at this database's root key, whose fingerprint is {in_use[0]}."
+    return blocker("root-key", failure.cause, remedy)
+
+
+def _phases(session: Session, may_fail: bool) -> list[Phase]:
+    """A blocker, such as a table that is gone, can make the later phases unplannable."""
+    phases = []
+    try:
+        for number, planned in runner.preview(session, 5):
+            exclusive = _exclusive_locks(session, planned)
+            locks, sql = _locks(session, planned, exclusive), list(steps.script(session, planned))
+            phases.append(Phase(number, PHASE_NAMES[number], locks, exclusive, sql))
+    except (psycopg.Error, AegisMigrateError) as error:
+        if not may_fail or is_lost(error):
+            raise
+    return phases
+
+
+def _exclusive_locks(session: Session, planned: list[Step]) -> ExclusiveLocks:
+    changes = [step for step in planned if isinstance(step, Change)]
+    batches = [batch for change in changes for batch in steps.batches(session, change)]
+    counts = footprint.relations(session.db, {t for change in changes for t in change.tables})
+    locked = [sum(counts[table] for table in {p.target.table for p in batch}) for batch in batches]
+    work = [sum(counts[part.target.table] for part in batch) for batch in batches]
+    return ExclusiveLocks(
+        len(batches),
+        round(footprint.hold_seconds(session.db, max(work, default=0)), 3),
+        max(locked, default=0) * footprint.SLOTS_PER_RELATION,
+    )
+
+
+def _locks(session: Session, planned: list[Step], exclusive: ExclusiveLocks) -> list[str]:
+    locks = []
+    if exclusive.times:
+        first = next(step for step in planned if isinstance(step, Change) and step.parts)
+        budget = durations.show(session.playbook.cutover.lock_timeout)
+        times = "" if exclusive.times == 1 else f", {exclusive.times} times"
+        locks.append(
+            f"ACCESS EXCLUSIVE on {', '.join(map(str, first.tables))}{times}, for a catalog change "
+            f"with no scan. We wait at most {budget} for it, then let queries pass and try again. "
+            f"We hold it for up to about {durations.show(max(0.01, exclusive.longest_seconds))}, "
+            f"with up to {exclusive.lock_slots:,} lock slots."
+        )
+    declared = {lock for step in planned for lock in step.locks}
+    locks += [lock.value.in_plan for lock in Lock if lock in declared and lock.value.in_plan]
+    return locks or ["None that blocks a read or a write."]
