@@ -18,7 +18,7 @@ CREATE_TABLE = sql_file(__file__, "keys.sql")
 
 @contextmanager
 def editing(db: Database, keyring: Keyring) -> Iterator[None]:
-    """One transaction, one editor at a time, with the keyring current inside it and after."""
+    """A transaction that holds the lock on the keys. It refreshes the keyring at both ends."""
     with db.transaction():
         db.execute(advisory.KEYS)
         if not db.has_relation("aegis", "keys"):
@@ -31,7 +31,7 @@ def editing(db: Database, keyring: Keyring) -> Iterator[None]:
 def add_version(
     db: Database, keyring: Keyring, name: str, cipher: Format, roles: Iterable[str]
 ) -> KeyRow:
-    """Makes a key, or its next version. Call it while `editing`."""
+    """Makes a key, or its next version. Call it inside `editing`."""
     version = max((row.version for row in keyring.versions(name)), default=0) + 1
     row = KeyRow(rows.new_id(keyring.rows), name, version, cipher.id, tuple(sorted(set(roles))))
     row = row.wrap(keyring.wrapping_root, os.urandom(cipher.key_len))
@@ -43,7 +43,7 @@ def add_version(
 def change_roles(
     db: Database, keyring: Keyring, name: str, grant: Iterable[str], revoke: Iterable[str] = ()
 ) -> None:
-    """Rewraps every version of a key with its new roles. Call it while `editing`."""
+    """Rewraps every version of a key with its new roles. Call it inside `editing`."""
     granted, revoked = set(grant), set(revoke)
     for row in keyring.versions(name):
         roles = tuple(sorted((set(row.roles) | granted) - revoked))

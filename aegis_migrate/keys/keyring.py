@@ -6,7 +6,7 @@ from functools import cached_property
 from aegis_migrate.ciphers import envelope
 from aegis_migrate.ciphers.envelope import FORMATS, SealingKey
 from aegis_migrate.database.connection import Database
-from aegis_migrate.errors import DecryptionError, GateError
+from aegis_migrate.errors import DecryptionError, GateError, UsageError
 from aegis_migrate.keys import rows
 from aegis_migrate.keys.root import fingerprint, load
 from aegis_migrate.keys.rows import KeyRow
@@ -47,9 +47,25 @@ class Keyring:
         """Oldest first, retired ones included."""
         return [row for row in self.rows if row.name == name and row.is_data_key]
 
+    def verified_versions(self, name: str) -> list[KeyRow]:
+        """Unwraps each version first, so that roles from a forged row are never wrapped anew."""
+        if not (versions := self.versions(name)):
+            names = sorted({row.name for row in self.rows if row.is_data_key})
+            raise UsageError(
+                "No data key has this name.",
+                f"This database has: {', '.join(names)}."
+                if names
+                else "This database has none: `add-columns` or `keys create` makes the first.",
+            )
+        for row in versions:
+            self.payload(row)
+        return versions
+
+    def active_versions(self, name: str) -> list[KeyRow]:
+        return [row for row in self.versions(name) if row.retired_at is None]
+
     def newest_row(self, name: str) -> KeyRow:
-        active = [row for row in self.versions(name) if row.retired_at is None]
-        if not active:
+        if not (active := self.active_versions(name)):
             # The name is not echoed: a caller may have passed a passphrase in its place.
             raise GateError(
                 "No active data key has this name.", "`aegis-migrate keys list` shows the keys."

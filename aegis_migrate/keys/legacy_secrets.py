@@ -1,4 +1,4 @@
-"""Reads a column's legacy secrets, and settles by trial how each one is meant to be read."""
+"""Reads a column's legacy secrets, and finds by trial which spelling of each opens the values."""
 
 import binascii
 from collections import Counter
@@ -23,7 +23,7 @@ def read(
     sample: Sequence[bytes],
     stored: LegacySecrets | None = None,
 ) -> LegacySecrets:
-    """Where the sample can't tell two readings of a secret apart, the stored one stands."""
+    """If the sample opens with two spellings of a secret alike, the stored spelling is kept."""
     password = b""
     if column.password:
         password = next(iter(_passphrases(db, [providers.read(column.password)])), b"")
@@ -31,18 +31,18 @@ def read(
     unopened = [value for value in sample if value.strip()]
     keys: list[bytes] = []
     for source in column.secrets:
-        likely, unlikely = _readings(db, source, form)
-        readings = list(dict.fromkeys([key for key in known if key in likely + unlikely] + likely))
+        likely, unlikely = _spellings(db, source, form)
+        spellings = list(dict.fromkeys([key for key in known if key in likely + unlikely] + likely))
         opened: Counter[bytes] = Counter()
-        candidates = dict.fromkeys(readings + unlikely)
+        candidates = dict.fromkeys(spellings + unlikely)
         for key in candidates if len(candidates) > 1 else ():
             failed = _failing(db, form, LegacySecrets((key,), password), unopened)
             opened[key] = len(unopened) - len(failed)
-            # A raw form takes a wrong key for right now and then, so each must see every value.
+            # A raw form sometimes accepts a wrong key, so each key is tried on every value.
             if not form.is_raw or not failed:
                 unopened = failed
         proved = [key for key, count in opened.most_common() if count]
-        keys += (proved or readings)[: 1 if form.is_raw else None]
+        keys += (proved or spellings)[: 1 if form.is_raw else None]
     return LegacySecrets(tuple(dict.fromkeys(keys)), password)
 
 
@@ -53,10 +53,10 @@ def _failing(
     return [value for value, result in zip(values, results, strict=True) if isinstance(result, str)]
 
 
-def _readings(
+def _spellings(
     db: Database, source: SecretSource, form: LegacyForm
 ) -> tuple[list[bytes], list[bytes]]:
-    """The likely readings, and those that count only if they open something.
+    """The likely spellings of the secret, and others that are used only if they open a value.
 
     A final newline is usually an editor's, but may be part of the secret.
     """
@@ -72,7 +72,7 @@ def _readings(
     unlikely = [tidy.strip(), exact.removesuffix(b"\n"), tidy + b"\n"]
     if form.is_raw:  # text that the application casts to bytea
         unlikely += [*_passphrases(db, [tidy]), storage.decode("text", tidy) or b""]
-        return likely, [reading for reading in unlikely if reading]
+        return likely, [each for each in unlikely if each]
     if not (likely := _passphrases(db, likely)):
         raise UsageError(
             f"The passphrase in {source} is not text that this {db.encoding} database can hold.",
@@ -81,18 +81,17 @@ def _readings(
     return likely, _passphrases(db, unlikely)
 
 
-def _passphrases(db: Database, readings: list[bytes]) -> list[bytes]:
+def _passphrases(db: Database, spellings: list[bytes]) -> list[bytes]:
     """pgcrypto hashes a passphrase as the database encodes it, not as the client sent it."""
     encoded: list[bytes | str] = []
-    for raw in dict.fromkeys(readings):
+    for raw in dict.fromkeys(spellings):
         if db.encoding == "SQL_ASCII" or raw.isascii():
             encoded.append(raw)
         elif db.encoding == "UTF8":
-            encoded.append(
-                catalog.decode_text(raw).encode()
-            )  # it may be saved in Windows' encoding
+            # The file may have been saved in Windows' encoding.
+            encoded.append(catalog.decode_text(raw).encode())
         elif to_utf8(raw, "UTF8") is None:
-            encoded.append(raw)  # saved in the database's own
+            encoded.append(raw)  # it is already in the database's encoding
         else:
             encoded += Pgcrypto(db, LegacyForm(), LegacySecrets(())).from_utf8([raw])
     return [each for each in encoded if isinstance(each, bytes) and each and 0 not in each]

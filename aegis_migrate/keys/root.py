@@ -56,11 +56,15 @@ def parse(text: bytes, origin: str) -> list[bytes]:
     return roots
 
 
+class NoKeyInside(UsageError):
+    """The source is empty, or holds only comments."""
+
+
 def _lines(text: bytes, origin: str) -> list[tuple[int, bytes]]:
     numbered = enumerate((line.strip() for line in text.splitlines()), start=1)
     found = [(number, line) for number, line in numbered if line and not line.startswith(b"#")]
     if not found:
-        raise UsageError(f"There is no root key in {origin}.", "A root key is 64 hex digits.")
+        raise NoKeyInside(f"There is no root key in {origin}.", "A root key is 64 hex digits.")
     return found
 
 

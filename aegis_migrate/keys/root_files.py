@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,7 +48,7 @@ def init(source: RootKeySource, out: Path | None) -> Outcome:
 
 
 def extend(path: Path, hsm: Hsm | None, current: Sequence[bytes]) -> Outcome:
-    """A new file with a new root key and then the current ones; or what the file holds already."""
+    """Writes a new root key and then the current ones. An existing file is only read."""
     if (found := _read(path, hsm)) is not None:
         return Outcome(found, path)
     roots = [root.generate(), *current]
@@ -56,7 +57,7 @@ def extend(path: Path, hsm: Hsm | None, current: Sequence[bytes]) -> Outcome:
 
 
 def copy(roots: Sequence[bytes], path: Path, hsm: Hsm | None = None, add: bool = False) -> Outcome:
-    """Sees that the file holds these keys. Only with `add` is an existing one touched."""
+    """Writes these keys to a new file. With `add`, appends those that an existing file lacks."""
     found = _read(path, hsm)
     if found is None:
         root.write_new_file(path, root.as_text(roots, hsm))
@@ -83,6 +84,12 @@ def _read(path: Path, hsm: Hsm | None) -> list[bytes] | None:
         raise UsageError(f"{path} exists, and is not a file.", "Name a new file.")
     try:
         found = root.load(RootKeySource(SecretSource("file", str(path), Path()), hsm))
+    except root.NoKeyInside as error:
+        raise UsageError(
+            error.cause,
+            "A key file is never overwritten. If it once held a key, restore it from a backup. "
+            f"If not, run `rm -- {shlex.quote(str(path))}`, and then this command again.",
+        ) from None
     except UsageError as error:
         raise UsageError(error.cause, f"{error.remedy} The file was left as it is.") from None
     mode = path.stat()

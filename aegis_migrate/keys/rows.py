@@ -29,20 +29,20 @@ class KeyRow:
         return self.format != LEGACY_FORMAT
 
     def wrap(self, root: bytes, payload: bytes) -> "KeyRow":
-        wrapped = _wrapping_key(root).seal(payload, self._identity())
+        wrapped = _wrapping_key(root).seal(payload, self._associated_data())
         return replace(self, root_fingerprint=fingerprint(root), wrapped=wrapped)
 
     def unwrap(self, root: bytes) -> bytes:
         try:
-            return _wrapping_key(root).open(self.wrapped, self._identity())
+            return _wrapping_key(root).open(self.wrapped, self._associated_data())
         except (DecryptionError, OverflowError, ValueError):
             raise GateError(
                 f"The row of aegis.keys with id {self.id} was changed without the root key.",
                 "Restore it from a backup. Use `aegis-migrate keys grant` to change roles.",
             ) from None
 
-    def _identity(self) -> bytes:
-        """Bound to the wrap, so that only the root key's holder can rename or grant a key."""
+    def _associated_data(self) -> bytes:
+        """The wrap's associated data, so that renaming or granting a key takes the root key."""
         return pack_fields(
             [
                 self.id.to_bytes(4, "big"),
@@ -87,7 +87,7 @@ def store(db: Database, row: KeyRow) -> None:
 
 
 def set_retired(db: Database, row: KeyRow, retired: bool) -> bool:
-    """False if it was so already."""
+    """Returns whether the row changed."""
     return bool(
         db.execute(
             "UPDATE aegis.keys SET retired_at = CASE WHEN $2 THEN pg_catalog.now() END"

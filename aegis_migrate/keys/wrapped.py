@@ -42,7 +42,7 @@ def wrap(hsm: Hsm, roots: Mapping[str, bytes]) -> bytes:
 
 
 def unwrap(hsm: Hsm, lines: Iterable[tuple[int, bytes]], origin: str) -> list[bytes]:
-    """Takes numbered lines. A source that is malformed costs no login."""
+    """Parses the numbered lines first, so that a malformed file causes no login to the HSM."""
     entries = [(number, *_parse(hsm, line, f"Line {number} of {origin}")) for number, line in lines]
     roots = []
     with _master_key(hsm, create=False) as master:

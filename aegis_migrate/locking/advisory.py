@@ -35,3 +35,9 @@ def migration(name: str) -> str:
 def fence(migration: str) -> str:
     """Waits for the workers' writes in flight, and holds off further ones."""
     return _exclusive(Key.FENCE, migration)
+
+
+def pg_repack(table_sql: str) -> str:
+    """pg_repack's own lock, which it holds for as long as it works on a table."""
+    second_half = f"(-2147483648 + {literal(table_sql)}::pg_catalog.regclass::bigint)::int"
+    return f"SELECT pg_catalog.pg_advisory_xact_lock(16185446, {second_half})"

@@ -13,18 +13,16 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.errors import AegisMigrateError, GateError
-from aegis_migrate.locking import ddl
-from aegis_migrate.migration.session import Session
+from aegis_migrate.locking import advisory, ddl
+from aegis_migrate.playbook.model import Playbook
 
 log = logging.getLogger(__name__)
 
 # pg_repack tries for its lock without a break, for up to a second a time, so this stays short.
 _WAIT_SECONDS = 3
-# No wait of its own may be long, no policy may hide rows from it, and its copy must end with it.
+# Its lock waits are short, row security fails its copy, and the server stops when it is killed.
 _SETTINGS = "-c lock_timeout=1500 -c row_security=off -c client_connection_check_interval=500"
 _INHERITED = ("PATH", "HOME", "LD_LIBRARY_PATH", "KRB5CCNAME", "KRB5_CONFIG")
-# pg_repack holds this advisory lock on a table while it works.
-_ITS_LOCK = "SELECT pg_advisory_xact_lock(16185446, (-2147483648 + $1::regclass::bigint)::int)"
 
 
 def missing(db: Database) -> str | None:
@@ -72,21 +70,21 @@ def shown(relation: Relation) -> str:
     return shlex.join(_command(relation))
 
 
-def run(session: Session, relation: Relation) -> str:
+def run(db: Database, playbook: Playbook, relation: Relation) -> str:
     """Returns pg_repack's complaints. Its exit code does not tell whether it did the work."""
-    _clear_the_way(session, relation)
+    _clear_the_way(db, playbook, relation)
     try:
-        complaints = _run_until_it_fails(session.db, relation)
+        complaints = _run_until_it_fails(db, relation)
     except BaseException:
         with suppress(AegisMigrateError, psycopg.Error):  # it must not hide the first failure
-            _tidy_up(session, relation)
+            _tidy_up(db, playbook, relation)
         raise
-    _tidy_up(session, relation)
+    _tidy_up(db, playbook, relation)
     return " ".join(complaints)
 
 
 def _run_until_it_fails(db: Database, relation: Relation) -> list[str]:
-    """Its own clean-up after a failure queues for a lock without end, so it never gets to it."""
+    """Kills pg_repack at its first error, since its clean-up waits for a lock with no timeout."""
     complaints = []
     with subprocess.Popen(
         _command(relation),
@@ -111,26 +109,25 @@ def _run_until_it_fails(db: Database, relation: Relation) -> list[str]:
     return complaints
 
 
-def _clear_the_way(session: Session, relation: Relation) -> None:
-    """Waits out long transactions our own way, and removes what a killed pg_repack left."""
-    db = session.db
+def _clear_the_way(db: Database, playbook: Playbook, relation: Relation) -> None:
+    """Waits for long transactions as our DDL does, and removes what a killed pg_repack left."""
 
-    def refuse_a_second_one() -> None:
+    def refuse_if_running() -> None:
         try:
-            # The backend of one that was just killed needs a moment, which this wait gives it.
-            db.execute(_ITS_LOCK, relation.sql)
+            # The backend of a pg_repack that was just killed needs a moment to release it.
+            db.execute(advisory.pg_repack(relation.sql))
         except psycopg.errors.LockNotAvailable:
             raise GateError(
                 f"A pg_repack is at work on {relation}.", "Let it finish first."
             ) from None
 
     with db.transaction(lock_timeout="3s"):
-        refuse_a_second_one()
+        refuse_if_running()
     remove = f"SELECT repack.repack_drop({literal(relation.sql)}::regclass, 4)"
     statements = [remove] if _has_leftovers(db, relation) else []
-    # Taken again with the removal, so that one that starts meanwhile keeps its trigger.
-    removal = ddl.Transaction([relation], statements, recheck=refuse_a_second_one)
-    ddl.run(db, session.playbook, removal)
+    # The removal takes that lock again, so a pg_repack that starts meanwhile keeps its trigger.
+    removal = ddl.Transaction([relation], statements, recheck=refuse_if_running)
+    ddl.run(db, playbook, removal)
 
 
 def _has_leftovers(db: Database, relation: Relation) -> bool:
@@ -138,10 +135,10 @@ def _has_leftovers(db: Database, relation: Relation) -> bool:
     return bool(db.value(query, relation.sql))
 
 
-def _tidy_up(session: Session, relation: Relation) -> None:
+def _tidy_up(db: Database, playbook: Playbook, relation: Relation) -> None:
     try:
-        if _has_leftovers(session.db, relation):
-            _clear_the_way(session, relation)
+        if _has_leftovers(db, relation):
+            _clear_the_way(db, playbook, relation)
     except BaseException:
         log.warning(
             "pg_repack's trigger may still be on %s, logging every write. "

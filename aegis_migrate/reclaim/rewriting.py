@@ -15,11 +15,14 @@ from aegis_migrate.database.connection import Database, Unreachable, is_contenti
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
 from aegis_migrate.locking import ddl
-from aegis_migrate.migration.session import Session
-from aegis_migrate.playbook import durations
+from aegis_migrate.locking.waiting import Obstacle, Pace, until_clear
+from aegis_migrate.migration import prechecks
+from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reclaim import repack, statistics
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.facts import RECLAIMED, Reclaimed
+from aegis_migrate.schema.history import History
+from aegis_migrate.schema.resolve import resolve
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import by_table
 
@@ -36,7 +39,7 @@ class Rewrite:
 
     relation: Relation
     bytes_now: int
-    bytes_after: int  # which must be free meanwhile
+    bytes_after: int  # so much disk must be free during the rewrite
     seconds: float | None  # None if no sample could be copied
     offline_because: str | None  # why pg_repack can't do it
 
@@ -45,6 +48,26 @@ class Rewrite:
         if self.offline_because:
             return f"VACUUM (FULL) {self.relation.sql}"
         return repack.shown(self.relation)
+
+
+@dataclass(frozen=True)
+class Plan:
+    state: State
+    rewrites: list[Rewrite]
+    has_statistics: bool  # the statistics catalogs may hold old values
+    clears_statistics: bool  # and this role may rewrite them
+
+    @property
+    def offline(self) -> list[Rewrite]:
+        return [each for each in self.rewrites if each.offline_because]
+
+    def refuse_offline(self, command_that_accepts_it: str) -> None:
+        for each in self.offline:
+            raise GateError(
+                f"{each.relation} can't be rewritten online: {each.offline_because}.",
+                "Nothing was changed. Mend that, or accept the lock with "
+                f"`{command_that_accepts_it}`.",
+            )
 
 
 def is_done(state: State) -> bool:
@@ -56,18 +79,25 @@ def _progress(state: State) -> Reclaimed:
     return stored if stored.epoch == state.epoch else Reclaimed(state.epoch)
 
 
-def _note(session: Session, **progress: Any) -> None:
-    done = replace(_progress(session.state), **progress)
-    state_store.remember(session.db, session.state, RECLAIMED.to(done))
+def _remember(db: Database, state: State, **progress: Any) -> None:
+    state_store.remember(db, state, RECLAIMED.to(replace(_progress(state), **progress)))
 
 
-def plan(session: Session) -> list[Rewrite]:
-    db, done = session.db, _progress(session.state).tables
-    lost = [each for t in session.targets for each in drift.missing_parts(db, session.state, t)]
+def _load_state(db: Database, playbook: Playbook) -> State:
+    """Without the tables that are gone and no longer in the playbook."""
+    state = state_store.load(db, playbook.name)
+    return replace(state, targets=tuple(resolve(db, playbook, state)))
+
+
+def plan(db: Database, playbook: Playbook) -> Plan:
+    state = _load_state(db, playbook)
+    prechecks.require_phase(state, 5, "reclaim")
+    done = _progress(state).tables
+    lost = [each for t in state.targets for each in drift.missing_parts(db, state, t)]
     finding.enforce(lost, 5)
     missing = repack.missing(db)
     planned = []
-    for table in by_table(session.targets):
+    for table in by_table(state.targets):
         for leaf in catalog.leaves(db, table):
             had_the_column, is_ours, size = db.rows(
                 """SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attisdropped),
@@ -83,7 +113,8 @@ def plan(session: Session) -> list[Rewrite]:
                 )
             obstacle = missing or repack.obstacle(db, leaf.relation)
             planned.append(Rewrite(leaf.relation, size, *_measure(db, leaf, size), obstacle))
-    return planned
+    has_statistics = not _statistics_are_clear(db, state)
+    return Plan(state, planned, has_statistics, has_statistics and statistics.may_rewrite(db))
 
 
 def _measure(db: Database, leaf: catalog.Leaf, size: int) -> tuple[int, float | None]:
@@ -114,19 +145,19 @@ def _timed(db: Database, statement: str) -> float:
     return time.monotonic() - began
 
 
-def run(session: Session, planned: list[Rewrite]) -> int:
-    """One table at a time, each remembered when done. Returns the bytes given back."""
-    db, epoch, freed = session.db, session.state.epoch, 0
-    done = _progress(session.state).tables
-    for rewrite in planned:
-        session.reload()
-        if session.state.epoch != epoch:
+def run(db: Database, playbook: Playbook, planned: Plan) -> tuple[int, State]:
+    """One table at a time, each remembered when done. Returns the bytes freed and the state."""
+    state, freed = planned.state, 0
+    done = _progress(state).tables
+    for rewrite in planned.rewrites:
+        state = _load_state(db, playbook)
+        if state.epoch != planned.state.epoch:
             raise Superseded("Another command rolled the drop back.", "This one has stopped.")
         relation, began = rewrite.relation, time.monotonic()
         method = "VACUUM FULL" if rewrite.offline_because else "pg_repack"
         log.info("Rewriting %s with %s.", relation, method)
         file = _file(db, relation)
-        said = (_vacuum_full if rewrite.offline_because else repack.run)(session, relation)
+        said = (_vacuum_full if rewrite.offline_because else repack.run)(db, playbook, relation)
         # Both tools skip a table with a mere warning, so only a new file proves anything.
         if _file(db, relation) == file:
             raise AegisMigrateError(
@@ -136,8 +167,8 @@ def run(session: Session, planned: list[Rewrite]) -> int:
         size = db.value("SELECT pg_total_relation_size($1::regclass)", relation.sql)
         freed += max(0, rewrite.bytes_now - size)
         done.append(str(relation))
-        _note(session, tables=done)
-        session.history.record(
+        _remember(db, state, tables=done)
+        History(db, playbook).record(
             "reclaim",
             rewrite.statement,
             table=str(relation),
@@ -146,34 +177,34 @@ def run(session: Session, planned: list[Rewrite]) -> int:
             bytes_after=size,
             seconds=round(time.monotonic() - began, 1),
         )
-    return freed
+    return freed, state
 
 
-def statistics_are_clear(session: Session) -> bool:
+def _statistics_are_clear(db: Database, state: State) -> bool:
     """Also true once someone else has rewritten the catalogs that an earlier run left to them."""
-    progress = _progress(session.state)
+    progress = _progress(state)
     if progress.are_statistics_clear:
         return True
     left = progress.statistics_files
-    return bool(left) and not set(left or ()) & set(statistics.files(session.db))
+    return bool(left) and not set(left or ()) & set(statistics.files(db))
 
 
-def clear_statistics(session: Session) -> bool:
+def clear_statistics(db: Database, playbook: Playbook, state: State) -> bool:
     """False if this role may not. It raises NotCleared if a snapshot or a lock is in the way."""
-    db, cutover = session.db, session.playbook.cutover
-    if not statistics_are_clear(session):
-        drop = statistics.last_drop(db, list(by_table(session.targets)))
+    cutover = playbook.cutover
+    if not _statistics_are_clear(db, state):
+        drop = statistics.last_drop(db, list(by_table(state.targets)))
         statistics.wait_until_removable(db, drop, min(cutover.lock_wait, _SNAPSHOT_WAIT_SECONDS))
         if not statistics.may_rewrite(db):
             # No snapshot keeps the old rows any more, so a new file will prove them gone.
-            left = _progress(session.state).statistics_files or statistics.files(db)
-            _note(session, statistics_files=left, is_complete=True)
+            left = _progress(state).statistics_files or statistics.files(db)
+            _remember(db, state, statistics_files=left, is_complete=True)
             return False
         log.info("Rewriting the statistics catalogs.")
         with _with_lock_timeout(db.dsn, cutover.lock_timeout) as direct:
             statistics.rewrite(db, direct, drop, cutover.lock_timeout)
-        session.history.record("reclaim statistics", statistics.SCRIPT)
-    _note(session, are_statistics_clear=True, is_complete=True)
+        History(db, playbook).record("reclaim statistics", statistics.SCRIPT)
+    _remember(db, state, are_statistics_clear=True, is_complete=True)
     return True
 
 
@@ -181,26 +212,23 @@ def _file(db: Database, relation: Relation) -> int:
     return int(db.value("SELECT pg_relation_filenode($1::regclass)", relation.sql))
 
 
-def _vacuum_full(session: Session, relation: Relation) -> str:
-    cutover = session.playbook.cutover
-    deadline = time.monotonic() + cutover.lock_wait
-    with _with_lock_timeout(session.db.dsn, cutover.lock_timeout) as db:
-        while True:
-            # Makes autovacuum yield, and waits out a long transaction, naming it.
-            ddl.run(session.db, session.playbook, ddl.Transaction([relation]))
-            try:
-                db.execute(f"VACUUM (FULL) {relation.sql}")
-                return ""
-            except psycopg.Error as error:
-                if not is_contention(error) or isinstance(error, psycopg.errors.QueryCanceled):
-                    raise
-            if time.monotonic() > deadline:
-                raise GateError(
-                    f"Gave up after {durations.show(cutover.lock_wait)} waiting for a lock on "
-                    f"{relation}.",
-                    "The table is as it was. Run the command again at a quieter time.",
-                )
-            time.sleep(max(0.25, cutover.lock_timeout))
+def _vacuum_full(db: Database, playbook: Playbook, relation: Relation) -> str:
+    def attempt() -> Obstacle | None:
+        # Makes autovacuum yield, and waits for a long transaction, naming it.
+        ddl.run(db, playbook, ddl.Transaction([relation]))
+        try:
+            direct.execute(f"VACUUM (FULL) {relation.sql}")
+            return None
+        except psycopg.Error as error:
+            if not is_contention(error) or isinstance(error, psycopg.errors.QueryCanceled):
+                raise
+        remedy = "The table is as it was. Run the command again at a quieter time."
+        return Obstacle(f"a lock on {relation}", remedy)
+
+    pause = max(0.25, playbook.cutover.lock_timeout)
+    with _with_lock_timeout(db.dsn, playbook.cutover.lock_timeout) as direct:
+        until_clear(attempt, playbook.cutover.lock_wait, pace=Pace(pause, pause))
+    return ""
 
 
 def _with_lock_timeout(dsn: str, seconds: float) -> Database:

@@ -4,7 +4,7 @@ ANALYZE copies values there, for tables, partitioned parents, expression indexes
 statistics. Dropping the column deletes those rows, but only a rewrite removes their bytes.
 """
 
-import time
+import math
 from collections.abc import Sequence
 
 import psycopg
@@ -13,14 +13,14 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, is_contention
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.errors import GateError
-from aegis_migrate.locking.waiting import Obstacle, until_clear
+from aegis_migrate.locking.waiting import Obstacle, Pace, until_clear
 from aegis_migrate.playbook import durations
 
 CATALOGS = ("pg_catalog.pg_statistic", "pg_catalog.pg_statistic_ext_data")
 SCRIPT = f"VACUUM (FULL) {', '.join(CATALOGS)};"
 _ATTEMPTS = 6
 
-# The transaction that last dropped a column here. An id that has wrapped around has no age.
+# The transaction that last dropped a column here. One that has wrapped around is ignored.
 _LAST_DROP = f"""SELECT xmin::text, age(xmin) FROM pg_attribute
     WHERE attrelid IN {catalog.TREE} AND attisdropped AND age(xmin) > 0 ORDER BY 2 LIMIT 1"""
 # A transaction id in any database counts, since it holds back the rewrite's own snapshot.
@@ -76,7 +76,7 @@ def wait_until_removable(db: Database, drop: str | None, limit: float) -> None:
 
 
 def rewrite(db: Database, direct: Database, drop: str | None, budget: float) -> None:
-    """`direct` is a connection for this alone, since VACUUM takes only a session's settings."""
+    """`direct` is a separate connection, since VACUUM can't use SET LOCAL."""
     # One timeout covers the wait and the rewrite, and the commit waits for no standby.
     milliseconds = max(1, round(budget * 1000))
     direct.execute(f"SET synchronous_commit = local; SET statement_timeout = {milliseconds}")
@@ -97,15 +97,21 @@ def rewrite(db: Database, direct: Database, drop: str | None, budget: float) -> 
 
 
 def _vacuum_full(db: Database, name: str, budget: float) -> None:
-    for attempt in range(_ATTEMPTS):
-        time.sleep(attempt * max(0.25, budget))
+    failures, pause = 0, max(0.25, budget)
+
+    def attempt() -> Obstacle | None:
+        nonlocal failures
         try:
             db.execute(f"VACUUM (FULL) {name}")
-            return
+            return None
         except psycopg.Error as error:
             if not is_contention(error):
                 raise
-    raise NotCleared(
-        f"{name} could not be locked and rewritten within {durations.show(budget)}. Choose a "
-        "quieter time, or raise cutover.lock_timeout, for which queries then wait."
-    )
+        if (failures := failures + 1) < _ATTEMPTS:
+            return Obstacle(f"a lock on {name}", "")
+        raise NotCleared(
+            f"{name} could not be locked and rewritten within {durations.show(budget)}. Choose a "
+            "quieter time, or raise cutover.lock_timeout, for which queries then wait."
+        )
+
+    until_clear(attempt, math.inf, pace=Pace(pause, 5 * pause))

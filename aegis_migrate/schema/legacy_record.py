@@ -1,4 +1,8 @@
-"""A column's legacy secrets, wrapped together with all that the trigger must not be told wrong."""
+"""The row of `aegis.keys` that holds a column's pgcrypto secrets, for the trigger and the reader.
+
+The data key's name, the table and the legacy form are wrapped with the secrets, so that a caller
+can't use them with another key or table. docs/formats.md lists the fields.
+"""
 
 from aegis_migrate.ciphers import openpgp
 from aegis_migrate.ciphers.envelope import pack_fields, unpack_fields
@@ -25,7 +29,7 @@ def load(keyring: Keyring, target: Target) -> LegacySecrets | None:
 
 
 def store(db: Database, keyring: Keyring, target: Target, secrets: LegacySecrets) -> None:
-    """Call it while `editing`."""
+    """Call it inside `editing.editing`."""
     legacy = target.legacy
     oid = db.value("SELECT $1::pg_catalog.regclass::oid", target.table.sql)
     described = (target.key, target.table.schema, target.table.name, str(oid))

@@ -10,14 +10,18 @@ from dataclasses import dataclass
 class Mode:
     name: str  # as the playbook and the state have it
     uses_extension: bool  # so the server holds the keys, grants them, and runs the readers
+    clients_cache_keys: bool  # so a client may go on sealing with an old version for a while
     new_version_writes: str  # for messages, as is the next
     why_rows_stay_unfilled: str = ""
 
 
-TRIGGER = Mode("trigger", uses_extension=True, new_version_writes="the new column")
+TRIGGER = Mode(
+    "trigger", uses_extension=True, clients_cache_keys=False, new_version_writes="the new column"
+)
 APPLICATION = Mode(
     "application",
     uses_extension=False,
+    clients_cache_keys=True,
     new_version_writes="both columns",
     why_rows_stay_unfilled="The application may still write the legacy column alone.",
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aegis_migrate.keyadmin import key_waits
+from aegis_migrate.keyadmin import waits
 from keys.helpers import READ, held_before_commit, key_events, printed, retired, rotate
 from support import wait_until
 from support.project import create_player
@@ -54,8 +54,8 @@ def test_an_old_snapshot_goes_on_reading(migrated):
 
 @pytest.mark.parametrize("mode", ["trigger", "application"])
 def test_clients_get_time_to_see_the_new_version(project, monkeypatch, mode):
-    monkeypatch.setattr(key_waits, "REFRESH_SECONDS", 1.0 if mode == "trigger" else 0.0)
-    monkeypatch.setattr(key_waits, "CUT_OFF_SECONDS", 0.0 if mode == "trigger" else 1.0)
+    monkeypatch.setattr(waits, "REFRESH_SECONDS", 1.0 if mode == "trigger" else 0.0)
+    monkeypatch.setattr(waits, "CUT_OFF_SECONDS", 0.0 if mode == "trigger" else 1.0)
     create_player(project.db, 0)
     project.write(dual_write=mode).to(2)
     project.run("keys", "rotate", "pii")

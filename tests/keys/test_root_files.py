@@ -1,6 +1,9 @@
 """`keys init` and `keys export` never print, replace or half-write a key."""
 
 import os
+import re
+import shlex
+import subprocess
 
 import pytest
 
@@ -78,6 +81,17 @@ def test_export_adds_only_when_asked_and_never_replaces(project):
     project.run("keys", "export", "--add", path)
     assert "Already done" in project.run("keys", "export", path).out
     assert keys_in(path) == [other, project.db.server.root_key]
+
+
+@pytest.mark.parametrize("content", ["", "\n", "# the root keys\n"])
+def test_export_to_a_file_without_keys_prints_a_remedy_that_works(project, content):
+    path = project.folder / "host keys"
+    path.write_text(content)
+    refusal = project.run("keys", "export", "--add", path, expect=2).text
+    (remedy,) = re.findall("`(rm .*?)`", refusal)
+    subprocess.run(shlex.split(remedy), cwd=project.folder, check=True)
+    project.run("keys", "export", "--add", path)
+    assert keys_in(path) == [project.db.server.root_key]
 
 
 @pytest.mark.parametrize("has_links", [True, False])

@@ -8,12 +8,13 @@ import typer
 
 from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.cli import output
-from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
+from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, connect, done
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
 from aegis_migrate.database.quoting import literal
-from aegis_migrate.keyadmin import key_grants, key_inventory
-from aegis_migrate.keyadmin.key_session import KeySession
+from aegis_migrate.keyadmin import grants, inventory
 from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.schema.history import History
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,8 @@ def list_keys(
     playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", as_json: AsJson = False
 ) -> None:
     """Show each key's versions, ages and roles. It needs no root key."""
-    with open_keys(playbook, dsn) as session:
-        found = key_inventory.take(session.db)
+    with connect(playbook, dsn) as (db, _, _):
+        found = inventory.take(db)
     if as_json:
         output.say_json(asdict(found))
         return
@@ -38,7 +39,7 @@ def list_keys(
         for each in key.versions:
             output.say(
                 f"  version {each.version:<3} {each.status:<8} {each.cipher:<{width}} "
-                f"{each.age_days:>4} days old  {key_grants.listed(each.roles)}"
+                f"{each.age_days:>4} days old  {grants.listed(each.roles)}"
             )
     if found.legacy_records:
         output.say(f"Legacy secrets: {', '.join(found.legacy_records)}")
@@ -60,11 +61,13 @@ def create(
     cipher: Cipher = None,
 ) -> None:
     """Make a data key, for values that no playbook covers."""
-    with open_keys(playbook, dsn) as session:
-        row, is_new = key_grants.create(session, name, cipher, roles or ())
+    with connect(playbook, dsn) as (db, loaded, keys):
+        row, is_new = grants.create(
+            db, keys.current(db), History(db, loaded), name, cipher, roles or ()
+        )
     output.say(
-        f"{'Done' if is_new else 'Already done'}: the key {name} uses "
-        f"{FORMATS[row.format].cipher}, and is granted to {key_grants.listed(row.roles)}.\n"
+        f"{done(is_new)}: the key {name} uses "
+        f"{FORMATS[row.format].cipher}, and is granted to {grants.listed(row.roles)}.\n"
         f"Next, in SQL: aegis_encrypt($1, {literal(name)})"
     )
 
@@ -73,20 +76,20 @@ def grant(
     name: KeyName, roles: Roles, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = ""
 ) -> None:
     """Let roles seal and read with every version of a key, from their next statement."""
-    with open_keys(playbook, dsn) as session:
-        _say_roles(session, *key_grants.grant(session, name, roles))
+    with connect(playbook, dsn) as (db, loaded, keys):
+        _say_roles(loaded, *grants.grant(db, keys.current(db), History(db, loaded), name, roles))
 
 
 def revoke(
     name: KeyName, roles: Roles, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = ""
 ) -> None:
     """Take a key from roles. Their open sessions lose it at the next statement."""
-    with open_keys(playbook, dsn) as session:
-        _say_roles(session, *key_grants.revoke(session, name, roles))
+    with connect(playbook, dsn) as (db, loaded, keys):
+        _say_roles(loaded, *grants.revoke(db, keys.current(db), History(db, loaded), name, roles))
 
 
-def _say_roles(session: KeySession, row: KeyRow, changed: bool) -> None:
+def _say_roles(loaded: Playbook, row: KeyRow, changed: bool) -> None:
     output.say(
-        f"{'Done' if changed else 'Already done'}: the key {row.name} is granted to "
-        f"{key_grants.listed(row.roles)}.\nNext: {command(session, 'list')}"
+        f"{done(changed)}: the key {row.name} is granted to "
+        f"{grants.listed(row.roles)}.\nNext: {command(loaded, 'list')}"
     )

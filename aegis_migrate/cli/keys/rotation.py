@@ -1,20 +1,18 @@
-"""A data key's turn-over: rotate, reencrypt, retire. And the end of the legacy secrets."""
+"""Replacing a data key's version, finding its columns, and deleting the legacy secrets."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.cli import output, progress
-from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, open_keys
+from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, connect, done
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPath, Workers, Yes
-from aegis_migrate.engine.convert import BAD_SEAL
-from aegis_migrate.engine.rejects import Listing
-from aegis_migrate.errors import GateError
-from aegis_migrate.keyadmin import key_grants, key_locate, key_reencrypt, key_retire
-from aegis_migrate.keyadmin.key_columns import Copy
-from aegis_migrate.keyadmin.key_session import KeySession, versions_of
+from aegis_migrate.keyadmin import columns, grants, locate, reencrypt, retire
+from aegis_migrate.schema import state_store
+from aegis_migrate.schema.history import History
 
 Leave = Annotated[
     list[str] | None,
@@ -30,16 +28,16 @@ def rotate(
     name: KeyName, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", cipher: Cipher = None
 ) -> None:
     """Add a version for new writes, with the same roles. Old values go on reading."""
-    with open_keys(playbook, dsn) as session:
-        row = key_grants.rotate(session, name, cipher)
+    with connect(playbook, dsn) as (db, loaded, keys):
+        row = grants.rotate(db, keys.current(db), History(db, loaded), name, cipher)
     output.say(
         f"New values of {name} are sealed under version {row.version}, which uses "
-        f"{FORMATS[row.format].cipher} and is granted to {key_grants.listed(row.roles)}.\n"
-        f"Next: {command(session, 'reencrypt', name)}"
+        f"{FORMATS[row.format].cipher} and is granted to {grants.listed(row.roles)}.\n"
+        f"Next: {command(loaded, 'reencrypt', name)}"
     )
 
 
-def reencrypt(
+def reencrypt_values(
     name: KeyName,
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
     dsn: Dsn = "",
@@ -54,58 +52,31 @@ def reencrypt(
 
     Run it again to resume, or on more hosts to go faster.
     """
-    with open_keys(playbook, dsn, workers) as session:
-        if len(versions_of(session.keyring, name)) == 1:
-            rotation = command(session, "rotate", name)
+    with connect(playbook, dsn) as (db, loaded, keys):
+        if len(keys.current(db).verified_versions(name)) == 1:
+            rotation = command(loaded, "rotate", name)
             output.say(f"Already done: {name} has one version.\nFor another: {rotation}")
             return
-        session.retry(lambda: key_locate.follow_playbook(session))
-        copies = key_reencrypt.copies_to_do(session, name, leave or ())
-        doing = [each for each in copies if not each.is_view and (copies_too or each.has_our_check)]
-        migrations = key_reencrypt.migrations(session, name, doing)
-        reports = [_reencrypt_migration(session, each, name, doing) for each in migrations]
-        newest = session.keyring.newest_row(name)
-        older = [row for row in session.keyring.versions(name) if not row.retired_at][:-1]
-        if migrations:
-            rows = sum(report.rows_done for report in reports)
-            output.say(f"Moved {rows:,} rows to version {newest.version} of {name}.")
-        key_reencrypt.refuse_leftovers(session.db, name, [c for c in copies if c not in doing])
-    if not migrations:
+        if workers:
+            loaded = replace(loaded, backfill=replace(loaded.backfill, workers=workers))
+        with progress.showing(loaded):
+            report = reencrypt.run(db, loaded, keys, name, leave or (), copies_too)
+        keyring = keys.current(db)
+        newest = keyring.newest_row(name)
+        if report.migrations:
+            output.say(f"Moved {report.rows_done:,} rows to version {newest.version} of {name}.")
+        reencrypt.refuse_leftovers(db, name, report)
+    if not report.migrations:
         output.say(f"No known column uses {name}. Values elsewhere are yours to seal anew.")
-    _refuse_rejects([report.rejected for report in reports])
+    for rejected in (row for listing in report.rejected.values() for row in listing.rows):
+        output.say(f"{rejected.column}  {rejected.row}  {rejected.cause}")
+    reencrypt.refuse_rejects(report)
     leaving = [word for table in leave or () for word in ("--leave", table)]
-    for row in older:
-        output.say(f"Next: {command(session, 'retire', name, row.version, *leaving)}")
+    for row in keyring.active_versions(name)[:-1]:
+        output.say(f"Next: {command(loaded, 'retire', name, row.version, *leaving)}")
 
 
-def _reencrypt_migration(
-    session: KeySession, migration: str, key: str, copies: list[Copy]
-) -> key_reencrypt.Report:
-    playbook = replace(session.playbook, name=migration)
-    with (
-        KeySession(playbook, session.db.dsn, roots=session.keys.roots) as its_own,
-        progress.showing(session.playbook),
-    ):
-        report = key_reencrypt.run(its_own, key, copies, migration == session.playbook.name)
-    session.db.close()  # it lay idle, perhaps for hours or through a failover
-    return report
-
-
-def _refuse_rejects(listings: list[Listing]) -> None:
-    if not (total := sum(listing.total for listing in listings)):
-        return
-    for row in (row for listing in listings for row in listing.rows):
-        output.say(f"{row.column}  {row.row}  {row.cause}")
-    remedy = "Write those rows anew, and run this again."
-    if any(BAD_SEAL in listing.causes for listing in listings):
-        remedy += (
-            " A value does not open if it is damaged, if its version is retired, or if it was "
-            "sealed with associated data, which only its writer knows."
-        )
-    raise GateError(f"{total:,} values stay under an old version.", remedy)
-
-
-def retire(
+def retire_version(
     name: KeyName,
     version: Annotated[int, typer.Argument(metavar="VERSION", help="As `keys list` shows it.")],
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
@@ -116,40 +87,68 @@ def retire(
     log_json: LogJson = False,
 ) -> None:
     """Stop an old version from reading, once no known column holds it. The key is kept."""
-    with open_keys(playbook, dsn) as session:
-        row, which = key_retire.find(session, name, version), f"version {version} of {name}"
+    with connect(playbook, dsn) as (db, loaded, keys):
+        keyring = keys.current(db)
+        row, which = retire.find(keyring, name, version), f"version {version} of {name}"
         if undo:
-            changed = key_retire.reinstate(session, row)
-            output.say(f"{'Done' if changed else 'Already done'}: {which} is active.")
-            output.say(f"Next: {command(session, 'reencrypt', name)}")
+            changed = retire.set_retired(db, keyring, History(db, loaded), row, False)
+            output.say(f"{done(changed)}: {which} is active.")
+            output.say(f"Next: {command(loaded, 'reencrypt', name)}")
             return
-        key_retire.refuse_newest(session, row)
-        session.retry(lambda: key_locate.follow_playbook(session))
-        if leave and not row.retired_at:
-            output.confirm(
-                yes, f"Any value in {', '.join(leave)} under {which} will stop reading. Retire it?"
-            )
-        changed = key_retire.retire(session, row, leave or ())
+        left = ", ".join(leave or ())
+        question = f"Any value in {left} under {which} will stop reading. Retire it?"
+        ask = partial(output.confirm, yes, question)
+        changed = retire.retire(db, loaded, keyring, row, leave or (), ask)
     output.say(
-        f"{'Done' if changed else 'Already done'}: {which} is retired. No known column holds it.\n"
-        f"If a copy elsewhere needs it: {command(session, 'retire', name, version, '--undo')}"
+        f"{done(changed)}: {which} is retired. No known column holds it.\n"
+        f"If a copy elsewhere needs it: {command(loaded, 'retire', name, version, '--undo')}"
     )
+
+
+def locate_columns(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    dropped: Annotated[
+        str | None,
+        typer.Option(metavar="TABLE", help="Record that this table or its new column was dropped."),
+    ] = None,
+    yes: Yes = False,
+) -> None:
+    """Record where a finished migration's columns are, as the catalog or the playbook shows."""
+    with connect(playbook, dsn) as (db, loaded, _):
+        if dropped is None:
+            state = state_store.retry(db, loaded.name, partial(locate.locate, db, loaded))
+            for target in state.targets:
+                if not target.lost:
+                    output.say(f"Done: {target.stable_name} is in {columns.name_of(target)}.")
+            locate.refuse_missing(db, state)
+        else:
+            missing = locate.missing_columns(db, dropped)
+            names = columns.names_of([target for _, target in missing])
+            output.confirm(
+                yes,
+                f"Record that {names} was dropped? If it was only renamed, `keys retire` can make "
+                "its values unreadable.",
+            )
+            locate.declare_dropped(db, History(db, loaded), missing)
+            output.say(f"Done: {names} is recorded as dropped.")
+    output.say(f"Next: {command(loaded, 'list')}")
 
 
 def forget_legacy(
     playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", yes: Yes = False
 ) -> None:
     """Delete this migration's stored pgcrypto secrets. That ends the rollback of `drop`."""
-    with open_keys(playbook, dsn) as session:
-        name = session.state.name
-        if not key_retire.legacy_records(session, session.state):
+    with connect(playbook, dsn) as (db, loaded, _):
+        name = loaded.name
+        if not retire.legacy_records(db, state_store.load(db, name)):
             output.say(f"Already done: the database holds no legacy secret of {name}.")
             return
         question = (
             f"Delete the legacy secrets of {name}? That ends the rollback of `drop` for good."
         )
         output.confirm(yes, question, typed=name)
-        key_retire.forget_legacy(session)
+        retire.forget_legacy(db, History(db, loaded), name)
     output.say(
         f"The legacy secrets of {name} are deleted, so `drop` can no longer be rolled back.\n"
         "Next: destroy your own copies, once no backup with the legacy columns is kept."

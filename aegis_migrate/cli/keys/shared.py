@@ -1,7 +1,8 @@
 """What the key commands have in common."""
 
 import shlex
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +10,12 @@ import typer
 
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.cli import output
+from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import UsageError
-from aegis_migrate.keyadmin.key_session import KeySession
+from aegis_migrate.keys.keyring import LazyKeyring
 from aegis_migrate.playbook import parse
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.schema import state_store
 
 
 def _known_cipher(cipher: str | None) -> str | None:
@@ -27,12 +31,18 @@ Cipher = Annotated[
 ]
 
 
-def open_keys(playbook: Path, dsn: str, workers: int | None = None) -> KeySession:
-    loaded = parse.load(playbook)
-    if workers:
-        loaded = replace(loaded, backfill=replace(loaded.backfill, workers=workers))
-    return KeySession(loaded, dsn)
+@contextmanager
+def connect(path: Path, dsn: str) -> Iterator[tuple[Database, Playbook, LazyKeyring]]:
+    """It does not look for the playbook's columns, since keys outlive their tables."""
+    playbook = parse.load(path)
+    with Database(dsn) as db:
+        state_store.exists(db)  # refuses a later release's state
+        yield db, playbook, LazyKeyring(playbook.root)
 
 
-def command(session: KeySession, *words: object) -> str:
-    return output.command(session.playbook, shlex.join(["keys", *map(str, words)]))
+def command(playbook: Playbook, *words: object) -> str:
+    return output.command(playbook, shlex.join(["keys", *map(str, words)]))
+
+
+def done(changed: bool) -> str:
+    return "Done" if changed else "Already done"

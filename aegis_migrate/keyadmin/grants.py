@@ -9,10 +9,11 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.database.roles import existing as existing_roles
 from aegis_migrate.errors import GateError, UsageError
-from aegis_migrate.keyadmin.key_session import KeySession, versions_of
 from aegis_migrate.keys import editing
+from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.schema import state_store
+from aegis_migrate.schema.history import History
 from aegis_migrate.schema.resolve import DEFAULT_CIPHER
 
 log = logging.getLogger(__name__)
@@ -21,61 +22,68 @@ _MAX_NAME_BYTES = 255
 
 
 def create(
-    session: KeySession, name: str, cipher: str | None, roles: Sequence[str]
+    db: Database,
+    keyring: Keyring,
+    history: History,
+    name: str,
+    cipher: str | None,
+    roles: Sequence[str],
 ) -> tuple[KeyRow, bool]:
     """The key's newest version, and whether it was made now."""
     _check_name(name)
-    db, keyring = session.db, session.keyring
     wanted = [_existing_role(db, role) for role in roles]
     with editing.editing(db, keyring):
         if not keyring.versions(name):
             owners = wanted or [db.value("SELECT current_user")]
             row = editing.add_version(db, keyring, name, CIPHERS[cipher or DEFAULT_CIPHER], owners)
-            _record_version(session, "keys create", row)
+            _record_version(history, "keys create", row)
             return row, True
-        versions_of(keyring, name)
+        keyring.verified_versions(name)
         row = keyring.newest_row(name)
-    has = FORMATS[row.format].cipher
-    if (cipher or has) != has or (wanted and set(wanted) != set(row.roles)):
+    in_use = FORMATS[row.format].cipher
+    if (cipher or in_use) != in_use or (wanted and set(wanted) != set(row.roles)):
         raise GateError(
-            f"The key {name} exists already, for {has} and {listed(row.roles)}.",
+            f"The key {name} exists already, for {in_use} and {listed(row.roles)}.",
             "`keys grant` and `keys revoke` change its roles, `keys rotate --cipher` its cipher.",
         )
     return row, False
 
 
-def rotate(session: KeySession, name: str, cipher: str | None) -> KeyRow:
-    db, keyring = session.db, session.keyring
+def rotate(
+    db: Database, keyring: Keyring, history: History, name: str, cipher: str | None
+) -> KeyRow:
     with editing.editing(db, keyring):
-        last = versions_of(keyring, name)[-1]
+        last = keyring.verified_versions(name)[-1]
         chosen = CIPHERS[cipher] if cipher else FORMATS[last.format]
         row = editing.add_version(db, keyring, name, chosen, last.roles)
-        _record_version(session, "keys rotate", row)
+        _record_version(history, "keys rotate", row)
     return row
 
 
-def grant(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow, bool]:
+def grant(
+    db: Database, keyring: Keyring, history: History, name: str, roles: Sequence[str]
+) -> tuple[KeyRow, bool]:
     """The key's newest version, and whether anything changed."""
-    db, keyring = session.db, session.keyring
     wanted = {_existing_role(db, role) for role in roles}
     with editing.editing(db, keyring):
-        versions = versions_of(keyring, name)
+        versions = keyring.verified_versions(name)
         added = sorted({role for row in versions for role in wanted - set(row.roles)})
         if added:
             editing.change_roles(db, keyring, name, added)
-            session.history.record("keys grant", key=name, roles=added)
+            history.record("keys grant", key=name, roles=added)
     return keyring.versions(name)[-1], bool(added)
 
 
-def revoke(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow, bool]:
-    db, keyring = session.db, session.keyring
+def revoke(
+    db: Database, keyring: Keyring, history: History, name: str, roles: Sequence[str]
+) -> tuple[KeyRow, bool]:
     with editing.editing(db, keyring):
-        held = {role for row in versions_of(keyring, name) for role in row.roles}
-        # A role that was dropped can still be revoked, and a misspelt one is no success.
+        held = {role for row in keyring.verified_versions(name) for role in row.roles}
+        # A role that was dropped can still be revoked, but a misspelt name is an error.
         named = {role if role in held else _existing_role(db, role) for role in roles}
         if removed := sorted(named & held):
             editing.change_roles(db, keyring, name, (), removed)
-            session.history.record("keys revoke", key=name, roles=removed)
+            history.record("keys revoke", key=name, roles=removed)
     listers = access.listed_by(state_store.load_all(db), name)
     for role in sorted(named):
         if role in removed and role in listers:
@@ -83,7 +91,7 @@ def revoke(session: KeySession, name: str, roles: Sequence[str]) -> tuple[KeyRow
                 "%s is still in `roles` of %s. Take it out there, or `doctor` reports it.",
                 *(shown(role), ", ".join(listers[role])),
             )
-        _warn_of_other_ways(db, role, sorted(held - named))
+        _warn_of_remaining_access(db, role, sorted(held - named))
     return keyring.versions(name)[-1], bool(removed)
 
 
@@ -91,9 +99,9 @@ def listed(roles: Sequence[str]) -> str:
     return ", ".join(map(shown, roles)) or "no role"
 
 
-def _record_version(session: KeySession, event: str, row: KeyRow) -> None:
+def _record_version(history: History, event: str, row: KeyRow) -> None:
     cipher = FORMATS[row.format].cipher
-    session.history.record(event, key=row.name, version=row.version, cipher=cipher, roles=row.roles)
+    history.record(event, key=row.name, version=row.version, cipher=cipher, roles=row.roles)
 
 
 def _check_name(name: str) -> None:
@@ -117,7 +125,7 @@ def _existing_role(db: Database, given: str) -> str:
     raise UsageError(f"There is no role {shown(given)}.", "Correct the name, or create the role.")
 
 
-def _warn_of_other_ways(db: Database, role: str, granted: Sequence[str]) -> None:
+def _warn_of_remaining_access(db: Database, role: str, granted: Sequence[str]) -> None:
     if db.value("SELECT rolsuper FROM pg_roles WHERE rolname::text = $1", role):
         log.warning("%s is a superuser, and can still use every key.", shown(role))
     elif groups := db.column(

@@ -8,7 +8,7 @@ from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
-from aegis_migrate.keyadmin import key_columns
+from aegis_migrate.keyadmin import columns
 from aegis_migrate.keys import rows
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.schema import clocks, state_store
@@ -48,19 +48,19 @@ class Inventory:
 def take(db: Database) -> Inventory:
     found, now = rows.fetch(db), clocks.now(db)
     states = [state for state in state_store.load_all(db) if state.phase]
-    uses = [key_columns.use_of(db, state, state.targets) for state in states]
+    uses = [columns.use_of(db, state, state.targets) for state in states]
     targets = [target for use in uses for target in (*use.targets, *use.missing)]
     existing = roles.existing(db, {role for row in found for role in row.roles})
     inventory = Inventory(
         legacy_records=[row.name for row in found if not row.is_data_key],
         root_fingerprints=sorted({row.root_fingerprint for row in found}),
-        warnings=[str(each) for each in key_columns.missing(uses)],
+        warnings=[str(each) for each in columns.missing(uses)],
     )
     for name, group in groupby((row for row in found if row.is_data_key), lambda row: row.name):
         versions = _versions(list(group), now)
         age = next((each.age_days for each in versions if each.status == "newest"), 0)
-        columns = [key_columns.name_of(target) for target in targets if target.key == name]
-        inventory.keys.append(Key(name, age >= ROTATE_AFTER_DAYS, columns, versions))
+        users = [columns.name_of(target) for target in targets if target.key == name]
+        inventory.keys.append(Key(name, age >= ROTATE_AFTER_DAYS, users, versions))
         if age >= ROTATE_AFTER_DAYS:
             inventory.warnings.append(
                 f"The newest version of {name} is {age} days old. Run `keys rotate`."

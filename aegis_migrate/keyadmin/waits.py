@@ -1,6 +1,6 @@
-"""Waits out whoever may still use a key's old version: clients, transactions and standbys."""
+"""Waits for whoever may still use a key's old version: clients, transactions and standbys."""
 
-import logging
+import math
 import time
 from datetime import datetime, timedelta
 
@@ -9,12 +9,10 @@ from aegis_migrate.errors import GateError
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.locking import transactions
 from aegis_migrate.locking.standbys import replica_name
-from aegis_migrate.locking.waiting import Obstacle, until_clear
-from aegis_migrate.migration.session import Session
+from aegis_migrate.locking.waiting import Obstacle, Pace, until_clear
 from aegis_migrate.playbook import durations
+from aegis_migrate.playbook.model import Cutover
 from aegis_migrate.schema import clocks
-
-log = logging.getLogger(__name__)
 
 # Application clients and workers both look for a new version several times within this.
 REFRESH_SECONDS = 5.0
@@ -22,17 +20,22 @@ REFRESH_SECONDS = 5.0
 CUT_OFF_SECONDS = 35.0
 
 
-def known_to_all_at(newest: KeyRow) -> datetime:
+def known_to_all_at(newest: KeyRow, cut_off_too: bool = False) -> datetime:
+    """When every client has seen this version. `cut_off_too` counts the disconnected ones."""
     assert newest.created_at is not None
-    return newest.created_at + timedelta(seconds=REFRESH_SECONDS)
+    seconds = CUT_OFF_SECONDS if cut_off_too else REFRESH_SECONDS
+    return newest.created_at + timedelta(seconds=seconds)
 
 
 def for_clients(db: Database, newest: KeyRow, cut_off_too: bool = False) -> None:
     assert newest.created_at is not None
-    age = max(0.0, clocks.now(db) - newest.created_at.timestamp())
-    if (left := (CUT_OFF_SECONDS if cut_off_too else REFRESH_SECONDS) - age) > 0:
-        log.info("Giving clients %s to see version %d.", durations.show(left), newest.version)
-        time.sleep(left)
+    # A standby that was promoted may have a clock that is behind the version's timestamp.
+    now = max(clocks.now(db), newest.created_at.timestamp())
+    left = known_to_all_at(newest, cut_off_too).timestamp() - now
+    end = time.monotonic() + left
+    clients = _obstacle(f"clients to see version {newest.version}, for {durations.show(left)}")
+    pace = Pace(longest=0.05, log_after=0)
+    until_clear(lambda: clients if time.monotonic() < end else None, math.inf, pace=pace)
 
 
 def for_transactions(db: Database, limit: float, where: str = "") -> None:
@@ -40,14 +43,15 @@ def for_transactions(db: Database, limit: float, where: str = "") -> None:
     transactions.wait_for_all(db, limit, lambda who: _obstacle(f"the transaction of {who}{where}"))
 
 
-def for_replicas(session: Session) -> None:
+def for_replicas(db: Database, cutover: Cutover) -> None:
     """Returns when no listed standby can see a row as it was before now."""
-    position = session.db.value("SELECT pg_current_wal_lsn()::text")
-    limit = session.playbook.cutover.lock_wait
-    for dsn in session.playbook.cutover.replicas:
+    position = db.value("SELECT pg_current_wal_lsn()::text")
+    for dsn in cutover.replicas:
         try:
             with Database(dsn) as replica:
-                _for_replica(replica, f"the replica {replica_name(dsn)}", position, limit)
+                _for_replica(
+                    replica, f"the replica {replica_name(dsn)}", position, cutover.lock_wait
+                )
         except Unreachable as error:
             raise GateError(
                 f"The replica {replica_name(dsn)} may still need that version. {error.cause}",

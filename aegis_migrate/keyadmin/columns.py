@@ -18,7 +18,7 @@ from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 # Columns with one of the names $1, or with the CHECK $2. A parent table stands for its children.
-_ALIKE = """SELECT n.nspname, c.relname, a.attname, c.relkind = 'm', k.oid IS NOT NULL
+_LOOKALIKES = """SELECT n.nspname, c.relname, a.attname, c.relkind = 'm', k.oid IS NOT NULL
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     JOIN pg_attribute a ON a.attrelid = c.oid AND a.atttypid = 'bytea'::regtype
     LEFT JOIN pg_constraint k ON k.conrelid = c.oid AND k.conname = $2 AND k.conkey[1] = a.attnum
@@ -29,6 +29,8 @@ _ALIKE = """SELECT n.nspname, c.relname, a.attname, c.relkind = 'm', k.oid IS NO
 
 @dataclass(frozen=True)
 class Use:
+    """The columns of one migration that use a key."""
+
     state: State
     targets: tuple[Target, ...]
     missing: tuple[Target, ...]  # renamed or dropped, and not declared dropped
@@ -36,11 +38,11 @@ class Use:
 
 @dataclass(frozen=True)
 class Copy:
-    """A column outside every migration that looks like one inside: it may hold the key's values."""
+    """A column in no migration that has a migrated column's name or CHECK, so may use its key."""
 
     migration: str
     target: Target
-    is_view: bool  # materialized
+    is_materialized_view: bool
     has_our_check: bool  # as a detached partition has
 
 
@@ -76,10 +78,10 @@ def refuse_missing(db: Database, key: str) -> None:
 
 
 def copies(db: Database, key: str, leave: Collection[str] = ()) -> list[Copy]:
-    """Found by the column's name or our CHECK. `leave` names tables to pass over."""
+    """`leave` names tables to pass over."""
     states = [state for state in state_store.load_all(db) if state.phase]
     seen = {(t.table, t.new_column) for state in states for t in state.targets if not t.lost}
-    alike = cache(lambda check, *names: db.rows(_ALIKE, list(names), check))
+    alike = cache(lambda check, *names: db.rows(_LOOKALIKES, list(names), check))
     found = []
     for state in (each for each in states if each.phase >= 2):
         for target in (each for each in state.targets if each.key == key):
@@ -102,7 +104,7 @@ def names_of(targets: Sequence[Target]) -> str:
 
 
 def never_migrated(db: Database, playbook: Playbook) -> Iterator[Target]:
-    """A framework's migrations give a fresh database the new columns, and no state."""
+    """New columns that have no migration state, as when a framework created the tables."""
     if state_store.load(db, playbook.name).phase:
         return
     for column in playbook.columns:
@@ -144,11 +146,11 @@ def count_in_copy(db: Database, copy: Copy, key_ids: tuple[int, ...]) -> int:
 
 
 def remedy_for(copy: Copy) -> str:
-    """How to empty a copy of an old version's values."""
+    """How to get an old version's values out of a copy."""
     target = copy.target
     command = f"aegis-migrate keys reencrypt {shlex.quote(target.key)}"
     way = f"`{command}{'' if copy.has_our_check else ' --copies'}`"
-    if copy.is_view:
+    if copy.is_materialized_view:
         way = f"`REFRESH MATERIALIZED VIEW {target.table}`, once its tables are re-encrypted"
     return f"For {target.table}, run {way}; if it need not stay readable, add `{_leave(copy)}`."
 
