@@ -8,7 +8,7 @@ from statistics import median_low
 
 from aegis_migrate.checks.finding import Finding, blocker, note, risk, warning
 from aegis_migrate.ciphers import openpgp, recognition, storage
-from aegis_migrate.ciphers.legacy import Cause, LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import Cause, Failure, LegacyForm, LegacySecrets
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
 from aegis_migrate.database.opener import Opener
@@ -16,7 +16,7 @@ from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.schema.target import Target
 
-RoundTrips = dict[tuple[LegacyForm, LegacySecrets], bytes | str]
+RoundTrips = dict[tuple[LegacyForm, LegacySecrets], bytes | Failure]
 
 SAMPLE_ROWS = 200
 _SAMPLE_PAGES = 100
@@ -117,12 +117,12 @@ def _try(
     for value, result in zip(sample, strict.open(sample), strict=True):
         if isinstance(result, bytes):
             plaintexts.append(result[:_LOOKED_AT_BYTES])
-        elif result in (Cause.BLANK, Cause.NOT_CIPHERTEXT):
+        elif result.cause in (Cause.BLANK, Cause.NOT_CIPHERTEXT):
             strays.append(value)
         else:
-            causes[result] += 1
+            causes[result.cause] += 1
     results = Opener(db, form, secrets, db.encoding).open(strays)
-    causes.update(result for result in results if isinstance(result, str))
+    causes.update(result.cause for result in results if isinstance(result, Failure))
     return plaintexts, causes, strays
 
 
@@ -165,10 +165,10 @@ def can_write(
         if isinstance(result, bytes):
             result = next(pgcrypto.decrypt([result]))
         tried[target.legacy, secrets] = result
-    if isinstance(result := tried[target.legacy, secrets], str):
+    if isinstance(result := tried[target.legacy, secrets], Failure):
         yield blocker(
             "legacy-options",
-            f"pgcrypto can't write and read back a value for {target}: {result}.",
+            f"pgcrypto can't write and read back a value for {target}: {result.cause}.",
             "Check legacy.options, and legacy.password if there is a private key.",
         )
 

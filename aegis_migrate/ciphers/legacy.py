@@ -28,6 +28,13 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True)
+class Failure:
+    """Stands in for a value that could not be opened or made."""
+
+    cause: str  # a Cause, or another message
+
+
+@dataclass(frozen=True)
 class LegacyForm:
     form: str = "pgp_sym"
     storage: str = "bytea"
@@ -116,14 +123,14 @@ class NativeOpener:
             waiting, messages = unopened, [by_index[index] for index in unopened]
         return results
 
-    def inflate(self, value: Compressed) -> bytes | Cause | None:
+    def inflate(self, value: Compressed) -> bytes | Failure | None:
         inflater = zlib.decompressobj(-15 if value.algorithm == _ZIP else 15)
         try:
             packet = inflater.decompress(value.stream, MAX_VALUE_BYTES)
         except zlib.error:
             return None
         if not inflater.eof:
-            return Cause.INFLATES_TOO_FAR if len(packet) == MAX_VALUE_BYTES else None
+            return Failure(Cause.INFLATES_TOO_FAR) if len(packet) == MAX_VALUE_BYTES else None
         kind, data = _native.pgp_literal(packet)
         if kind == _UNOPENED or inflater.unused_data:
             return None

@@ -14,8 +14,8 @@ from aegis_migrate.cli import output
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.engine import engine
-from aegis_migrate.engine.throttle import Orders
-from aegis_migrate.engine.tooling import Assignment
+from aegis_migrate.engine.context import Assignment
+from aegis_migrate.engine.throttle import Controls
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reports import progress
 from aegis_migrate.reports.dashboard import job_name
@@ -43,26 +43,26 @@ class _Display:
         self._playbook = playbook
         self._migration = playbook.name
         self._run: UUID | None = None
-        self._orders = Orders()
+        self._controls = Controls()
         self._held = Reminder(logging.INFO)
         self._next = 0.0
         self.live = Live(
             console=output.stderr, transient=True, auto_refresh=False, redirect_stdout=False
         )
 
-    def update(self, db: Database, assignment: Assignment, orders: Orders) -> None:
-        if orders.over:
+    def update(self, db: Database, assignment: Assignment, controls: Controls) -> None:
+        if controls.is_over:
             self.live.stop()
             return
         now, on_terminal = time.monotonic(), output.is_interactive()
         if assignment.run != self._run:
             self._migration = assignment.job.migration
-            self._run, self._orders = assignment.run, Orders()
+            self._run, self._controls = assignment.run, Controls()
             self._next = now + (_BAR_SECONDS if on_terminal else _FIRST_LINE_SECONDS)
-        self._say_limits(orders)
+        self._say_limits(controls)
         if now < self._next:
             return
-        seen = progress.load(db, assignment.job.migration, assignment.job.kind)
+        seen = progress.load(db, assignment.job.migration, assignment.job.name)
         if not seen.workers:
             self.live.stop()
         elif on_terminal:
@@ -74,21 +74,21 @@ class _Display:
             fields = {**seen.summary(), "hold": seen.hold}
             log.info("%s: %s", job_name(seen), _figures(seen), extra={"fields": fields})
 
-    def _say_limits(self, orders: Orders) -> None:
+    def _say_limits(self, controls: Controls) -> None:
         """A limit may be days old and someone else's, so each job names it and what lifts it."""
-        before, self._orders = self._orders, orders
-        if orders.rate_limit and orders.rate_limit != before.rate_limit:
-            rate, lift = f"{orders.rate_limit:,.10g}", self._command("throttle 0")
+        before, self._controls = self._controls, controls
+        if controls.rate_limit and controls.rate_limit != before.rate_limit:
+            rate, lift = f"{controls.rate_limit:,.10g}", self._command("throttle 0")
             log.info("A rate limit of %s rows a second is in force. %s lifts it.", rate, lift)
-        elif before.rate_limit and not orders.rate_limit:
+        elif before.rate_limit and not controls.rate_limit:
             log.info("The rate limit is lifted.")
-        if (orders.hold == "paused") != (before.hold == "paused") or not before.hold:
+        if (controls.hold == "paused") != (before.hold == "paused") or not before.hold:
             self._held.reset()
-        if orders.hold == "paused":
+        if controls.hold == "paused":
             self._held.say(f"Waiting: paused. {self._command('resume')} goes on.")
-        elif orders.hold:
+        elif controls.hold:
             self._held.say(
-                f"Waiting: {orders.hold}. The work goes on when the replica catches up, or when "
+                f"Waiting: {controls.hold}. The work goes on when the replica catches up, or when "
                 "this command is run again with a higher max_replica_lag."
             )
         elif before.hold:

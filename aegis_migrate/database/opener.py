@@ -6,6 +6,7 @@ from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.legacy import (
     Cause,
     Compressed,
+    Failure,
     LegacyForm,
     LegacySecrets,
     NativeOpener,
@@ -24,39 +25,39 @@ class Opener:
         self._native = NativeOpener(form, secrets, encoding)
         self._pgcrypto = Pgcrypto(db, form, secrets)
 
-    def open(self, stored: Sequence[bytes]) -> Iterator[bytes | str]:
-        """Each value's plaintext as it is to be sealed, or else the cause of failure."""
+    def open(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
+        """Each value's plaintext as it is to be sealed, or else why it does not open."""
         opened = self._native.open(stored)
         unopened = [value for value, result in zip(stored, opened, strict=True) if result is None]
-        judged = self.open_with_pgcrypto(unopened)
+        from_pgcrypto = self.open_with_pgcrypto(unopened)
         for value, result in zip(stored, opened, strict=True):
             if result is None:
-                yield next(judged)
+                yield next(from_pgcrypto)
             elif isinstance(result, Compressed):
                 inflated = self._native.inflate(result)
                 yield next(self.open_with_pgcrypto([value])) if inflated is None else inflated
             else:
                 yield result
 
-    def open_with_pgcrypto(self, stored: Sequence[bytes]) -> Iterator[bytes | str]:
+    def open_with_pgcrypto(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
         blanks_are_clear = self._form.unencrypted != "reject"
         asked = [value for value in stored if value.strip() or not blanks_are_clear]
         answers = self._pgcrypto.decrypt(asked)
-        strays = self._strays(asked) if self._form.unencrypted == "any" else {}
+        unencrypted = self._unencrypted(asked) if self._form.unencrypted == "any" else {}
         for value in stored:
             if blanks_are_clear and not value.strip():
                 yield value
             elif isinstance(answer := next(answers), bytes):
                 yield answer
             else:
-                yield strays[value] if value in strays else self._cause(value, answer)
+                yield unencrypted[value] if value in unencrypted else self._explain(value, answer)
 
-    def _cause(self, stored: bytes, answer: str) -> str:
-        if self._form.looks_encrypted(stored) or answer == Cause.INFLATES_TOO_FAR:
-            return answer
-        return Cause.NOT_CIPHERTEXT if stored.strip() else Cause.BLANK
+    def _explain(self, stored: bytes, failure: Failure) -> Failure:
+        if self._form.looks_encrypted(stored) or failure.cause == Cause.INFLATES_TOO_FAR:
+            return failure
+        return Failure(Cause.NOT_CIPHERTEXT if stored.strip() else Cause.BLANK)
 
-    def _strays(self, stored: Sequence[bytes]) -> dict[bytes, bytes | str]:
+    def _unencrypted(self, stored: Sequence[bytes]) -> dict[bytes, bytes | Failure]:
         """The values that are in the clear unless they open, each as it would be sealed."""
         form = self._form
         messages = {value: storage.decode(form.storage, value) for value in stored}

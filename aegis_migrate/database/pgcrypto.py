@@ -7,7 +7,7 @@ transaction that is always rolled back.
 from collections.abc import Iterator, Sequence
 
 from aegis_migrate.ciphers import openpgp
-from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Cause, LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Cause, Failure, LegacyForm, LegacySecrets
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, sql_file
@@ -56,37 +56,37 @@ _ENCRYPT = {
 
 
 class Pgcrypto:
-    """Each method gives, for each value, its bytes or else the cause of failure as a string."""
+    """Each method gives, for each value, its bytes or a Failure."""
 
     def __init__(self, db: Database, form: LegacyForm, secrets: LegacySecrets) -> None:
         self._db = db
         self._form = form
         self._secrets = secrets
 
-    def decrypt(self, stored: Sequence[bytes]) -> Iterator[bytes | str]:
+    def decrypt(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
         call = _DECRYPT[self._form.form].format(_DECODE[self._form.storage])
         if self._form.is_text:
             call = f"convert_to({call}, unicode)"
         return self._each(call, stored, self._secrets.keys)
 
-    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | str]:
+    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | Failure]:
         key = self._secrets.keys[0]
         call = _ENCODE[self._form.storage].format(_ENCRYPT[self._form.form])
         keys = [openpgp.public_key(key) if self._form.is_public else key]
         # The longest plaintext must fit, and hex doubles it.
         return self._each(call, plaintexts, keys, limit=3 * MAX_VALUE_BYTES)
 
-    def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | str]:
+    def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | Failure]:
         return self._each("convert(value, encoding, unicode)", texts, [b""])
 
-    def from_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | str]:
+    def from_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | Failure]:
         return self._each("convert(value, unicode, encoding)", texts, [b""])
 
-    def decode(self, stored: Sequence[bytes]) -> Iterator[bytes | str]:
+    def decode(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
         """Undoes the storage alone."""
         return self._each(_DECODE[self._form.storage], stored, [b""])
 
-    def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | str]:
+    def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | Failure]:
         """The extension's answer with a caller's key, for a role that has no grant."""
         call = "@.aegis_decrypt_bytea(value, secret, NULL::bytea)"
         return self._each(call, sealed, [key], "pg_aegis", limit=2**30)
@@ -98,13 +98,13 @@ class Pgcrypto:
         keys: Sequence[bytes],
         extension: str = "pgcrypto",
         limit: int = MAX_VALUE_BYTES,
-    ) -> Iterator[bytes | str]:
+    ) -> Iterator[bytes | Failure]:
         done = 0
         while done < len(values):
             # No transaction stays open while the caller works on the results.
             for result, cause in self._some(call, values[done:], keys, extension, limit):
                 done += 1
-                yield _CAUSES.get(cause, cause) if result is None else result
+                yield Failure(_CAUSES.get(cause, cause)) if result is None else result
 
     def _some(
         self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str, limit: int

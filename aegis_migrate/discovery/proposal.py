@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from aegis_migrate.ciphers import _native, recognition, storage
-from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Failure, LegacyForm, LegacySecrets
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import shown
@@ -54,7 +54,9 @@ def _try(db: Database, form: LegacyForm, source: SecretSource, values: list[byte
         return _Trial(source, LegacySecrets(()), {}, set())
     results = dict(zip(values, Opener(db, form, given, db.encoding).open(values), strict=True))
     opened = {value: result for value, result in results.items() if isinstance(result, bytes)}
-    return _Trial(source, given, opened, {r for r in results.values() if isinstance(r, str)})
+    return _Trial(
+        source, given, opened, {r.cause for r in results.values() if isinstance(r, Failure)}
+    )
 
 
 def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource]) -> Section:
@@ -107,7 +109,7 @@ def _look_inside(db: Database, section: Section, trials: Sequence[_Trial]) -> li
     for trial in trials:
         values = list(trial.opened)
         as_text = Opener(db, form, trial.secrets, db.encoding).open(values)
-        binary += sum(isinstance(result, str) for result in as_text)
+        binary += sum(isinstance(result, Failure) for result in as_text)
         if not form.is_public:
             messages = [storage.decode(form.storage, value) or b"" for value in values]
             kinds, contents = _native.pgp_open(messages, trial.secrets.keys[0])

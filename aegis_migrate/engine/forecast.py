@@ -8,7 +8,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import queue
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.schema.target import Target
 
 _SAMPLE_PAGES = 30_000  # the count then errs by about 0.6%
@@ -44,11 +44,9 @@ def closing_seconds(db: Database, job: Job, targets: Sequence[Target]) -> float:
         began = time.monotonic()
         db.execute(probe)
         a_page = (time.monotonic() - began) / _PROBE_PAGES
-    # Under traffic there are two sweeps, of a table that a second column has doubled.
-    reads = {Kind.VERIFY: 1, Kind.FILL: 4, Kind.REBUILD: 4}.get(job.kind, 2)
-    # An allowance for the disk: timing one short cold read overshoots by more than this errs.
+    # A table larger than the cache takes about twice as long. Timing a cold read is less exact.
     from_disk = 2 if pages > db.value(_CACHE_PAGES) else 1
-    return reads * from_disk * a_page * pages
+    return job.closing_scans * from_disk * a_page * pages
 
 
 def take_sample(db: Database, run: UUID) -> None:

@@ -10,7 +10,7 @@ from aegis_migrate.database.quoting import Relation
 LEASE = "interval '6 seconds'"
 # Bookkeeping that a crash may lose should not wait for the disk or for a synchronous standby.
 NO_FLUSH = "pg_catalog.set_config('synchronous_commit', 'off', true) IS NOT NULL"
-# What a worker is doing from when it is hired until it has its connections.
+# What a worker is doing from its start until it has its connections.
 CONNECTING = "connecting"
 
 
@@ -30,6 +30,11 @@ class Chunk:
     leaf: Relation
     after_tid: str
     end_page: int
+
+    @classmethod
+    def whole(cls, table: Relation, leaf: Relation) -> "Chunk":
+        """Stands for a whole partition, and is in no queue."""
+        return cls(-1, -1, str(table), leaf, "", 0)
 
 
 def pages_per_chunk(pages: int) -> int:

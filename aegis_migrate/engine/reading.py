@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
-from aegis_migrate.ciphers.envelope import MAX_SEALED_BYTES
-from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
 from aegis_migrate.database.quoting import ROW, Relation
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.convert import Values
+from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.queue import Chunk
+from aegis_migrate.locking.retries import LOCK_TIMEOUT
 from aegis_migrate.schema.target import Target
 
 BATCH_BYTES = 4_000_000
@@ -27,16 +28,41 @@ _IN_PAGE_ORDER = {
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Each row is: ctid, bytes so far, its key (for verify), then two values for each column."""
+class Rows:
+    """Rows of one table as parallel arrays, with an item for each row."""
 
+    tids: Sequence[bytes] = ()
+    keys: Sequence[str | None] = ()  # as WHERE clauses, if the job asks for them
+    values: Sequence[Values] = field(default=(), repr=False)  # one for each target
+
+    def __len__(self) -> int:
+        return len(self.tids)
+
+    def part(self, start: int, end: int) -> "Rows":
+        values = [Values(*(array[start:end] for array in each)) for each in self.values]
+        return Rows(self.tids[start:end], self.keys[start:end], values)
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        parts = [part for part in parts if part]
+        values = [
+            Values(*(list(chain(*arrays)) for arrays in zip(*of_target, strict=True)))
+            for of_target in zip(*(part.values for part in parts), strict=True)
+        ]
+        tids, keys = chain(*(part.tids for part in parts)), chain(*(part.keys for part in parts))
+        return Rows(list(tids), list(keys), values)
+
+
+@dataclass(frozen=True)
+class Batch:
     chunk: Chunk
-    rows: list[Row] = field(repr=False)
-    is_last: bool
+    rows: Rows = Rows()
+    size: int = 0  # in bytes
+    is_last: bool = True
 
     @property
-    def size(self) -> int:
-        return int(self.rows[-1][1]) if self.rows else 0
+    def last_tid(self) -> str | None:
+        return tid_text(self.rows.tids[-1]) if self.rows else None
 
 
 def tid_text(tid: bytes) -> str:
@@ -47,34 +73,19 @@ class TableReader:
     def __init__(self, db: Database, job: Job, table: Relation, targets: Sequence[Target]) -> None:
         self._db = db
         self._key = catalog.row_key_sql(db, table)
-        key = self._key if job.kind is Kind.VERIFY else "NULL::text"
-        inner, outer, sizes = [f"{ROW}.ctid AS tid", f"{key} AS key"], [], []
+        self._reject_key = job.reject_key(self._key)
+        self._fields: list[list[str]] = []  # for each target, the fields of Values that are fetched
+        inner, outer, sizes = [f"{ROW}.ctid AS tid"], list[str](), []
         for number, target in enumerate(targets):
-            source, copy = f"s{number}", f"c{number}"
-            column = f"{ROW}.{job.source_column(target)}"
-            if len(targets) > 1:
-                column = f"CASE WHEN {job.pending(target)} THEN {column} END"
-            inner.append(f"{column} AS {source}")
-            sizes.append(f"coalesce(octet_length({column}), 0)")
-            value = source if job.reads_new else _as_bytes(source, target)
-            if job.kind is Kind.VERIFY and not job.alone:
-                column = f"{ROW}.{job.written_column(target)}"
-                inner.append(f"{column} AS {copy}")
-                sizes.append(f"coalesce(octet_length({column}), 0)")
-                outer += [value, _as_bytes(copy, target) if job.mirrored else copy]
-            elif job.kind in (Kind.FILL, Kind.REBUILD):
-                limit = MAX_SEALED_BYTES if job.reads_new else MAX_VALUE_BYTES
-                fits = f"octet_length({source}) <= {limit}"
-                outer += [f"CASE WHEN {fits} THEN {value} END"]
-                outer += [f"CASE WHEN NOT {fits} THEN sha256({value}) END"]
-            else:
-                outer += [value, "NULL::bytea"]
+            read = {f"t{number}_{n}": sql for n, sql in enumerate(job.columns_read(target))}
+            inner += [f"{sql} AS {alias}" for alias, sql in read.items()]
+            sizes += [f"coalesce(octet_length({sql}), 0)" for sql in read.values()]
+            fetched = job.fetched(target, list(read))
+            self._fields.append(list(fetched))
+            outer += fetched.values()
         size = " + ".join(sizes)
         inner += [f"{size} AS size", f"sum({size}) OVER (ROWS UNBOUNDED PRECEDING) AS so_far"]
-        # Large values stay TOAST pointers in the inner query; the outer fetches those that fit.
-        self._select = (
-            f"SELECT tid, so_far, key, {', '.join(outer)} FROM (SELECT {', '.join(inner)}"
-        )
+        self._inner, self._outer = ", ".join(inner), ", ".join(outer)
         self._pending = " OR ".join(job.pending(target) for target in targets)
         self._untried = " OR ".join(job.untried(target) for target in targets)
 
@@ -82,7 +93,7 @@ class TableReader:
         settings = {**READ_SETTINGS, **_IN_PAGE_ORDER}
         # A frozen worker must not hold its table lock for long.
         settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
-        with self._db.transaction(undo=False, lock_timeout="2s", **settings):
+        with self._db.transaction(undo=False, lock_timeout=LOCK_TIMEOUT, **settings):
             return self._read(chunk, after_tid, chunk.end_page, limit)
 
     def _read(
@@ -94,28 +105,44 @@ class TableReader:
         where: str = "true",
         marker: str = "",
     ) -> Batch:
-        query = f"""{marker} {self._select} FROM ONLY {chunk.leaf.sql} AS {ROW}
-            WHERE {ROW}.ctid > $1::tid AND {ROW}.ctid < $2::tid AND {where} AND ({self._pending})
-            LIMIT $3) batch WHERE so_far - size < {BATCH_BYTES}"""
-        rows = self._db.rows(query, after_tid, f"({end_page},0)", limit, binary=True)
-        is_last = len(rows) < limit and (not rows or rows[-1][1] < BATCH_BYTES)
-        return Batch(chunk, rows, is_last)
+        in_range = f"{ROW}.ctid > $2::tid AND {ROW}.ctid < $3::tid"
+        query = self._query(
+            chunk, self._reject_key, f"{in_range} AND {where} AND ({self._pending})"
+        )
+        found = self._db.rows(f"{marker} {query}", limit, after_tid, f"({end_page},0)", binary=True)
+        rows, size = self._transpose(found)
+        return Batch(chunk, rows, size, is_last=len(rows) < limit and size < BATCH_BYTES)
 
-    def leftovers(self, chunk: Chunk, limit: int) -> list[tuple[Batch, str]]:
+    def _query(self, chunk: Chunk, key: str, where: str) -> str:
+        # Large values stay TOAST pointers in the inner query; the outer fetches those that fit.
+        return f"""SELECT tid, so_far, key, {self._outer} FROM (
+            SELECT {key} AS key, {self._inner} FROM ONLY {chunk.leaf.sql} AS {ROW}
+            WHERE {where} LIMIT $1) batch WHERE so_far - size < {BATCH_BYTES}"""
+
+    def _transpose(self, found: list[Row]) -> tuple[Rows, int]:
+        """The rows that `_query` gave, and their size."""
+        if not found:
+            return Rows(), 0
+        tids, bytes_so_far, keys, *fetched = zip(*found, strict=True)
+        arrays = iter(fetched)
+        values = [Values(**{name: next(arrays) for name in names}) for names in self._fields]
+        return Rows(tids, keys, values), int(bytes_so_far[-1])
+
+    def leftovers(self, chunk: Chunk, limit: int) -> Iterator[tuple[Batch, str]]:
         """Rows still to do, wherever they lie by now: each as a batch of one, with its key."""
-        select = self._select.replace("NULL::text AS key", f"{self._key} AS key", 1)
-        query = f"""{select} FROM ONLY {chunk.leaf.sql} AS {ROW} WHERE {self._untried} LIMIT $1
-            ) batch WHERE so_far - size < {BATCH_BYTES}"""
-        with self._db.transaction(undo=False, lock_timeout="2s", **READ_SETTINGS):
-            rows = self._db.rows(query, limit, binary=True)
-        return [(Batch(chunk, [(*row[:2], None, *row[3:])], False), row[2]) for row in rows]
+        with self._db.transaction(undo=False, lock_timeout=LOCK_TIMEOUT, **READ_SETTINGS):
+            found = self._db.rows(self._query(chunk, self._key, self._untried), limit, binary=True)
+        for row in found:
+            rows, size = self._transpose([row])
+            # As in any other batch of a job that writes, a reject is stored without its key.
+            yield Batch(chunk, replace(rows, keys=[None]), size, is_last=False), str(rows.keys[0])
 
     @contextmanager
     def written_since(
         self, chunks: Iterable[Chunk], xid: str, marker: str = ""
     ) -> Iterator[Iterator[Batch]]:
         """Every row of these partitions written since `xid`, all in one snapshot."""
-        settings = {**READ_SETTINGS, **_IN_PAGE_ORDER, "lock_timeout": "2s"}
+        settings = {**READ_SETTINGS, **_IN_PAGE_ORDER, "lock_timeout": LOCK_TIMEOUT}
         # The caller converts each batch while the transaction is open.
         settings["idle_in_transaction_session_timeout"] = "10min"
         with self._db.transaction(undo=False, isolation="REPEATABLE READ", **settings):
@@ -127,16 +154,10 @@ class TableReader:
             yield (batch for chunk in chunks for batch in self._all(chunk, recent, marker))
 
     def _all(self, chunk: Chunk, where: str, marker: str) -> Iterator[Batch]:
-        after_tid = "(0,0)"
-        while True:
+        after_tid: str | None = "(0,0)"
+        while after_tid:
             batch = self._read(
                 chunk, after_tid, _PAST_THE_LAST_PAGE, _RECENT_BATCH_ROWS, where, marker
             )
             yield batch
-            if batch.is_last:
-                return
-            after_tid = tid_text(batch.rows[-1][0])
-
-
-def _as_bytes(value: str, target: Target) -> str:
-    return value if target.column_type == "bytea" else f"convert_to({value}, getdatabaseencoding())"
+            after_tid = None if batch.is_last else batch.last_tid

@@ -7,8 +7,8 @@ from functools import partial
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import ROW
-from aegis_migrate.engine import waiting
-from aegis_migrate.engine.jobs import Job
+from aegis_migrate.engine import scans
+from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.schema.target import Target
 
 UNTRIED = "not tried yet"
@@ -36,15 +36,15 @@ def unconverted(db: Database, job: Job, limit: int | None, untried_too: bool) ->
     listing = Listing()
     for target in job.targets:
         room = None if limit is None else limit - len(listing.rows)
-        found = waiting.read_whole(
-            db, target.table, partial(_of, db, job, target, room, untried_too)
+        found = scans.read_whole(
+            db, target.table, partial(_unconverted_in, db, job, target, room, untried_too)
         )
         listing.causes += found.causes
         listing.rows += found.rows
     return listing
 
 
-def _of(
+def _unconverted_in(
     db: Database, job: Job, target: Target, limit: int | None, untried_too: bool, marker: str
 ) -> Listing:
     listing = Listing()
@@ -61,14 +61,15 @@ def _of(
 
 
 def differences(db: Database, job: Job, limit: int) -> Listing:
-    """What the last verify found."""
+    """What the last run of a verify job found."""
     source = """FROM aegis_migrate.rejects WHERE run = (
-        SELECT id FROM aegis_migrate.runs WHERE migration = $1 AND job = 'verify')"""
+        SELECT id FROM aegis_migrate.runs WHERE migration = $1 AND job = $2)"""
     names = {target.slug: str(target) for target in job.targets}
-    causes = db.rows(f"SELECT cause, count(*) {source} GROUP BY 1", job.migration)
+    causes = db.rows(f"SELECT cause, count(*) {source} GROUP BY 1", job.migration, job.name)
     rows = db.rows(
-        f"SELECT target, row_key, cause {source} ORDER BY 1, length(row_key), 2 LIMIT $2",
+        f"SELECT target, row_key, cause {source} ORDER BY 1, length(row_key), 2 LIMIT $3",
         job.migration,
+        job.name,
         limit,
     )
     return Listing(

@@ -1,24 +1,25 @@
 """A run of a job: opening it, the sweeps between its rounds, and its end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
-from aegis_migrate.database import catalog
-from aegis_migrate.database.catalog import Leaf
 from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
-from aegis_migrate.database.quoting import ROW, Relation
-from aegis_migrate.engine import forecast, queue
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.database.quoting import ROW
+from aegis_migrate.engine import forecast, pages, queue
+from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.queue import PageRange
-from aegis_migrate.engine.waiting import read_whole, until_unlocked
+from aegis_migrate.engine.scans import read_whole
 from aegis_migrate.errors import Stale
 from aegis_migrate.locking import advisory
-from aegis_migrate.schema import triggers
+from aegis_migrate.locking.retries import until_unlocked
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.state_store import as_json
 from aegis_migrate.schema.target import Target, by_table
+
+# In a sweep, these stand in for the chunk number of a row that needs no more work.
+_CONVERTED, _REJECTED = -1, -2
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Count:
 
 
 def open_run(db: Database, state: State, job: Job) -> UUID:
-    """Joins the job's unfinished run, or starts one. Earlier rejects get another try."""
+    """Joins the job's unfinished run, or starts one."""
     tables = by_table(job.targets)
     # Taken before the pages are counted, so that it covers every row that lands beyond them.
     start_xid = db.value("SELECT pg_snapshot_xmin(pg_current_snapshot())::text")
@@ -47,19 +48,18 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
     for table, targets in tables.items():
         estimates[table] = read_whole(db, table, partial(forecast.rows, db, job, targets))
         closing += until_unlocked(db, [table], partial(forecast.closing_seconds, db, job, targets))
-    # The few rows of `rejects keep` are found faster by a sweep.
-    marks, ranges = ({}, []) if job.kind is Kind.KEEP else unmarked(db, job, {})
+    marks, ranges = job.first_round(db)
 
     def join_or_start() -> UUID:
         db.execute(advisory.fence(job.migration))
         query = "SELECT revision FROM aegis_migrate.migrations WHERE name = $1"
         if db.value(query, job.migration) != state.revision:
             raise Stale
-        this = (job.migration, job.kind.value, job.purpose)
+        this = (job.migration, job.name, job.purpose)
         db.execute(
             "DELETE FROM aegis_migrate.runs WHERE migration = $1 AND job = $2"
-            " AND (purpose <> $3 OR finished_at IS NOT NULL AND job <> 'fill')",
-            *this,
+            " AND (purpose <> $3 OR finished_at IS NOT NULL AND NOT $4)",
+            *(*this, job.reopens_finished_run),
         )
         db.execute("DELETE FROM aegis_migrate.workers WHERE seen_at < now() - interval '1 minute'")
         run: UUID | None = db.value(
@@ -68,8 +68,7 @@ def open_run(db: Database, state: State, job: Job) -> UUID:
             *this,
         )
         if run is not None:
-            if job.kind is not Kind.VERIFY:
-                db.execute("DELETE FROM aegis_migrate.rejects WHERE run = $1", run)
+            job.resume(db, run)
             return run
         new: UUID = db.value(
             "INSERT INTO aegis_migrate.runs (migration, job, purpose, closing_seconds, start_xid,"
@@ -99,45 +98,19 @@ def status(db: Database, run: UUID) -> RunStatus:
     return RunStatus(*found[0])
 
 
-def unmarked(db: Database, job: Job, old: dict[str, str]) -> tuple[dict[str, str], list[PageRange]]:
-    """All pages of each partition that is new, rewritten or was without its trigger since `old`."""
-    marks: dict[str, str] = {}
-    ranges: list[PageRange] = []
-    for table, targets in by_table(job.targets).items():
-        stamps = until_unlocked(db, [table], partial(triggers.stamps, db, targets))
-        leaves = _leaves(db, table)
-        size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves))
-        for leaf in leaves:
-            name = str(leaf.relation)
-            of_leaf = [stamps.get(f"{target.slug} {leaf.oid}") for target in targets]
-            marks[name] = f"{leaf.file} {of_leaf}"
-            if old.get(name) != marks[name] and leaf.oid not in job.vouched:
-                ranges += _cover(table, leaf, size)
-    return marks, ranges
-
-
-def _leaves(db: Database, table: Relation) -> list[Leaf]:
-    return until_unlocked(db, [table], partial(catalog.leaves, db, table))
-
-
-def _cover(table: Relation, leaf: Leaf, size: int) -> Iterator[PageRange]:
-    for first in range(0, leaf.pages, size):
-        yield PageRange(table, leaf.relation, first, min(first + size, leaf.pages))
-
-
 def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
     """Counts each table in one unlocked read, and finds the pages that have rows left to do."""
     counts: dict[str, Count] = {}
     ranges: list[PageRange] = []
     for table, targets in by_table(job.targets).items():
-        leaves = {leaf.oid: leaf for leaf in _leaves(db, table)}
+        leaves = {leaf.oid: leaf for leaf in pages.leaves(db, table)}
         size = queue.pages_per_chunk(sum(leaf.pages for leaf in leaves.values()))
         found = read_whole(db, table, partial(_count_by_chunk, db, job, targets, size))
         count = counts[str(table)] = Count()
         for oid, chunk, rows in sorted(found, key=lambda row: (row[0] or 0, row[1])):
-            if chunk == -1:
+            if chunk == _CONVERTED:
                 count.converted = rows
-            elif chunk == -2:
+            elif chunk == _REJECTED:
                 count.rejected = rows
             else:
                 count.pending += rows
@@ -150,13 +123,13 @@ def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
 def _count_by_chunk(
     db: Database, job: Job, targets: Sequence[Target], size: int, marker: str
 ) -> list[Row]:
-    """A row's `chunk` is -1 if it is converted, -2 if it is rejected, or else where it lies."""
+    """Counts the rows still to do by partition and chunk, and the others in two totals."""
     with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
         return db.rows(
             f"""{marker} SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
                 SELECT {ROW}.tableoid AS leaf, CASE
-                    WHEN NOT ({" OR ".join(job.pending(t) for t in targets)}) THEN -1
-                    WHEN NOT ({" OR ".join(job.untried(t) for t in targets)}) THEN -2
+                    WHEN NOT ({" OR ".join(job.pending(t) for t in targets)}) THEN {_CONVERTED}
+                    WHEN NOT ({" OR ".join(job.untried(t) for t in targets)}) THEN {_REJECTED}
                     ELSE ({ROW}.ctid::text::point)[0]::bigint / {size} END AS chunk
                 FROM {targets[0].table.sql} AS {ROW}
                 WHERE {" OR ".join(job.has_value(t) for t in targets)} OFFSET 0) found
@@ -195,13 +168,11 @@ def next_round(
             run,
         )
         for name, count in (counts or {}).items():
-            # What the trigger converted is done too.
-            converted = count.converted if job.kind in (Kind.FILL, Kind.REBUILD) else 0
             db.execute(
                 """UPDATE aegis_migrate.tallies SET rows_done = greatest(rows_done, $3),
                     rows_total = greatest(rows_done, $3) + $4 + $5, rows_rejected = $5
                 WHERE run = $1 AND table_name = $2""",
-                *(run, name, converted, count.pending, count.rejected),
+                *(run, name, count.converted, count.pending, count.rejected),
             )
         if finished:
             db.execute(

@@ -20,16 +20,16 @@ _RETRY_REPLICA_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Orders:
-    """What the workers of a run are to do now."""
+class Controls:
+    """What holds back or ends a run's workers at this moment."""
 
-    hold: str | None = None
+    hold: str | None = None  # why they must wait
     rate_limit: float | None = None
     workers: int = 1
-    over: bool = False  # finished, or rolled back
+    is_over: bool = False  # finished, or rolled back
 
 
-def orders(db: Database, run: UUID) -> Orders:
+def read_controls(db: Database, run: UUID) -> Controls:
     found = db.rows(
         """SELECT CASE WHEN c.paused THEN 'paused' WHEN r.hold_until > now() THEN r.hold END,
                c.rate_limit, greatest(1, (SELECT count(*) FROM aegis_migrate.workers w
@@ -38,7 +38,7 @@ def orders(db: Database, run: UUID) -> Orders:
         WHERE r.id = $1 AND r.finished_at IS NULL""",
         run,
     )
-    return Orders(*found[0]) if found else Orders(over=True)
+    return Controls(*found[0]) if found else Controls(is_over=True)
 
 
 def reserve(db: Database, migration: str, rows: int) -> float:
@@ -78,7 +78,7 @@ def set_rate_limit(
 
 
 def create_controls(db: Database, migration: str) -> None:
-    """Workers take their orders from this row, so it must exist."""
+    """Workers read the pause and the rate limit from this row, so it must exist."""
     query = "INSERT INTO aegis_migrate.controls (migration) VALUES ($1) ON CONFLICT DO NOTHING"
     db.execute(query, migration)
 

@@ -28,11 +28,12 @@ import psycopg
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine import queue, results, throttle, waiting
+from aegis_migrate.engine import queue, results, throttle
+from aegis_migrate.engine.context import Assignment, WorkerContext
 from aegis_migrate.engine.reading import BATCH_BYTES, Batch, tid_text
-from aegis_migrate.engine.tooling import Assignment, Tooling
 from aegis_migrate.errors import AegisMigrateError, Stale
 from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.locking import retries
 
 HEARTBEAT_SECONDS = 0.5
 # The application may wait this long for a row that is in a batch.
@@ -57,7 +58,7 @@ class Worker:
         self._stop = stop
         self._keyring = Keyring(assignment.roots)
         self._limit = min(FIRST_BATCH_ROWS, assignment.batch_rows)
-        self._orders = throttle.Orders()
+        self._controls = throttle.Controls()
         self._claimed: deque[int] = deque(maxlen=4 * _GATHERED_CHUNKS)
         self._position: tuple[queue.Chunk, str] | None = None
         self._abort = threading.Event()
@@ -67,11 +68,11 @@ class Worker:
 
     def run(self, shared: Database | None = None) -> None:
         failing = Reminder()
-        tools = Tooling(self._assignment, self._id, self._keyring, shared, self._stop)
-        with suppress(Stale, waiting.Stopped), tools:
+        context = WorkerContext(self._assignment, self._id, self._keyring, shared, self._stop)
+        with suppress(Stale, retries.Stopped), context:
             while not self._stop.is_set():
                 try:
-                    self._work(tools)
+                    self._work(context)
                     return
                 except psycopg.Error as error:
                     if not connection.is_contention(error):
@@ -82,62 +83,62 @@ class Worker:
                     cause = connection.explain(error).cause
                     failing.say(f"A batch failed, and is tried again in smaller parts. {cause}")
 
-    def _work(self, tools: Tooling) -> None:
+    def _work(self, context: WorkerContext) -> None:
         run = self._assignment.run
         self._position = None
         self._abort.clear()
-        queue.release(tools.writing, run, self._id)
-        self._beat(tools.reading)
+        queue.release(context.writing, run, self._id)
+        self._beat(context.reading)
         with ThreadPoolExecutor(3) as threads:
-            heart = threads.submit(self._keep_beating, tools)
+            heart = threads.submit(self._keep_beating, context)
             try:
-                self._pipeline(tools, threads)
+                self._pipeline(context, threads)
             finally:
                 self._abort.set()
         heart.result()
-        queue.release(tools.writing, run, self._id)
+        queue.release(context.writing, run, self._id)
 
-    def _pipeline(self, tools: Tooling, threads: ThreadPoolExecutor) -> None:
-        upcoming = threads.submit(self._next_batches, tools)
+    def _pipeline(self, context: WorkerContext, threads: ThreadPoolExecutor) -> None:
+        upcoming = threads.submit(self._next_batches, context)
         last_write: Future[None] | None = None
         while (batches := upcoming.result()) and not self._is_ending():
-            upcoming = threads.submit(self._next_batches, tools)
-            for converted in results.convert_together(batches, tools.converters):
+            upcoming = threads.submit(self._next_batches, context)
+            for converted in results.convert(batches, context.converters):
                 # In order, so that a chunk's progress never passes a write that failed.
                 if last_write:
                     last_write.result()
-                last_write = threads.submit(self._write, tools, converted)
+                last_write = threads.submit(self._write, context, converted)
                 if self._is_ending():
                     break
         if last_write:
             last_write.result()
 
     def _is_ending(self) -> bool:
-        return self._stop.is_set() or self._abort.is_set() or self._orders.over
+        return self._stop.is_set() or self._abort.is_set() or self._controls.is_over
 
-    def _next_batches(self, tools: Tooling) -> list[Batch]:
+    def _next_batches(self, context: WorkerContext) -> list[Batch]:
         idle_seconds = 0.01
         while not self._is_ending():
-            if self._orders.hold:
-                self._doing = self._orders.hold
+            if self._controls.hold:
+                self._doing = self._controls.hold
                 self._abort.wait(0.05)
-            elif batches := self._gather(tools):
-                self._keep_to_rate(tools.reading, sum(len(batch.rows) for batch in batches))
+            elif batches := self._gather(context):
+                self._keep_to_rate(context.reading, sum(len(batch.rows) for batch in batches))
                 return batches
             else:
                 self._stop.wait(idle_seconds)
                 idle_seconds = min(0.25, idle_seconds * 1.5)
         return []
 
-    def _gather(self, tools: Tooling) -> list[Batch]:
+    def _gather(self, context: WorkerContext) -> list[Batch]:
         """One batch, or the batches of several chunks if those are small."""
         limit = self._limit
-        if self._orders.rate_limit:  # so that a new order is never far away
-            limit = min(limit, max(1, int(self._orders.rate_limit / 4 / self._orders.workers)))
+        if self._controls.rate_limit:  # so that a changed limit takes effect soon
+            limit = min(limit, max(1, int(self._controls.rate_limit / 4 / self._controls.workers)))
         batches: list[Batch] = []
         rows = size = 0
         deadline = time.monotonic() + _GATHERING_SECONDS
-        while batch := self._read(tools, limit):
+        while batch := self._read(context, limit):
             batches.append(batch)
             rows, size = rows + len(batch.rows), size + batch.size
             is_enough = rows * 4 >= min(limit, FIRST_BATCH_ROWS) * 3 or size * 4 >= BATCH_BYTES
@@ -145,9 +146,9 @@ class Worker:
                 break
         return batches
 
-    def _read(self, tools: Tooling, limit: int) -> Batch | None:
+    def _read(self, context: WorkerContext, limit: int) -> Batch | None:
         if self._position is None:
-            chunk = queue.claim(tools.reading, self._assignment.run, self._id)
+            chunk = queue.claim(context.reading, self._assignment.run, self._id)
             if chunk is None:
                 self._doing = "idle"
                 return None
@@ -155,33 +156,33 @@ class Worker:
             self._position = chunk, chunk.after_tid
         chunk, after_tid = self._position
         try:
-            batch = tools.readers[chunk.table_name].read(chunk, after_tid, limit)
+            batch = context.readers[chunk.table_name].read(chunk, after_tid, limit)
         except psycopg.errors.LockNotAvailable:
             self._doing = f"waiting for a lock on {chunk.leaf}"
             if self._blocked.is_due:
-                self._blocked.say(waiting.describe(tools.reading, [chunk.leaf]))
+                self._blocked.say(retries.describe(context.reading, [chunk.leaf]))
             return None
         except psycopg.errors.UndefinedTable:
             # A partition was dropped; the sweep finds what is left.
-            batch = Batch(chunk, [], is_last=True)
+            batch = Batch(chunk)
         self._doing = "working"
-        self._position = None if batch.is_last else (chunk, tid_text(batch.rows[-1][0]))
+        self._position = None if batch.is_last else (chunk, tid_text(batch.rows.tids[-1]))
         return batch
 
     def _keep_to_rate(self, db: Database, rows: int) -> None:
-        limit = self._orders.rate_limit
+        limit = self._controls.rate_limit
         if limit and rows:
             due = time.monotonic() + throttle.reserve(db, self._assignment.job.migration, rows)
-            while not self._is_ending() and self._orders.rate_limit == limit:
-                if (wait := due - time.monotonic()) <= 0 and not self._orders.hold:
+            while not self._is_ending() and self._controls.rate_limit == limit:
+                if (wait := due - time.monotonic()) <= 0 and not self._controls.hold:
                     break
-                self._doing = self._orders.hold or "keeping to the rate limit"
+                self._doing = self._controls.hold or "keeping to the rate limit"
                 self._abort.wait(min(wait, 0.05) if wait > 0 else 0.05)
 
-    def _write(self, tools: Tooling, converted: results.Results) -> None:
+    def _write(self, context: WorkerContext, converted: results.Results) -> None:
         began = time.monotonic()
         try:
-            self._rows_done += tools.writers[converted.chunk.table_name].write(converted)
+            self._rows_done += context.writers[converted.chunk.table_name].write(converted)
         except BaseException:
             self._abort.set()  # the reader may be idle, with nothing to wake the pipeline
             raise
@@ -194,11 +195,11 @@ class Worker:
         if converted.is_last and self._doing == "idle" and converted.chunk.id == self._claimed[-1]:
             self._on_idle()
 
-    def _keep_beating(self, tools: Tooling) -> None:
+    def _keep_beating(self, context: WorkerContext) -> None:
         """On whichever connection is free, so that neither a long write nor pgcrypto delays it."""
         try:
             while not self._abort.wait(HEARTBEAT_SECONDS):
-                either = itertools.cycle((tools.reading, tools.writing))
+                either = itertools.cycle((context.reading, context.writing))
                 db = next(each for each in either if each.in_use.acquire(timeout=0.02))
                 try:
                     self._beat(db)
@@ -216,7 +217,7 @@ class Worker:
             *(self._id, run, socket.gethostname(), os.getpid(), self._doing, self._rows_done),
         )
         queue.renew(db, run, self._id, tuple(self._claimed))
-        self._orders = throttle.orders(db, run)
+        self._controls = throttle.read_controls(db, run)
         self._keyring.refresh(db)
 
 
@@ -230,7 +231,7 @@ class _ToParent(logging.Handler):
         _tell_parent({"warning": record.getMessage()[:_LONGEST_MESSAGE]})
 
 
-def _stay_in_touch(stop: threading.Event) -> None:
+def _report_alive(stop: threading.Event) -> None:
     """Shows the parent that we are not frozen, until it closes our input."""
     _tell_parent({"alive": True})
     while not select.select([sys.stdin], [], [], 1)[0]:
@@ -245,7 +246,7 @@ def main() -> None:
         assignment, worker = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the parent ended while it wrote
         return
-    threading.Thread(target=_stay_in_touch, args=(stop,), daemon=True).start()
+    threading.Thread(target=_report_alive, args=(stop,), daemon=True).start()
     logging.getLogger("aegis_migrate").addHandler(_ToParent(logging.WARNING))
     gc.freeze()
     gc.set_threshold(100_000)  # batches make many tuples and no cycles

@@ -1,24 +1,22 @@
 """Writes a batch in one statement that waits for nobody and overwrites nothing newer."""
 
-import itertools
 import struct
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from uuid import UUID
 
-from psycopg import Cursor, errors, postgres, pq
+from psycopg import Cursor, Error, errors, postgres, pq
 from psycopg.abc import Buffer
 from psycopg.adapt import Dumper
 
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row, explain, is_contention
 from aegis_migrate.database.quoting import ROW, Relation
-from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine import waiting
-from aegis_migrate.engine.jobs import Job, Kind
-from aegis_migrate.engine.results import Reject, Results, Write
+from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.results import Reject, Results, Writes
 from aegis_migrate.errors import Stale
+from aegis_migrate.locking import retries
 from aegis_migrate.schema.target import Target
 
 _CALL = "SELECT aegis_migrate.write_batch($1, $2, $3, $4, $5::tid, $6, $7, $8, $9, $10, {})"
@@ -29,7 +27,6 @@ _NEEDS_KEY_LOCK = f"""SELECT EXISTS (
     JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY (i.indkey)
     WHERE i.indrelid IN {catalog.TREE} AND i.indisunique
       AND (a.attgenerated <> '' OR a.attname = ANY ($2)))"""
-_QUIET_ATTEMPTS = 2
 _LENGTH = struct.Struct("!i").pack
 _NULL = _LENGTH(-1)
 
@@ -67,9 +64,9 @@ class TableWriter:
         self._worker = worker
         self._targets = targets
         self._as_replica = job.writes and catalog.may_silence_triggers(db)
-        written = [t.legacy_column if job.writes_legacy else t.new_column for t in targets]
+        written = [job.destination.column(target) for target in targets]
         table = targets[0].table
-        needs_key_lock = waiting.until_unlocked(
+        needs_key_lock = retries.until_unlocked(
             db, [table], lambda: db.value(_NEEDS_KEY_LOCK, table.sql, written), stop
         )
         self._lock = "FOR UPDATE" if needs_key_lock else "FOR NO KEY UPDATE"
@@ -82,14 +79,14 @@ class TableWriter:
             try:
                 return self._call(results, results.writes, final=True)
             except errors.CheckViolation:
-                return self._bisect(results, results.writes) + self._call(results, [], final=True)
+                return self._bisect(results, results.writes) + self._call(results, Writes(), True)
         except errors.ForeignKeyViolation:
             raise Stale from None
 
-    def chase(self, results: Results, key: str) -> None:
+    def write_busy_row(self, results: Results, key: str) -> None:
         """Writes one row that is never free: queues briefly for it, holding no other row's lock."""
-        _, column, digest, _ = results.writes[0]
-        target, leaf = self._targets[column], results.chunk.leaf
+        writes, leaf = results.writes, results.chunk.leaf
+        target, digest = self._targets[writes.targets[0]], writes.digests[0]
         # The call's own statements take new snapshots, and so see the version that this locks.
         newest = f"""ARRAY(SELECT {ROW}.ctid FROM ONLY {leaf.sql} AS {ROW}
             WHERE {"true" if key.startswith("ctid = ") else key} AND {self._job.pending(target)}
@@ -97,7 +94,7 @@ class TableWriter:
               AND pg_catalog.set_config('lock_timeout', '200ms', true) IS NOT NULL
             LIMIT 1 {self._lock})"""
         params = [self._run, -1, -1, self._worker, None, False, None, 0, self._as_replica]
-        params += [self.statement(leaf), digest, *self._arrays(results.writes)[1:]]
+        params += [self.statement(leaf), digest, *self._arrays(writes)[1:]]
         with self._db.in_use, suppress(errors.LockNotAvailable, errors.CheckViolation):
             self._cursor().execute(_CALL.format(f"{newest}, $12, $13"), params)
 
@@ -106,54 +103,52 @@ class TableWriter:
         cursor.adapters.register_dumper(_Array, _ArrayDumper)
         return cursor
 
-    def _bisect(self, results: Results, writes: list[Write]) -> int:
+    def _bisect(self, results: Results, writes: Writes) -> int:
         """Finds the rows that a constraint of the user's refuses, and writes the others."""
         try:
             return self._call(results, writes, final=False) if writes else 0
         except errors.CheckViolation as error:
-            tids = list(dict.fromkeys(write[0] for write in writes))
+            tids = list(dict.fromkeys(writes.tids))
             if len(tids) == 1:
                 cause = f"the row can't be updated: {error.diag.message_primary}"
-                self._remember_rejects([Reject(w[1], w[2], "", cause) for w in writes])
+                self._remember_rejects([Reject(n, digest, "", cause) for _, n, digest, _ in writes])
                 results.failed_tids.add(tids[0])
                 return 0
-        half = set(tids[: len(tids) // 2])
-        done = self._bisect(results, [write for write in writes if write[0] in half])
-        return done + self._bisect(results, [write for write in writes if write[0] not in half])
+        half = len(tids) // 2
+        parts = (writes.of_rows(set(tids[:half])), writes.of_rows(set(tids[half:])))
+        return sum(self._bisect(results, part) for part in parts)
 
-    def _call(self, results: Results, writes: list[Write], final: bool) -> int:
-        chunk, failed = results.chunk, len(results.failed_tids) if final else 0
-        checked = None
-        if self._job.kind is Kind.VERIFY:
-            checked = results.rows - failed if final else 0
-        elif final and len(self._targets) > 1:
-            # A row with one column written and another rejected counts once, as rejected.
-            failed = len(results.failed_tids - {write[0] for write in results.writes})
+    def _call(self, results: Results, writes: Writes, final: bool) -> int:
+        """Only a batch's `final` call counts its rejects and moves the chunk's position."""
+        chunk, failed = results.chunk, results.failed_tids if final else set()
+        also_written = failed.intersection(results.writes.tids) if len(self._targets) > 1 else ()
+        tally = self._job.tally(results.rows if final else 0, len(failed), len(also_written))
         params = [self._run, chunk.round, chunk.id, self._worker]
-        params += [results.last_tid if final else None, final and results.is_last, checked, failed]
+        params += [results.last_tid if final else None, final and results.is_last, *tally]
         params += [self._as_replica, self.statement(chunk.leaf)]
-        arrays, reminder = self._arrays(writes), Reminder()
-        for attempt in itertools.count(1):
-            try:
-                with self._db.in_use:
-                    written = self._send(params, arrays, unlogged=bool(results.kept and writes))
-                break
-            except errors.OperationalError as error:
-                if not is_contention(error):
-                    raise
-                if len(writes) > len(self._targets) and isinstance(error, errors.QueryCanceled):
-                    raise
-                if attempt >= _QUIET_ATTEMPTS and reminder.is_due:
-                    reminder.say(self._why_waiting(error))
-                if self._stop.wait(0.05):
-                    raise waiting.Stopped from None
+        arrays = self._arrays(writes)
+
+        def send() -> int | None:
+            with self._db.in_use:
+                return self._send(params, arrays, unlogged=bool(results.may_be_clear and writes))
+
+        def is_transient(error: Error) -> bool:
+            # The worker takes smaller batches if one of several rows is cancelled.
+            is_too_large = len(writes) > len(self._targets) and isinstance(
+                error, errors.QueryCanceled
+            )
+            return is_contention(error) and not is_too_large
+
+        written = retries.repeat(
+            send, is_transient, self._why_waiting, self._stop, quiet_attempts=1
+        )
         if written is None:
             raise Stale
-        return written if checked is None else checked
+        return written if tally.done is None else tally.done
 
-    def _why_waiting(self, error: errors.OperationalError) -> str:
+    def _why_waiting(self, error: Error) -> str:
         if isinstance(error, errors.LockNotAvailable):
-            return waiting.describe(self._db, [self._targets[0].table])
+            return retries.describe(self._db, [self._targets[0].table])
         return f"A write keeps failing, and is tried again. {explain(error).cause}"
 
     def _send(self, params: list[object], arrays: list[_Array], unlogged: bool) -> int | None:
@@ -172,22 +167,17 @@ class TableWriter:
             query = _CALL.format("t, d, v") + " FROM pg_temp.aegis_batch"
             return db.value(query, *params)  # type: ignore[no-any-return]
 
-    def _arrays(self, writes: list[Write]) -> list[_Array]:
+    def _arrays(self, writes: Writes) -> list[_Array]:
         """The rows' ctids; then their digests and values, one column after the other."""
-        if len(self._targets) == 1 and writes:
-            tids, _, digests, values = zip(*writes, strict=True)
-            return [_Array("tid", tids), _Array("bytea", digests), _Array("bytea", values)]
-        places = {tid: at for at, tid in enumerate(dict.fromkeys(write[0] for write in writes))}
-        all_digests: list[bytes | None] = [None] * (len(places) * len(self._targets))
-        all_values = all_digests.copy()
-        for tid, column, digest, value in writes:
-            at = column * len(places) + places[tid]
-            all_digests[at], all_values[at] = digest, value
-        return [
-            _Array("tid", list(places)),
-            _Array("bytea", all_digests),
-            _Array("bytea", all_values),
-        ]
+        tids, digests, values = writes.tids, list[bytes | None](writes.digests), writes.values
+        if len(self._targets) > 1:
+            places = {tid: at for at, tid in enumerate(dict.fromkeys(writes.tids))}
+            tids, digests = list(places), [None] * (len(places) * len(self._targets))
+            values = digests.copy()
+            for tid, target, digest, value in writes:
+                at = target * len(places) + places[tid]
+                digests[at], values[at] = digest, value
+        return [_Array("tid", tids), _Array("bytea", digests), _Array("bytea", values)]
 
     def statement(self, leaf: Relation) -> str:
         job, several = self._job, len(self._targets) > 1
@@ -202,9 +192,8 @@ class TableWriter:
             tests.append(
                 f"({job.pending(target)} AND coalesce({job.digest(target)}, '') = batch.d{n})"
             )
-            value, column = f"batch.v{n}", job.written_column(target)
-            if job.writes_legacy and target.column_type != "bytea":
-                value = f"pg_catalog.convert_from({value}, pg_catalog.getdatabaseencoding())"
+            column = job.destination.sql(target)
+            value = job.destination.from_bytes(target, f"batch.v{n}")
             if several:
                 value = f"CASE WHEN locked.ok{n} THEN {value} ELSE {ROW}.{column} END"
             assignments.append(f"{column} = {value}")
@@ -223,17 +212,17 @@ class TableWriter:
                 " unnest($2::text[], $3::bytea[], $4::text[], $5::text[]) ORDER BY 2, 3, 4"
                 " ON CONFLICT DO NOTHING",
                 self._run,
-                [self._targets[reject.column].slug for reject in rejects],
+                [self._targets[reject.target].slug for reject in rejects],
                 [reject.digest for reject in rejects],
                 [reject.row_key for reject in rejects],
                 [reject.cause for reject in rejects],
             )
 
     def _remember_kept(self, results: Results) -> None:
-        if results.kept and self._job.kind is Kind.KEEP:
+        if results.kept:
             self._db.execute(
                 "INSERT INTO aegis_migrate.kept SELECT * FROM unnest($1::text[], $2::bytea[])"
                 " ORDER BY 1, 2 ON CONFLICT DO NOTHING",
-                [self._targets[column].slug for column, _ in results.kept],
+                [self._targets[target].slug for target, _ in results.kept],
                 [digest for _, digest in results.kept],
             )

@@ -10,7 +10,7 @@ from aegis_migrate.checks.locks import unfinished_step
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import engine, rejects
 from aegis_migrate.engine.convert import BAD_SEAL
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.reencrypt import Reencrypt
 from aegis_migrate.errors import GateError
 from aegis_migrate.keyadmin import columns, locate, waits
 from aegis_migrate.keyadmin.columns import Copy, Use
@@ -58,7 +58,7 @@ def run(
         versions, newest = keyring.verified_versions(key), keyring.newest_row(key)
         waits.for_clients(db, newest)
         others = tuple(row.id for row in versions if row.id != newest.id)
-        job = Job(Kind.REENCRYPT, name, targets, old_key_ids=others)
+        job = Reencrypt(name, targets, old_key_ids=others)
         log.info("Moving %s to version %d.", columns.names_of(targets), newest.version)
         done = engine.run(
             db, use.state, job, its_playbook, keys.roots, sets_rate_limit=name == playbook.name

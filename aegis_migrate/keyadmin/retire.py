@@ -9,7 +9,7 @@ from functools import partial
 from aegis_migrate.checks import finding
 from aegis_migrate.checks.locks import unfinished_step
 from aegis_migrate.database.connection import Database, Unreachable
-from aegis_migrate.engine.jobs import Kind
+from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.keyadmin import columns, locate, waits
 from aegis_migrate.keys import editing, rows
@@ -130,7 +130,7 @@ def _restart_older_workers(db: Database, newest: KeyRow) -> None:
             db.execute(
                 "DELETE FROM aegis_migrate.runs"
                 " WHERE migration = $1 AND job <> $2 AND finished_at IS NULL AND started_at < $3",
-                *(use.state.name, Kind.REBUILD.value, waits.known_to_all_at(newest)),
+                *(use.state.name, Rebuild.name, waits.known_to_all_at(newest)),
             )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aegis_migrate.ciphers import openpgp, storage
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, to_utf8
+from aegis_migrate.ciphers.legacy import Failure, LegacyForm, LegacySecrets, to_utf8
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
@@ -50,7 +50,9 @@ def _failing(
     db: Database, form: LegacyForm, secrets: LegacySecrets, values: Sequence[bytes]
 ) -> list[bytes]:
     results = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding).open(values)
-    return [value for value, result in zip(values, results, strict=True) if isinstance(result, str)]
+    return [
+        value for value, result in zip(values, results, strict=True) if isinstance(result, Failure)
+    ]
 
 
 def _spellings(
@@ -83,7 +85,7 @@ def _spellings(
 
 def _passphrases(db: Database, spellings: list[bytes]) -> list[bytes]:
     """pgcrypto hashes a passphrase as the database encodes it, not as the client sent it."""
-    encoded: list[bytes | str] = []
+    encoded: list[bytes | Failure] = []
     for raw in dict.fromkeys(spellings):
         if db.encoding == "SQL_ASCII" or raw.isascii():
             encoded.append(raw)

@@ -2,7 +2,7 @@
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import runs
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.playbook import durations
 from aegis_migrate.playbook.model import Cutover
@@ -69,7 +69,7 @@ def both_columns(db: Database, state: State, cutover: Cutover) -> Gate:
 
 def converted(db: Database, state: State) -> Gate:
     """Reads the whole table."""
-    counts, _ = runs.sweep(db, Job(Kind.FILL, state.name, state.targets))
+    counts, _ = runs.sweep(db, Fill(state.name, state.targets))
     rejected = sum(count.rejected for count in counts.values())
     if untried := sum(count.pending for count in counts.values()):
         remedy = f"{state.mode.why_rows_stay_unfilled} Run `aegis-migrate backfill` again.".strip()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from aegis_migrate.checks import drift, finding, preflight, row_copies
 from aegis_migrate.database import catalog
-from aegis_migrate.engine.jobs import Kind
+from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import GateError
 from aegis_migrate.locking import locks
 from aegis_migrate.migration import filling, key_setup, verification
@@ -119,7 +119,7 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
 
 def encrypt_rows(session: Session) -> Task:
     def run() -> None:
-        if rejected := filling.run(session, Kind.REBUILD).rows_rejected:
+        if rejected := filling.run(session, Rebuild).rows_rejected:
             raise GateError(
                 f"{rejected:,} rows could not be rebuilt.",
                 "`aegis-migrate rejects` lists them. Write those rows anew and run the rollback "

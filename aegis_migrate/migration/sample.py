@@ -7,7 +7,7 @@ import psycopg
 from aegis_migrate.checks import values
 from aegis_migrate.ciphers import _native
 from aegis_migrate.ciphers.envelope import HEADER_LEN, SealingKey
-from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.ciphers.legacy import Failure, LegacySecrets
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database import opener as legacy_opener
 from aegis_migrate.database.connection import Database
@@ -18,7 +18,7 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.target import Target
 
-Opened = bytes | str
+Opened = bytes | Failure
 Opener = Callable[[Database, Keyring, Target, list[bytes]], list[Opened]]
 
 
@@ -77,11 +77,11 @@ def _by_key(
     for version in keyring.versions(target.key):
         under = [value for value in sealed if value[1:5] == version.id.to_bytes(4, "big")]
         opened.update(zip(under, open_all(keyring.key(version), under), strict=True))
-    return [opened.get(value, "unknown key") for value in sealed]
+    return [opened.get(value, Failure("unknown key")) for value in sealed]
 
 
 def _open(key: SealingKey, sealed: bytes) -> Opened:
     body_at = HEADER_LEN + key.format.key_len
     header, nonce, body = sealed[:HEADER_LEN], sealed[HEADER_LEN:body_at], sealed[body_at:]
     plaintext = _native.aegis_decrypt(key.secret, nonce, body, header, key.format.tag_len)
-    return "bad tag" if plaintext is None else plaintext
+    return Failure("bad tag") if plaintext is None else plaintext

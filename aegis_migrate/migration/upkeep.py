@@ -6,7 +6,9 @@ from typing import TypeVar
 from aegis_migrate.checks import drift, finding, preflight
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import rejects
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.fill import Fill
+from aegis_migrate.engine.jobs.keep import Keep
+from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import GateError
 from aegis_migrate.migration import filling, prechecks, runner, steps, verification
 from aegis_migrate.migration.parts import parts
@@ -42,7 +44,7 @@ def refill(session: Session, keep: bool = False) -> int:
 
     def fill() -> int:
         if keep:
-            filling.run(session, Kind.KEEP)
+            filling.run(session, Keep)
         return filling.run(session).rows_rejected
 
     return _in_place(session, fill, writes_rows=True)
@@ -72,7 +74,7 @@ def new_column_is_in_use(db: Database, state: State) -> bool:
 def rejected_rows(db: Database, state: State, limit: int | None) -> rejects.Listing:
     if state.phase < 2 or not state.has_legacy_column:
         return rejects.Listing()
-    job = Job(Kind.REBUILD if state.new_is_master else Kind.FILL, state.name, state.targets)
+    job = (Rebuild if state.new_is_master else Fill)(state.name, state.targets)
     # Until a back-fill has ended, a row that it has not reached is no reject.
     has_ended = state.position in (Position.BACKFILLED, Position.FLIPPED)
     return rejects.unconverted(db, job, limit, untried_too=has_ended)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import engine, rejects, runs
-from aegis_migrate.engine.convert import BAD_LEGACY, NOT_CONVERTED
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.jobs.verify import BAD_LEGACY, NOT_CONVERTED, for_state
 from aegis_migrate.engine.rejects import BadRow, Listing
 from aegis_migrate.migration import modes, partitions, sample
 from aegis_migrate.migration.overrides import Gate
@@ -53,19 +53,11 @@ def verify(
 ) -> Report:
     """Of every target, unless some are given. The `skipped` partitions are verified already."""
     db, state = session.db, session.state
-    job = Job(
-        Kind.VERIFY,
-        state.name,
-        tuple(targets) or state.targets,
-        repair=repair and state.has_legacy_column,
-        mirrored=state.new_is_master and state.has_legacy_column,
-        alone=not state.has_legacy_column,
-        vouched=skipped,
-    )
+    job = for_state(state, tuple(targets) or state.targets, repair, skipped)
     verified = _as_of_now(db, state, job.targets, skipped)
     state_store.remember(db, state, VERIFIED.to(None))
     report = _compare(session, job)
-    if job.repair and report.found.total:
+    if job.writes and report.found.total:
         # A repair skips a locked row, so only another pass shows what is left.
         log.info("Repaired what could be of %d values. Verifying again.", report.found.total)
         again = _compare(session, replace(job, repair=False))

@@ -15,7 +15,7 @@ from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import slots, throttle, vacuum
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.playbook.model import Backfill, Playbook
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
@@ -122,7 +122,7 @@ def _table(
     costs: Sequence[_Cost],
     tuning: Backfill,
 ) -> TableEstimate:
-    job = Job(Kind.FILL, state.name, tuple(targets))
+    job = Fill(state.name, tuple(targets))
     filled = [job.has_value(target) for target in targets]
     pending = [job.pending(target) for target in targets] if state.phase else filled
     tests = ["true", " OR ".join(pending), *pending, *filled]

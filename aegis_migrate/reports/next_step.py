@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.engine.jobs import Kind
+from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK
 from aegis_migrate.reclaim import rewriting
 from aegis_migrate.reports import progress
@@ -17,7 +17,7 @@ def words(db: Database, state: State, is_paused: bool = False) -> str | None:
     if is_paused:
         return "resume"
     awaits_verify = state.position is Position.BACKFILLED and not state.fact(facts.VERIFIED)
-    if awaits_verify and progress.load(db, state.name, Kind.FILL).rows_rejected:
+    if awaits_verify and progress.load(db, state.name, Fill.name).rows_rejected:
         return "rejects"
     return state.next_command or (None if rewriting.is_done(state) else "reclaim")
 

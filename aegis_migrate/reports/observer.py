@@ -13,7 +13,7 @@ import psycopg
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine.jobs import Kind
+from aegis_migrate.engine.jobs.verify import Verify
 from aegis_migrate.engine.throttle import Replicas
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.locking.blockers import SESSION_FACTS, Blocker
@@ -84,7 +84,7 @@ class Observer:
         with suppress(psycopg.errors.InsufficientPrivilege):  # any role may look
             state = replace(state, targets=tuple(resolve(db, playbook, state)))
         converting = _converting(db, state)
-        verifying = progress.load(db, state.name, Kind.VERIFY) if state.phase >= 3 else Progress()
+        verifying = progress.load(db, state.name, Verify.name) if state.phase >= 3 else Progress()
         soak = gates.soak_seconds_left(db, state, playbook.cutover) if state.phase == 4 else None
         words = next_step.words(db, state, converting.paused)
         return Snapshot(
@@ -124,7 +124,7 @@ class Observer:
 
 
 def _converting(db: Database, state: State) -> Progress:
-    return progress.load(db, state.name, other_than=Kind.VERIFY)
+    return progress.load(db, state.name, other_than=Verify.name)
 
 
 def _lock_wait(db: Database) -> str | None:

@@ -4,7 +4,9 @@ import pytest
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import queue, rejects, runs
-from aegis_migrate.engine.jobs import Job, Kind
+from aegis_migrate.engine.jobs.fill import Fill
+from aegis_migrate.engine.jobs.keep import Keep
+from aegis_migrate.engine.jobs.verify import Verify
 from aegis_migrate.engine.reading import TableReader
 from aegis_migrate.sandbox import account
 from aegis_migrate.schema import state_store
@@ -18,7 +20,7 @@ LOCKS = "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype
 
 def job_of(db, kind):
     state = state_store.load(db, "player-pii")
-    return state, Job(kind, state.name, state.targets)
+    return state, kind(state.name, state.targets)
 
 
 def create_partitioned(db, partitions, table="player"):
@@ -39,9 +41,9 @@ def test_each_reject_is_looked_up_once_whatever_the_statistics(project, statisti
     project.to(2)
     conn.execute("ALTER TABLE aegis_migrate.rejects SET (autovacuum_enabled = off)")
     with Database(project.db.dsn) as db:
-        state, job = job_of(db, Kind.FILL)
+        state, job = job_of(db, Fill)
         if statistics != "none":
-            other = runs.open_run(db, state, job_of(db, Kind.VERIFY)[1])
+            other = runs.open_run(db, state, job_of(db, Verify)[1])
             conn.execute(
                 "INSERT INTO aegis_migrate.rejects SELECT %s, %s, '', n, 'erased'"
                 " FROM generate_series(1, 1000) n",
@@ -59,7 +61,7 @@ def test_each_reject_is_looked_up_once_whatever_the_statistics(project, statisti
             lambda: rejects.unconverted(db, job, 5, untried_too=False).total,
             lambda: rejects.unconverted(db, job, 5, untried_too=True).causes["wrong key"],
             lambda: runs.sweep(db, job)[0]["public.player"].rejected,
-            lambda: runs.sweep(db, job_of(db, Kind.KEEP)[1])[0]["public.player"].pending,
+            lambda: runs.sweep(db, job_of(db, Keep)[1])[0]["public.player"].pending,
         ):
             with db.transaction(max_parallel_workers_per_gather="0"):
                 before = db.value(read)
@@ -94,7 +96,7 @@ def test_opening_a_run_does_not_lock_the_partitions_of_all_tables_at_once(projec
 
     monkeypatch.setattr(queue, "add", add_and_count)
     with Database(project.db.dsn) as db:
-        runs.open_run(db, *job_of(db, Kind.FILL))
+        runs.open_run(db, *job_of(db, Fill))
         with db.transaction():
             db.execute("SELECT FROM player")
             assert held[0] <= db.value(LOCKS)
@@ -118,14 +120,14 @@ def test_verify_takes_no_frozen_row_for_a_new_one(make_server, make_db, make_pro
     server.start()
 
     with Database(db.dsn) as ours:
-        _, job = job_of(ours, Kind.VERIFY)
+        _, job = job_of(ours, Verify)
         table = job.targets[0].table
         reader = TableReader(ours, job, table, job.targets)
 
         def written_since(start):
-            chunk = queue.Chunk(-1, -1, str(table), table, "", 0)
+            chunk = queue.Chunk.whole(table, table)
             with reader.written_since([chunk], str(start)) as batches:
-                return [row[2] for batch in batches for row in batch.rows]
+                return [key for batch in batches for key in batch.rows.keys]
 
         write_legacy(db.connect(), 7, "moved")
         assert written_since(xid) == ["id = '7'"]

@@ -9,7 +9,7 @@ import pytest
 from aegis_migrate.checks import workers
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
-from aegis_migrate.engine import waiting
+from aegis_migrate.engine import scans
 from aegis_migrate.engine.throttle import Replicas
 from aegis_migrate.playbook import parse
 from support import wait_until
@@ -93,7 +93,7 @@ def test_a_read_of_the_whole_table_gives_way_to_ddl_and_starts_again(db):
         return ours.value("SELECT count(extra) FROM player")
 
     with Database(db.dsn) as ours, ThreadPoolExecutor(1) as thread:
-        reading = thread.submit(waiting.read_whole, ours, Relation("public", "player"), read)
+        reading = thread.submit(scans.read_whole, ours, Relation("public", "player"), read)
         wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
         db.conn.execute("ALTER TABLE player ADD extra int DEFAULT 1")
         assert reading.result() == 50

@@ -9,8 +9,8 @@ import pytest
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import queue, results, runs
-from aegis_migrate.engine.jobs import Job, Kind
-from aegis_migrate.engine.tooling import Assignment, Tooling
+from aegis_migrate.engine.context import Assignment, WorkerContext
+from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.errors import Stale
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.schema import state_store
@@ -27,14 +27,14 @@ def held_batch(project):
     roots, worker = (project.db.server.root_key,), uuid4()
     with Database(project.db.dsn) as db:
         state = state_store.load(db, "player-pii")
-        job = Job(Kind.FILL, state.name, state.targets)
+        job = Fill(state.name, state.targets)
         run = runs.open_run(db, state, job)
         chunk = queue.claim(db, run, worker)
-    with Tooling(
+    with WorkerContext(
         Assignment(project.db.dsn, roots, job, run, 1000), worker, Keyring(roots)
     ) as tools:
         batch = tools.readers[chunk.table_name].read(chunk, chunk.after_tid, 1000)
-        (converted,) = results.convert(batch, tools.converters[chunk.table_name])
+        (converted,) = results.convert([batch], tools.converters)
         assert len(converted.writes) == 50
         yield lambda: tools.writers[chunk.table_name].write(converted)
 
@@ -94,9 +94,9 @@ def test_a_batch_is_written_by_tid_scans_alone(project):
     project.to(2)
     with Database(project.db.dsn) as db:
         state = state_store.load(db, "player-pii")
-        job = Job(Kind.FILL, state.name, state.targets)
+        job = Fill(state.name, state.targets)
         assignment = Assignment(db.dsn, (project.db.server.root_key,), job, uuid4(), 10)
-        with Tooling(assignment, uuid4(), Keyring(assignment.roots)) as tools:
+        with WorkerContext(assignment, uuid4(), Keyring(assignment.roots)) as tools:
             statement = tools.writers["public.player"].statement(state.targets[0].table)
         with db.transaction(enable_seqscan="off", enable_hashjoin="off", enable_mergejoin="off"):
             db.execute(f"PREPARE batch (tid[], bytea[], bytea[]) AS {statement}")

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aegis_migrate.ciphers import storage
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, NativeOpener
+from aegis_migrate.ciphers.legacy import Failure, LegacyForm, LegacySecrets, NativeOpener
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -113,7 +113,7 @@ def test_the_opener_and_the_trigger_treat_strays_alike(project):
             ours = Opener(client, form, SECRETS, "UTF8").open(values)
             triggers = db.conn.execute(write, [values]).fetchall()
             for value, our, (its,) in zip(values, ours, triggers, strict=True):
-                assert (None if isinstance(our, str) else our) == its, (form, value)
+                assert (None if isinstance(our, Failure) else our) == its, (form, value)
                 outcomes.add("reject" if its is None else "clear" if its == value else "opened")
 
         agree()

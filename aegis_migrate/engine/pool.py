@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from uuid import UUID
 
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine.tooling import Assignment
+from aegis_migrate.engine.context import Assignment
 from aegis_migrate.errors import AegisMigrateError
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _REFUSED_SECONDS = 5  # no worker starts for this long after one was refused a c
 
 @contextmanager
 def _ctrl_c_held_back() -> Iterator[None]:
-    """A child inherits the mask, so it is deaf to Ctrl-C even while it starts. We decide for it."""
+    """A child inherits the mask, so it ignores Ctrl-C even while it starts. The parent stops it."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
@@ -36,7 +36,7 @@ def _ctrl_c_held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, assignment: Assignment, most: int) -> None:
         self._assignment = assignment
         self._most = most
@@ -46,7 +46,7 @@ class Crew:
         self._due: dict[UUID, float] = {}
         self._deaths: list[float] = []
         self._reminders: defaultdict[str, Reminder] = defaultdict(Reminder)
-        self.departed: list[UUID] = []  # whose leases can be handed back
+        self.exited: list[UUID] = []  # workers whose leases can be handed back
         self.refused_until = 0.0
 
     @property
@@ -74,7 +74,7 @@ class Crew:
             process.stdin.write(pickle.dumps((self._assignment, worker)))
 
     def shrink(self, count: int) -> None:
-        """The newest workers finish their batch and go."""
+        """The newest workers finish their batch and exit."""
         for worker, process in list(self._processes.items())[-count:]:
             assert process.stdin
             process.stdin.close()
@@ -88,7 +88,7 @@ class Crew:
             if key.data not in self._leaving:
                 self._due[key.data] = time.monotonic() + _SILENT_SECONDS
             if not said:
-                self._bury(key.data)
+                self._after_exit(key.data)
             for message in map(json.loads, said.splitlines()):
                 if "cause" in message:
                     raise AegisMigrateError(message["cause"], message["remedy"])
@@ -103,7 +103,7 @@ class Crew:
                 self._due[worker] += _START_SECONDS
                 process.kill()
 
-    def dismiss(self, at_once: bool) -> None:
+    def stop(self, at_once: bool) -> None:
         """Lets each worker finish its batch. One that is frozen is killed, which is safe too."""
         deadline = time.monotonic() + (0.5 if at_once else _GRACE_SECONDS)
         for process in self._processes.values():
@@ -124,9 +124,9 @@ class Crew:
             self._pipes.unregister(process.stdout)
             process.kill()
         self._leaving.discard(worker)
-        self.departed.append(worker)
+        self.exited.append(worker)
 
-    def _bury(self, worker: UUID) -> None:
+    def _after_exit(self, worker: UUID) -> None:
         process = self._processes[worker]
         code = process.wait()
         self._reap(worker)

@@ -2,16 +2,16 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 from uuid import UUID
 
-from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
-from aegis_migrate.engine.convert import Converter
-from aegis_migrate.engine.jobs import Job
+from aegis_migrate.engine.convert import ColumnCrypto
+from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.reading import TableReader
+from aegis_migrate.engine.results import Converter
 from aegis_migrate.engine.writing import TableWriter
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.target import by_table
 
 
@@ -26,7 +26,7 @@ class Assignment:
     batch_rows: int
 
 
-class Tooling:
+class WorkerContext:
     """A worker has two connections, so that converting overlaps with reading and writing.
 
     pgcrypto shares the reading one, which is idle while a batch is converted. A command passes
@@ -52,7 +52,7 @@ class Tooling:
         self._worker = worker
         self._keyring = keyring
 
-    def __enter__(self) -> "Tooling":
+    def __enter__(self) -> "WorkerContext":
         job, run, keyring = self._assignment.job, self._assignment.run, self._keyring
         try:
             keyring.refresh(self.reading)
@@ -62,15 +62,10 @@ class Tooling:
                 self.writers[name] = TableWriter(
                     self.writing, job, run, self._worker, targets, self._stop
                 )
-                self.converters[name] = []
-                for target in targets:
-                    # Re-encryption needs no legacy secret, and may come after they are forgotten.
-                    secrets = legacy_record.load(keyring, target) or LegacySecrets(())
-                    self.converters[name].append(
-                        Converter(
-                            self.reading, job, target, keyring, secrets, self.reading.encoding
-                        )
-                    )
+                self.converters[name] = [
+                    partial(job.convert, ColumnCrypto(self.reading, target, keyring))
+                    for target in targets
+                ]
         except BaseException:
             self.__exit__()
             raise

@@ -1,19 +1,19 @@
-"""A worker inside the command, on the command's own connection, for when no other is free."""
+"""A worker on the command's own connection, for when no other connection is free."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from uuid import UUID, uuid4
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.engine.tooling import Assignment
+from aegis_migrate.engine.context import Assignment
 from aegis_migrate.engine.worker import Worker
 
 
-class SoloWorker:
-    def __init__(self, db: Database, assignment: Assignment, departed: list[UUID]) -> None:
+class InProcessWorker:
+    def __init__(self, db: Database, assignment: Assignment, exited: list[UUID]) -> None:
         self._db = db
         self._assignment = assignment
-        self._departed = departed
+        self._exited = exited
         self._running: tuple[UUID, threading.Event, Future[None]] | None = None
 
     def keep_running(self) -> None:
@@ -23,7 +23,8 @@ class SoloWorker:
             work = thread.submit(Worker(self._assignment, worker, stop).run, self._db)
             thread.shutdown(wait=False)
             self._running = worker, stop, work
-        elif (work := self._running[2]).done():
+        _, _, work = self._running
+        if work.done():
             self.stop()
             work.result()
 
@@ -35,4 +36,4 @@ class SoloWorker:
             while wait([work], timeout=3).not_done:
                 self._db.cancel()
             self._running = None
-            self._departed.append(worker)
+            self._exited.append(worker)

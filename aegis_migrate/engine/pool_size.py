@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import slots
-from aegis_migrate.engine.crew import Crew
+from aegis_migrate.engine.pool import WorkerPool
 from aegis_migrate.engine.queue import CONNECTING, NO_FLUSH
 from aegis_migrate.locking import advisory
 
@@ -19,45 +19,45 @@ _LOOK_SECONDS = 1
 _QUIET_SECONDS = 10
 
 
-class Staffing:
-    def __init__(self, crew: Crew, run: UUID, wanted: int, vacuums: bool) -> None:
-        self._crew = crew
+class PoolSizer:
+    def __init__(self, pool: WorkerPool, run: UUID, wanted: int, vacuums: bool) -> None:
+        self._pool = pool
         self._run = run
         self._wanted = wanted
         self._vacuums = vacuums
-        self._next_look = self._next_hire = 0.0
+        self._next_look = self._next_start = 0.0
         self._short_at: int | None = None  # the number of workers that we last reported
         self._had_no_room = False
         self.spare = 0
 
     @property
-    def is_empty_handed(self) -> bool:
+    def has_no_room(self) -> bool:
         """True if there is work for a worker, and no connection for one."""
-        is_refused = time.monotonic() < self._crew.refused_until
-        return not self._crew.size and (self._had_no_room or is_refused)
+        is_refused = time.monotonic() < self._pool.refused_until
+        return not self._pool.size and (self._had_no_room or is_refused)
 
     def adjust(self, db: Database, chunks_waiting: int) -> None:
         now = time.monotonic()
-        missing = min(self._wanted, chunks_waiting) - self._crew.size
-        may_hire = missing > 0 and now >= max(self._next_hire, self._crew.refused_until)
-        if now < self._next_look and not may_hire:
+        missing = min(self._wanted, chunks_waiting) - self._pool.size
+        may_start = missing > 0 and now >= max(self._next_start, self._pool.refused_until)
+        if now < self._next_look and not may_start:
             return
         self._next_look = now + _LOOK_SECONDS
-        limit = self._hire(db, missing) if may_hire else slots.tightest(db)
-        if not may_hire:
+        limit = self._start_workers(db, missing) if may_start else slots.tightest(db)
+        if not may_start:
             self.spare = limit.spare
-        if self.spare < 0 and self._crew.size and not self._crew.is_shrinking:
-            self._crew.shrink(ceil(-self.spare / slots.PER_WORKER))
-            self._next_hire = now + _QUIET_SECONDS
+        if self.spare < 0 and self._pool.size and not self._pool.is_shrinking:
+            self._pool.shrink(ceil(-self.spare / slots.PER_WORKER))
+            self._next_start = now + _QUIET_SECONDS
             self._report(limit)
-        elif may_hire and self._crew.size < min(self._wanted, chunks_waiting):
-            self._next_hire = now + _LOOK_SECONDS
+        elif may_start and self._pool.size < min(self._wanted, chunks_waiting):
+            self._next_start = now + _LOOK_SECONDS
             self._report(limit)
-        elif self._short_at is not None and self._crew.size == self._wanted:
+        elif self._short_at is not None and self._pool.size == self._wanted:
             self._short_at = None
             log.info("There are connections for every worker again.")
 
-    def _hire(self, db: Database, missing: int) -> slots.Limit:
+    def _start_workers(self, db: Database, missing: int) -> slots.Limit:
         """A new worker has its row before it connects, so that other hosts count it already."""
         with db.transaction(lock_timeout="2s", idle_in_transaction_session_timeout="5s"):
             db.execute(advisory.CONNECTIONS)
@@ -69,20 +69,20 @@ class Staffing:
             limit = slots.tightest(db)
             self.spare = limit.spare
             limit = limit.with_more_used(connecting * slots.PER_WORKER)
-            hired = [uuid4() for _ in range(min(missing, limit.workers(self._vacuums)))]
-            if hired:
+            started = [uuid4() for _ in range(min(missing, limit.workers(self._vacuums)))]
+            if started:
                 db.execute(
                     "INSERT INTO aegis_migrate.workers SELECT id, $2, $3, 0, $4, 0, now()"
                     f" FROM unnest($1::uuid[]) id WHERE {NO_FLUSH}",
-                    *(hired, self._run, socket.gethostname(), CONNECTING),
+                    *(started, self._run, socket.gethostname(), CONNECTING),
                 )
-        for worker in hired:
+        for worker in started:
             self._had_no_room = False
-            self._crew.start(worker)
-        return limit.with_more_used(len(hired) * slots.PER_WORKER)
+            self._pool.start(worker)
+        return limit.with_more_used(len(started) * slots.PER_WORKER)
 
     def _report(self, limit: slots.Limit) -> None:
-        size = self._crew.size
+        size = self._pool.size
         self._had_no_room = not size
         if size == self._short_at:
             return

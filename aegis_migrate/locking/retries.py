@@ -1,24 +1,26 @@
-"""How the engine waits for other sessions' locks, and lets go of its own when they wait."""
+"""How the engine waits for other sessions' locks: it repeats a statement, and never gives up."""
 
+import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import TypeVar
 
-from psycopg import errors
+from psycopg import Error, errors
 
-from aegis_migrate.database.connection import Database, explain
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine import slots
-from aegis_migrate.locking import blockers, giving_way
+from aegis_migrate.locking import blockers
 from aegis_migrate.locking.advisory import Key
 from aegis_migrate.locking.blockers import SESSION_FACTS, Blocker
+from aegis_migrate.locking.waiting import Obstacle, Pace, until_clear
 
 T = TypeVar("T")
 
 LOCK_TIMEOUT = "2s"
+# `repeat` logs a warning itself, since only warnings get from a worker to its command.
+_PACE = Pace(first=0.05, longest=0.05, log_after=math.inf)
 # The holders of a lock that stops a write to the tables, or of the fence that a step takes.
 _BLOCKERS = f"""SELECT l.pid, {SESSION_FACTS}
     FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
@@ -57,28 +59,40 @@ def until_unlocked(
     stop: threading.Event | None = None,
 ) -> T:
     """Runs `action` in a transaction of its own, again each time that a lock is refused."""
-    reminder = Reminder()
-    while not (stop and stop.is_set()):
+
+    def attempt() -> T:
+        with db.transaction(lock_timeout=LOCK_TIMEOUT):
+            return action()
+
+    refusals = (errors.LockNotAvailable, errors.DeadlockDetected)
+    return repeat(
+        attempt, lambda error: isinstance(error, refusals), lambda _: describe(db, tables), stop
+    )
+
+
+def repeat(
+    action: Callable[[], T],
+    is_transient: Callable[[Error], bool],
+    warning: Callable[[Error], str],
+    stop: threading.Event | None = None,
+    quiet_attempts: int = 0,
+) -> T:
+    """Runs `action` until it succeeds or fails for good. Raises Stopped once `stop` is set."""
+    result: list[T] = []
+    reminder, failures = Reminder(), itertools.count(1)
+
+    def attempt() -> Obstacle | None:
         try:
-            with db.transaction(lock_timeout=LOCK_TIMEOUT):
-                return action()
-        except (errors.LockNotAvailable, errors.DeadlockDetected):
-            if reminder.is_due:
-                reminder.say(describe(db, tables))
-    raise Stopped
+            result.append(action())
+            return None
+        except Error as error:
+            if not is_transient(error):
+                raise
+            if next(failures) > quiet_attempts and reminder.is_due:
+                reminder.say(warning(error))
+        if stop and stop.is_set():
+            raise Stopped
+        return Obstacle("a lock", remedy="", ends_by_itself=True)
 
-
-def giving_way_if_room(db: Database) -> AbstractContextManager[str]:
-    """Watching for DDL takes a connection, which must not come out of the application's margin."""
-    return giving_way.to_ddl(db) if slots.tightest(db).spare > 0 else nullcontext("")
-
-
-def read_whole(db: Database, table: Relation, read: Callable[[str], T]) -> T:
-    """A long read that starts again if DDL waits for it. `read` begins its SQL with the marker."""
-    reminder = Reminder()
-    while True:
-        try:
-            with giving_way_if_room(db) as marker:
-                return until_unlocked(db, [table], partial(read, marker))
-        except errors.QueryCanceled as error:
-            reminder.say(f"The read of {table} starts again. {explain(error).cause}")
+    until_clear(attempt, math.inf, pace=_PACE)
+    return result[0]

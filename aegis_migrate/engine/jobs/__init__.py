@@ -1,0 +1,1 @@
+"""A class for each job, with its SQL, its conversion and how its run ends. See base.py."""

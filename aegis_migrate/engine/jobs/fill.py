@@ -1,0 +1,29 @@
+"""The back-fill: opens each legacy value, and seals it into the new column."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from aegis_migrate.ciphers.envelope import MAX_PLAINTEXT_BYTES
+from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
+from aegis_migrate.engine.convert import TOO_LARGE, ColumnCrypto, Outcome, Oversized, Values
+from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.jobs.sweeping import FillingJob
+
+
+class Fill(FillingJob):
+    name = "fill"
+    source, destination = Side.LEGACY, Side.NEW
+    largest_source = MAX_VALUE_BYTES
+    reopens_finished_run = True  # so that `status` keeps its totals
+
+    @staticmethod
+    def convert(crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
+        seal = crypto.sealer(len(values.sources))
+        opened = crypto.opener.open([value for value in values.sources if value is not None])
+        for value, digest in zip_longest(values.sources, values.oversized):
+            if value is None:
+                yield None if digest is None else Oversized(digest)
+            elif not isinstance(plaintext := next(opened), bytes):
+                yield plaintext
+            else:  # text can grow on its way to UTF-8
+                yield seal(plaintext) if len(plaintext) <= MAX_PLAINTEXT_BYTES else TOO_LARGE

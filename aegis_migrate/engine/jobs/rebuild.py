@@ -1,0 +1,66 @@
+"""The rollback of a drop: encrypts each value with pgcrypto again, into the legacy column."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import zip_longest
+
+from aegis_migrate.ciphers.envelope import KEPT, MAX_PLAINTEXT_BYTES, MAX_SEALED_BYTES
+from aegis_migrate.ciphers.legacy import Failure
+from aegis_migrate.database import catalog
+from aegis_migrate.engine.convert import (
+    BAD_SEAL,
+    TOO_LARGE,
+    ColumnCrypto,
+    Outcome,
+    Oversized,
+    Restored,
+    Values,
+)
+from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.jobs.sweeping import FillingJob
+
+
+class Rebuild(FillingJob):
+    name = "rebuild"
+    source, destination = Side.NEW, Side.LEGACY
+    largest_source = MAX_SEALED_BYTES
+
+    @staticmethod
+    def convert(crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
+        opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
+        encrypted = crypto.pgcrypto.encrypt(
+            [
+                plain
+                for sealed, plain in zip(values.sources, opened, strict=True)
+                if sealed
+                and plain is not None
+                and sealed[:1] != KEPT
+                and len(plain) <= MAX_PLAINTEXT_BYTES
+            ]
+        )
+        target = crypto.target
+        limit = target.legacy.storage == "base64" and catalog.length_limit(target.column_type)
+        for sealed, plaintext, digest in zip_longest(values.sources, opened, values.oversized):
+            if sealed is None:
+                yield None if digest is None else Oversized(digest)
+            elif plaintext is None:
+                yield Failure(BAD_SEAL)
+            elif sealed[:1] == KEPT:
+                yield _restore(crypto, plaintext)
+            elif len(plaintext) > MAX_PLAINTEXT_BYTES:
+                yield TOO_LARGE
+            elif isinstance(stored := next(encrypted), bytes) and limit and len(stored) > limit:
+                # A varchar that was sized for base64 on one line has no room for line breaks.
+                yield stored.replace(b"\n", b"")
+            else:
+                yield stored
+
+
+def _restore(crypto: ColumnCrypto, stored: bytes) -> Restored | Failure:
+    # Anyone can put 0x00 before a sealed value; restoring that would publish its plaintext.
+    was_kept = crypto.db.value(
+        "SELECT true FROM aegis_migrate.kept WHERE target = $1 AND digest = $2",
+        crypto.target.slug,
+        sha256(stored).digest(),
+    )
+    return Restored(stored) if was_kept else Failure("marked as kept, but not by `rejects keep`")
