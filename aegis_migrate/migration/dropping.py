@@ -30,7 +30,8 @@ class Drop:
 
     def at_once(self) -> Change:
         """With a trigger that converts, no application needs to be told."""
-        change = self._first(Event.DROP, _SUMMARY, self._done, self._move_attributes, self._drop)
+        moving = self._if_proved(self._move_attributes, self._remove_proof_if_not_null)
+        change = self._first(Event.DROP, _SUMMARY, self._done, moving, self._drop)
         return replace(change, facts=[*change.facts, facts.HAS_MARKERS.to(True)])
 
     def handover(self) -> Change:
@@ -40,8 +41,11 @@ class Drop:
             Event.HANDOVER,
             "Telling the application to write only the new columns.",
             handed,
-            together(self._move_attributes, allow_null),
-            together(constraints.remove_proof, triggers.main(handed, "")),
+            together(
+                self._if_proved(self._move_attributes, allow_null),
+                constraints.remove_proof,
+                triggers.main(handed, ""),
+            ),
         )
 
     def after_handover(self) -> Change:
@@ -55,20 +59,14 @@ class Drop:
             recheck=self._recheck_dependents,
         )
 
-    def _first(
-        self, event: Event, summary: str, after: State, if_proved: Builder, always: Builder
-    ) -> Change:
+    def _first(self, event: Event, summary: str, after: State, *builders: Builder) -> Change:
         """The change that makes the new column the master. After it, only a rebuild goes back."""
-
-        def build(target: Target) -> list[str]:
-            return [*(if_proved(target) if target in self.proved else ()), *always(target)]
-
         saved = {target.slug: each for target, each in self._legacy_columns.items()}
         return Change(
             event,
             summary,
             after,
-            parts(self.state.targets, build),
+            parts(self.state.targets, *builders),
             facts=[] if self.state.new_is_master else [facts.DROPPED_COLUMNS.to(saved)],
             stops=Stops.WORKERS,
             recheck=self._recheck,
@@ -88,6 +86,14 @@ class Drop:
             columns.drop_legacy,
             tracking.mark,
         )
+
+    def _if_proved(self, *builders: Builder) -> Builder:
+        return lambda target: together(*builders)(target) if target in self.proved else []
+
+    def _remove_proof_if_not_null(self, target: Target) -> list[str]:
+        """NOT NULL then says the same, and the part that drops the column has less to do."""
+        found = self._legacy_columns.get(target)
+        return constraints.remove_proof(target) if found and found.not_null else []
 
     def _move_attributes(self, target: Target) -> list[str]:
         return columns.move_attributes_to_new(self.session.db, self.session.state, target)

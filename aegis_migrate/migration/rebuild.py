@@ -150,17 +150,10 @@ def make_legacy_master(session: Session, rebuilding: State, not_null: Mapping[st
         after,
         parts(
             after.targets,
-            together(
-                constraints.remove_format_check,
-                lambda t: columns.move_attributes_back(
-                    session.db, session.state, t, not_null[t.slug]
-                ),
-            ),
-            together(
-                constraints.remove_proof,
-                triggers.main(after, schema),
-                reader.installer(after, schema),
-            ),
+            constraints.remove_format_check,
+            lambda t: columns.move_attributes_back(session.db, session.state, t, not_null[t.slug]),
+            together(triggers.main(after, schema), reader.installer(after, schema)),
+            constraints.remove_proof,
         ),
         facts=[VERIFIED.to(None)],
         stops=Stops.WORKERS,

@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 
 def forward(session: Session, state: State) -> list[Step]:
     if state.new_is_master:  # a drop or a rebuild was cut short, and the proof already stood
-        is_first_change = state.activity is Activity.HANDOVER and state.writes != "aegis"
-        left = state.not_reached_by(Event.DROP) + state.not_reached_by(Event.HANDOVER)
-        return _finish(session, state, left if is_first_change else [])
+        return _finish(session, state, _not_handed_over(state))
     targets, proving = state.targets, replace(state, activity=Activity.DROP)
 
     def add_proof(target: Target) -> list[str]:
@@ -49,6 +47,14 @@ def forward(session: Session, state: State) -> list[Step]:
         ),
         *_finish(session, proving, targets),
     ]
+
+
+def _not_handed_over(state: State) -> list[Target]:
+    """The targets whose legacy column is still the master, though the drop has begun to end."""
+    step = state.unfinished
+    if not step or state.activity is not Activity.HANDOVER or state.writes == "aegis":
+        return []
+    return [target for target in state.targets if target.slug in step.next_parts]
 
 
 def _check_soak(session: Session) -> None:
