@@ -1,8 +1,9 @@
-"""What adding and dropping a column does to the SQL around it. No tool can fix these."""
+"""What adding and dropping a column does to the SQL around it. The user must fix these."""
 
 from collections.abc import Collection, Iterator
 
 from aegis_migrate.checks import row_copies, user_triggers
+from aegis_migrate.checks.dependents import how_to_rewrite
 from aegis_migrate.checks.finding import Finding, note, risk, warning
 from aegis_migrate.checks.row_copies import Layouts
 from aegis_migrate.checks.usersql import routines, statements
@@ -68,7 +69,7 @@ class UserCode:
 def findings(db: Database, code: UserCode, unseen_sql_risk: str) -> Iterator[Finding]:
     layouts, found, targets = code.layouts, code.routines, code.targets
     seen = statements.application_statements(db, code.names)
-    yield from user_triggers.naming_legacy_column(found, targets)
+    yield from user_triggers.naming_legacy_column(db, found, targets)
     yield from _positional(layouts, found, seen.statements)
     yield from _select_star(layouts, seen.statements)
     users = [(each.label, each.usage) for each in found]
@@ -78,7 +79,7 @@ def findings(db: Database, code: UserCode, unseen_sql_risk: str) -> Iterator[Fin
             yield warning(
                 "legacy-users",
                 f"These name {target}, and will fail after the drop: {_some(using)}.",
-                "Move them to the new column at any time in phases 2 to 4.",
+                f"Rewrite them in phases 2 to 4. {how_to_rewrite(db, target)}",
             )
     for spot in seen.blind_spots:
         message = f"The application's SQL was not searched in full: {spot.cause}.{unseen_sql_risk}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from aegis_migrate.checks.finding import Finding, Remedy, blocker, run
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -35,55 +36,77 @@ _BY_ROLE = {
     "unique": f"{_NOT_COMPARABLE}, so neither can take this over. It stays in force up to phase 4: "
     "stop there if you need it. To go on, first put it on a column that the application fills "
     "with hmac(plaintext, key, 'sha256') in every row and at every write. Once that holds, or to "
-    "give it up, run: {}",
+    "give it up, run:",
     "reference": f"{_NOT_COMPARABLE}, so neither can take this over. Join the tables by another "
-    "column, then run: {}",
+    "column, then run:",
     "index": f"{_NOT_COMPARABLE}. Once no query needs this index, or has another without the "
-    "legacy column, run: {}",
-    "check": "Before the drop, have the application make this check, and run: {}",
+    "legacy column, run:",
+    "check": "Before the drop, have the application make this check, and run:",
 }
 _BY_KIND = {
     "generated column": "A generated column can't call the reader. Before the drop, remove it, or "
     "make it an ordinary column that the application writes.",
     "partition key of": "A partition key can't be changed. Run `aegis-migrate rollback --to 0`, "
     "copy the rows to a table that is partitioned by another column, and migrate that one.",
-    "statistics object": "Before the drop, run: DROP STATISTICS {name};",
-    "NOT NULL of partition": "Before the drop, run: ALTER TABLE {name} ALTER {column} DROP NOT "
-    "NULL;",
     "publication relation": "Before the drop, take the column out of the publication's column "
     "list and row filter, with ALTER PUBLICATION ... SET TABLE.",
-    "trigger": "Before the drop, remove it, or create it anew with {new} in place of {column}.",
 }
 
 
 def depended_on(db: Database, table: Relation) -> set[str]:
-    """The columns that may have dependents. One cheap query spares a costly one for each other."""
+    """The columns that may have dependents, so that the costly search can skip the others."""
     return set(db.column(_DEPENDED_ON, table.sql))
 
 
-def with_remedies(db: Database, target: Target) -> Iterator[tuple[Dependent, str]]:
+def findings(db: Database, target: Target) -> Iterator[Finding]:
     found = our_dependents.of_column(db, target, target.legacy_column)
     removals = db.rows(_KEYS_AND_INDEXES, target.table.sql) if found else []
-    remedies = {name: _BY_ROLE[role].format(sql) for name, role, sql in removals}
+    remedies = {name: run(_BY_ROLE[role], sql) for name, role, sql in removals}
     for each in found:
         is_listed = each.kind.endswith(("constraint", "index")) and each.name in remedies
-        yield each, remedies[each.name] if is_listed else _remedy(db, target, each)
+        also = " Until then, it may miss writes made through the new column."
+        yield blocker(
+            "dependent",
+            f"The {each} depends on {target}, and `drop` never cascades."
+            + (also if each.kind == "trigger" else ""),
+            remedies[each.name] if is_listed else _remedy(db, target, each),
+            phase=5,
+        )
 
 
-def _remedy(db: Database, target: Target, dependent: Dependent) -> str:
-    if text := _BY_KIND.get(dependent.kind):
-        column = catalog.quote_ident(db, target.legacy_column)
-        return text.format(name=dependent.name, column=column, new=shown(target.new_column))
+def how_to_rewrite(db: Database, target: Target) -> str:
+    """For SQL that names the legacy column. Every remedy that moves such SQL includes this."""
+    new = shown(target.new_column)
+    until = "only once the back-fill is done: until then it is NULL in rows that have a value."
+    if not target.reader:
+        return f"There is no reader, so read or copy the new column, {new}, {until}"
+    reader = catalog.quote_table(db, Relation(target.table.schema, target.reader))
+    return (
+        f"Read through the reader: {reader}(p.*) gives the plaintext, where p is the table's name "
+        f"or alias, or OLD or NEW in a trigger. Its users must be in `roles`, and must seal what "
+        f"they store. Write the new column, {new}. Copy the new column {until}"
+    )
+
+
+def _remedy(db: Database, target: Target, dependent: Dependent) -> Remedy | str:
+    column, name = catalog.quote_ident(db, target.legacy_column), dependent.name
+    new, how = shown(target.new_column), how_to_rewrite(db, target)
+    if dependent.kind == "statistics object":
+        return run("Before the drop, run:", f"DROP STATISTICS {name};")
+    if dependent.kind == "NOT NULL of partition":
+        return run("Before the drop, run:", f"ALTER TABLE {name} ALTER {column} DROP NOT NULL;")
+    if dependent.kind == "trigger":
+        return (
+            f"Before the drop, remove it, or create it anew with {new} in place of {column}. {how}"
+        )
+    if dependent.kind in _BY_KIND:
+        return _BY_KIND[dependent.kind]
     if not target.reader:
         return (
-            f"In phase 4, remove it, or rewrite it to use {shown(target.new_column)}, which holds "
-            "AEGIS ciphertext. Keep its definition: a rollback below phase 2 needs it back."
+            f"In phase 4, remove it, or rewrite it to use {new}, which holds AEGIS ciphertext. "
+            "Keep its definition: a rollback below phase 2 needs it back."
         )
-    reader = ".".join(
-        catalog.quote_ident(db, each) for each in (target.table.schema, target.reader)
-    )
     return (
-        f"In phases 2 to 4, remove it, or rewrite it to take the plaintext from {reader}(p.*), "
-        "where p is the table's name or alias. Its users must then be in `roles`. Keep its "
-        "definition: a rollback to phase 0 needs it back."
+        f"In phases 2 to 4, remove it, or rewrite it. {how} Keep its definition: a rollback to "
+        "phase 0 needs it back."
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.checks.finding import Finding, blocker, run, warning
 from aegis_migrate.checks.replication import replica_name
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Unreachable, is_lost
@@ -13,6 +13,7 @@ from aegis_migrate.playbook.model import Playbook
 
 NAME = "extension-version"
 NEEDED = "1.1"  # the first library that applies the erasure rule
+_UPDATE = "ALTER EXTENSION pg_aegis UPDATE;"
 _RECONNECT = (
     "Open connections keep the old library until they reconnect, so then renew the application's "
     "and the pooler's. If shared_preload_libraries has pg_aegis, restart the server instead."
@@ -42,21 +43,20 @@ def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Fin
     on_host, created, is_standby = found[0]
     oldest = min(on_host, _library(db) or on_host, key=_number)
     if _number(oldest) < _number(NEEDED):
-        update = " Last, have a superuser run, in this database: ALTER EXTENSION pg_aegis UPDATE;"
+        install = f"Run this release's `aegis-migrate extension install` there. {_RECONNECT}"
+        then_update = run(f"{install} Last, have a superuser run, in this database:", _UPDATE)
         yield (blocker if is_dual_write_ahead else warning)(
             NAME,
             f"{who} runs pg_aegis {oldest}. Before {NEEDED}, dual-write can erase a value that "
             "an UPDATE meant to keep.",
-            f"Run this release's `aegis-migrate extension install` there. {_RECONNECT}"
-            + update * bool(created and not is_standby),
+            then_update if created and not is_standby else install,
         )
     elif created and _number(created) < _number(on_host) and not is_standby:
         is_needed = is_dual_write_ahead and _number(created) < _number(NEEDED)
         yield (blocker if is_needed else warning)(
             NAME,
             f"This database has pg_aegis {created}, and its host has {on_host}.",
-            f"Have a superuser run, in this database: ALTER EXTENSION pg_aegis UPDATE; "
-            f"{_RECONNECT}",
+            run("Have a superuser run, in this database:", _UPDATE, rest=_RECONNECT),
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.checks.finding import Finding, blocker, run, warning
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.locking import footprint, standbys
@@ -24,11 +24,11 @@ def findings(
     yield from list(slots(db, targets, 1.0)) or slots(db, targets, footprint.OUR_SHARE_OF_SLOTS)
     yield from _hold_time(db, playbook, targets)
     if state.position.next_phase not in (3, 4):  # those take no exclusive lock
-        yield from _silent_standbys(playbook)
+        yield from _unreachable_standbys(playbook)
 
 
 def slots(db: Database, targets: Collection[Target], share: float) -> Iterator[Finding]:
-    """The way back needs no more than the way forward, so one check covers both."""
+    """A step must fit in `share` of the lock table. A rollback needs no more slots than that."""
     table, relations = _largest(db, targets)
     processes, slots_each = footprint.lock_table_size(db)
     needed, size = relations * footprint.SLOTS_PER_RELATION, processes * slots_each
@@ -39,8 +39,11 @@ def slots(db: Database, targets: Collection[Target], share: float) -> Iterator[F
             "lock-slots" if share == 1 else "lock-headroom",
             f"A step on {table} takes up to {needed:,} lock slots, and the server has {size:,}. It "
             f"would {outcome}. Queries of any table fail while no slot is free.",
-            f"Have a superuser run: ALTER SYSTEM SET max_locks_per_transaction = {enough}; on each "
-            "standby and then on the primary, and restart each.",
+            run(
+                "Have a superuser run:",
+                f"ALTER SYSTEM SET max_locks_per_transaction = {enough};",
+                rest="on each standby and then on the primary, and restart each.",
+            ),
         )
 
 
@@ -62,7 +65,7 @@ def _largest(db: Database, targets: Collection[Target]) -> tuple[Relation | None
     return max(counts.items(), key=lambda pair: pair[1], default=(None, 0))
 
 
-def _silent_standbys(playbook: Playbook) -> Iterator[Finding]:
+def _unreachable_standbys(playbook: Playbook) -> Iterator[Finding]:
     for dsn in playbook.cutover.replicas:
         try:
             with standbys.connect(dsn) as standby:

@@ -1,10 +1,12 @@
-"""Runs every check that applies to where a migration stands. It changes nothing."""
+"""The list of checks: for the whole migration, for each table, and for each column.
+
+A new check is one line in one of the three lists. No check changes anything.
+"""
 
 import logging
-import re
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cache
 
 from aegis_migrate.checks import (
@@ -20,6 +22,7 @@ from aegis_migrate.checks import (
     workers,
 )
 from aegis_migrate.checks.finding import Finding, blocker, judged, note
+from aegis_migrate.checks.modes import Columns
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
@@ -35,6 +38,10 @@ from aegis_migrate.schema.target import Target, by_table
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
+_UNREADABLE = {"not-a-table", "foreign-partition", "column-type", "row-security"}
+_FORM_IS_FIXED = (
+    "Of the legacy fields, only the secrets can change without `rollback --to 0` first."
+)
 
 
 @dataclass
@@ -42,111 +49,111 @@ class Inspection:
     findings: list[Finding] = field(default_factory=list)
     secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
     samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
+    tables: set[Relation] = field(default_factory=set)  # those that exist and may be altered
     round_trips: values.RoundTrips = field(default_factory=dict, repr=False)
 
 
 def inspect(
-    db: Database,
-    playbook: Playbook,
-    state: State,
-    columns: Mapping[Target, Column],
-    keyring: Keyring,
+    db: Database, playbook: Playbook, state: State, columns: Columns, keyring: Keyring
 ) -> Inspection:
-    if state.unfinished:  # our objects differ from the state, which says why
+    if state.unfinished:  # a partly done step would show as drift
         return Inspection(list(locks.unfinished_step(state)))
     result = Inspection()
-    found = result.findings
-    wanted = {fingerprint(keyring.wrapping_root)}
-    found += server.basics(db, playbook)
-    found += server.privileges(db, columns)
-    can_sample = not any(each.blocks for each in found)
-    mode = modes.of_playbook(playbook)
-    found += mode.extension(db, playbook, state, wanted)
-    found += replication.lag_is_visible(db, playbook)
-    found += mode.unlisted_standbys(db, playbook)
-    found += mode.replicas(playbook, wanted)
-    if state.phase < 5:
-        found += workers.findings(db, playbook)
-    by_relation: dict[Relation, list[Finding]] = {}
-    known_roles = roles.existing(
-        db, {role for each in columns.values() for role in each.roles or ()}
-    )
-    reach = cache(lambda table: list(server.reach(db, table)))
-    depended_on: dict[Relation, set[str]] = {}
-    for target, column in _with_progress(columns):
-        found += server.keys(keyring, target, column, known_roles)
-        # Each of these makes the questions after it unanswerable.
-        basic = list(drift.missing_parts(db, state, target)) if state.phase else []
-        basic = basic or reach(target.table)
-        if basic:
-            found += basic
-            continue
-        if target.table not in by_relation:
-            by_relation[target.table] = list(_table(db, state, by_table(columns)[target.table]))
-            depended_on[target.table] = dependents.depended_on(db, target.table)
-        found += (about_table := [*by_relation[target.table], *_column(db, state, target)])
-        if state.has_legacy_column and target.legacy_column in depended_on[target.table]:
-            found += tables.dependents(db, target)
-        is_readable = not {each.name for each in about_table if each.blocks} & _UNREADABLE
-        if can_sample and is_readable and not state.new_is_master:
-            found += _values(db, state, target, column, keyring, result)
-    reached = [target for target in columns if target.table in by_relation]
-    found += locks.findings(db, playbook, state, reached)
-    found += mode.exposure(db, columns, result.secrets)
-    found += mode.search_path(db, columns)
-    if not state.new_is_master:
-        found += mode.user_sql(db, columns)
-    found += mode.missing_grants(db, state, columns)
-    result.findings = judged(found, playbook)
+    result.findings = judged(_of_migration(db, playbook, state, columns, keyring, result), playbook)
     return result
 
 
-_UNREADABLE = {"not-a-table", "foreign-partition", "column-type", "row-security"}
+def _of_migration(
+    db: Database,
+    playbook: Playbook,
+    state: State,
+    columns: Columns,
+    keyring: Keyring,
+    result: Inspection,
+) -> Iterator[Finding]:
+    mode, root_keys = modes.of_playbook(playbook), {fingerprint(keyring.wrapping_root)}
+    yield from (basics := [*server.basics(db, playbook), *server.privileges(db, columns)])
+    yield from mode.extension(db, playbook, state, root_keys)
+    yield from replication.lag_is_visible(db, playbook)
+    yield from mode.unlisted_standbys(db, playbook)
+    yield from mode.replicas(playbook, root_keys)
+    if state.phase < 5:
+        yield from workers.findings(db, playbook)
+    can_sample = not state.new_is_master and not any(each.blocks for each in basics)
+    yield from _of_columns(db, state, columns, keyring, result, can_sample)
+    yield from locks.findings(db, playbook, state, [t for t in columns if t.table in result.tables])
+    yield from mode.exposure(db, columns, result.secrets)
+    yield from mode.search_path(db, columns)
+    if not state.new_is_master:
+        yield from mode.user_sql(db, columns)
+    yield from mode.missing_grants(db, state, columns)
+
+
+def _of_table(db: Database, state: State, targets: list[Target]) -> Iterator[Finding]:
+    table = targets[0].table
+    if state.has_legacy_column:
+        yield from tables.shape(db, table)
+        yield from user_triggers.row_security(db, table)
+        yield from replication.logical(db, table)
+        if state.phase < 3:  # after the back-fill, the user may put the triggers back as they were
+            yield from user_triggers.fired_by_workers(db, targets)
+        yield from user_triggers.fired_after_ours(db, table)
+
+
+def _of_column(
+    db: Database, state: State, target: Target, depended_on: set[str]
+) -> Iterator[Finding]:
+    if state.phase:
+        yield from drift.repairable(db, state, target)
+    else:
+        yield from tables.names_are_free(db, target)
+    if state.has_legacy_column:
+        yield from tables.legacy_column(db, target)
+        if target.legacy_column in depended_on:
+            yield from dependents.findings(db, target)
+
+
+def _of_columns(
+    db: Database,
+    state: State,
+    columns: Columns,
+    keyring: Keyring,
+    result: Inspection,
+    can_sample: bool,
+) -> Iterator[Finding]:
+    """Runs the two lists above on each column that is there, and then samples its values."""
+    known_roles = roles.existing(db, {r for each in columns.values() for r in each.roles or ()})
+    can_alter = cache(lambda table: list(server.can_alter(db, table)))
+    of_table = cache(lambda table: list(_of_table(db, state, by_table(columns)[table])))
+    depended_on = cache(lambda table: dependents.depended_on(db, table))
+    for target, column in _with_progress(columns):
+        yield from server.keys(keyring, target, column, known_roles)
+        missing = list(drift.missing_parts(db, state, target)) if state.phase else []
+        if out_of_reach := missing or can_alter(target.table):
+            yield from out_of_reach
+            continue
+        result.tables.add(target.table)
+        found = [*of_table(target.table), *_of_column(db, state, target, depended_on(target.table))]
+        yield from found
+        if can_sample and not any(each.blocks and each.name in _UNREADABLE for each in found):
+            yield from _values(db, state, target, column, keyring, result)
 
 
 def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -> list[Finding]:
     """What a rebuild or a re-encryption must check before it updates every row."""
     found: list[Finding] = []
     for table, of_table in by_table(targets).items():
-        found += [*user_triggers.against_workers(db, of_table), *replication.logical(db, table)]
+        found += [*user_triggers.fired_by_workers(db, of_table), *replication.logical(db, table)]
     return judged(found, playbook)
 
 
-def _with_progress(columns: Mapping[Target, Column]) -> Iterator[tuple[Target, Column]]:
+def _with_progress(columns: Columns) -> Iterator[tuple[Target, Column]]:
     said_at = time.monotonic()
     for done, pair in enumerate(columns.items()):
         if done and time.monotonic() - said_at >= _PROGRESS_SECONDS:
             log.info("Checked %d of %d columns.", done, len(columns))
             said_at = time.monotonic()
         yield pair
-
-
-def _with_rollback(finding: Finding) -> Finding:
-    """A migration that has begun refuses a playbook that describes the legacy form otherwise."""
-    if not re.search(r"legacy\.(form|storage|options|iv|unencrypted)", finding.remedy):
-        return finding
-    first = "Of the legacy fields, only the secrets can change without `rollback --to 0` first."
-    return replace(finding, fix=finding.fix.followed_by(first))
-
-
-def _table(db: Database, state: State, targets: list[Target]) -> Iterator[Finding]:
-    table = targets[0].table
-    if state.has_legacy_column:
-        yield from tables.shape(db, table)
-        yield from user_triggers.row_security(db, table)
-        yield from replication.logical(db, table)
-        # Once the back-fill is over, the user's triggers may be put back as they were.
-        if state.phase < 3:
-            yield from user_triggers.against_workers(db, targets)
-        yield from user_triggers.against_ours(db, table)
-
-
-def _column(db: Database, state: State, target: Target) -> Iterator[Finding]:
-    yield from (
-        drift.repairable(db, state, target) if state.phase else tables.names_are_free(db, target)
-    )
-    if state.has_legacy_column:
-        yield from tables.legacy_column(db, target)
 
 
 def _adds_nothing(given: LegacySecrets, stored: LegacySecrets) -> bool:
@@ -157,6 +164,7 @@ def _adds_nothing(given: LegacySecrets, stored: LegacySecrets) -> bool:
 def _values(
     db: Database, state: State, target: Target, column: Column, keyring: Keyring, result: Inspection
 ) -> Iterator[Finding]:
+    """Tries the secrets on a sample, and puts the sample and the secrets in `result`."""
     stored = legacy_record.load(keyring, target) if state.phase else None
     not_kept = "true"
     if state.phase:  # what `rejects keep` sealed is known not to open
@@ -181,11 +189,9 @@ def _values(
         result.secrets[target] = given = stored
         if state.phase >= 3:
             return
-    for each in (
-        *values.can_write(db, target, given, result.round_trips),
-        *values.findings(db, target, given, sample),
-    ):
-        yield _with_rollback(each) if state.phase else each
+    caveat = _FORM_IS_FIXED if state.phase else ""
+    yield from values.can_write(db, target, given, result.round_trips, caveat)
+    yield from values.findings(db, target, given, sample, caveat)
     # A secret dropped from the playbook may still be the only one that opens some row.
     earlier = stored.keys if stored and not target.legacy.is_raw else ()
     result.secrets[target] = LegacySecrets(

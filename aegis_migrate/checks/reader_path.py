@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from aegis_migrate.checks.finding import Finding, grant, run, warning
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import literal, unquoted
+from aegis_migrate.database.quoting import literal
 from aegis_migrate.playbook.model import Column
+from aegis_migrate.schema.names import folded
 from aegis_migrate.schema.target import Target
 
 NAME = "reader-path"
@@ -53,7 +54,7 @@ class Usage:
 
 
 def usage(db: Database, columns: Mapping[Target, Column]) -> dict[Target, Usage]:
-    """Each name has its schema, unless all the column's roles find it without."""
+    """A name is schema-qualified unless it is on the search_path of all the column's roles."""
     home, logins = extension.home(db), _logins(db, columns)
     names = [home, *(n for t in columns for n in (t.table.schema, t.reader or "", t.new_column))]
     query = "SELECT name, quote_ident(name) FROM unnest($1::text[]) name"
@@ -143,10 +144,7 @@ def _logins(db: Database, columns: Mapping[Target, Column]) -> dict[Target, list
 
 
 def _login(name: str, sql: str, setting: str, usable: list[str]) -> _Login:
-    path = tuple(
-        unquoted(each) if each[0] == '"' else each.lower()
-        for each in re.findall(r'"(?:[^"]|"")*"|[^,\s]+', setting)
-        if each != '""'
-    )
+    listed = re.findall(r'"(?:[^"]|"")*"|[^,\s]+', setting)
+    path = tuple(folded(each) for each in listed if each != '""')
     searched = {"pg_catalog", *(name if each == "$user" else each for each in path)}
     return _Login(sql, path, frozenset(searched), frozenset(usable))

@@ -107,9 +107,7 @@ def can_serve_reads(playbook: Playbook, wanted: Collection[str]) -> Iterator[Fin
 def standby_problem(dsn: str, wanted: Collection[str]) -> str | None:
     try:
         with Database(dsn) as replica:
-            if not replica.value(
-                "SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'"
-            ):
+            if not catalog.is_extension_available(replica):
                 return "pg_aegis is not installed on its host."
             status = catalog.extension_status(replica)
     except Unreachable as error:

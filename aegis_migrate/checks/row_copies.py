@@ -12,6 +12,7 @@ from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.checks.usersql.usage import Copy, Fit, Row, Value, tables_of
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.schema.names import new_column
 from aegis_migrate.schema.target import Target, by_table
 
 # For each table, its legacy columns and their new ones, in the order in which we add them.
@@ -58,7 +59,7 @@ class Layouts:
         return kept if stage is Stage.DROPPED else [*kept, *moves]
 
     def is_unknown(self, copy: Copy) -> bool:
-        """True if a migrated table's row is copied by position, from or to what we can't see."""
+        """True if a migrated table's row is copied by position, from or to an unknown place."""
         both = copy.source + copy.into
         is_hidden = any(e is None or (isinstance(e, Value) and UNKNOWN in e.name) for e in both)
         return copy.fit is not Fit.BY_NAME and is_hidden and bool(self.moved(both))
@@ -75,7 +76,7 @@ class Layouts:
         if not self.moved(copy.source + copy.into):
             return None
         if not self._has_room(copy, Stage.NOW) and not self._has_room(copy, Stage.UNDONE):
-            return None  # it does not work without us either
+            return None  # it is broken whether or not the table is migrated
         went: dict[_Slot, _Slot] = {}
         came: dict[_Slot, _Slot] = {}
         for stage in Stage:
@@ -177,7 +178,7 @@ def _or_migrate(layouts: Layouts, copy: Copy, targets: Collection[Target]) -> st
         if target.new_column in names.columns(target.table):
             return ""  # no column can join a migration under way
         moves.setdefault(table, {}).pop(column, None)
-        moves[table][column] = f"{column}_aegis"
+        moves[table][column] = new_column(column)
     if not copied or Layouts(names, moves).misfit(copy):
         return ""
     listed = (f'{table}.{shown(c)} with key = "{t.key}"' for t, (table, c) in copied.items())

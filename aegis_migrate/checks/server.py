@@ -65,7 +65,7 @@ def missing_root_key(status: Mapping[str, Any], wanted: Collection[str]) -> str 
 
 
 def has_extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
-    if not db.value("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'"):
+    if not catalog.is_extension_available(db):
         yield blocker(
             "extension",
             "pg_aegis is not installed on the database host.",
@@ -99,8 +99,8 @@ def has_extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
         )
 
 
-def reach(db: Database, table: Relation) -> Iterator[Finding]:
-    """What we need even to look at the table."""
+def can_alter(db: Database, table: Relation) -> Iterator[Finding]:
+    """This role must be able to use the table's schema, and must own the table's partitions."""
     role, schema = catalog.quote_ident(db), table.schema
     if not db.value("SELECT has_schema_privilege($1, 'USAGE')", schema):
         name = catalog.quote_ident(db, schema)
@@ -117,7 +117,11 @@ def reach(db: Database, table: Relation) -> Iterator[Finding]:
         table.sql,
     ):
         # A member of a superuser's role could become that superuser.
-        way = (f"ALTER TABLE {part} OWNER TO {role};",) if cannot_be_joined else _join(db, owner)
+        way = (
+            (f"ALTER TABLE {part} OWNER TO {role};",)
+            if cannot_be_joined
+            else _membership(db, owner)
+        )
         yield blocker(
             "privilege",
             f"Only the owner of {table} can alter it.",
@@ -125,8 +129,8 @@ def reach(db: Database, table: Relation) -> Iterator[Finding]:
         )
 
 
-def _join(db: Database, group: str) -> tuple[str, ...]:
-    """Membership gives a group's privileges only if it is inherited."""
+def _membership(db: Database, group: str) -> tuple[str, ...]:
+    """SQL that gives this role a group's privileges. The membership must be inherited."""
     role = catalog.quote_ident(db)
     inherits, is_member = db.rows(
         """SELECT rolinherit, pg_has_role($1::regrole, 'MEMBER')
@@ -163,7 +167,7 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
             )
         elif owner and not is_ours:
             yield _privilege(
-                f"change {schema}.{table}, which belongs to {owner}", *_join(db, owner)
+                f"change {schema}.{table}, which belongs to {owner}", *_membership(db, owner)
             )
     if not db.value("SELECT has_database_privilege(current_database(), 'TEMP')"):
         yield _privilege(

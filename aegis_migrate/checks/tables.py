@@ -1,9 +1,8 @@
-"""Whether a table and its column can be migrated at all, and what hangs on the column."""
+"""Whether a table and its column can be migrated at all."""
 
 from collections.abc import Iterator
 
-from aegis_migrate.checks.dependents import with_remedies
-from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.checks.finding import Finding, Remedy, blocker, run, warning
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -46,7 +45,7 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
         yield blocker(
             "typed-table",
             f"{table} is a typed table.",
-            f"Run: ALTER TABLE {catalog.quote_table(db, table)} NOT OF;",
+            run("Run:", f"ALTER TABLE {catalog.quote_table(db, table)} NOT OF;"),
         )
     if relatives:
         yield blocker(
@@ -106,8 +105,10 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         yield blocker(
             "column-default",
             f"{target} has a DEFAULT, which would replace a value inserted into the new column.",
-            f"Have the application give the value, then run: ALTER TABLE {table} ALTER "
-            f"{column} DROP DEFAULT;",
+            run(
+                "Have the application give the value, then run:",
+                f"ALTER TABLE {table} ALTER {column} DROP DEFAULT;",
+            ),
         )
     if target.legacy.is_raw:
         yield warning(
@@ -127,18 +128,16 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         )
 
 
-def _ungenerate(db: Database, target: Target, column: str) -> str:
+def _ungenerate(db: Database, target: Target, column: str) -> Remedy:
     if db.value(
         "SELECT attgenerated = 'v' FROM pg_attribute"
         " WHERE attrelid = $1::regclass AND attname = $2",
         target.table.sql,
         target.legacy_column,
     ):
-        return "It is virtual, and stores nothing. Take it out of the playbook."
-    return (
-        f"Run: ALTER TABLE {catalog.quote_table(db, target.table)} ALTER {column} DROP EXPRESSION; "
-        "and deploy an application that writes it at the same time."
-    )
+        return Remedy("It is virtual, and stores nothing. Take it out of the playbook.")
+    sql = f"ALTER TABLE {catalog.quote_table(db, target.table)} ALTER {column} DROP EXPRESSION;"
+    return run("Run:", sql, rest="and deploy an application that writes it at the same time.")
 
 
 def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
@@ -169,17 +168,4 @@ def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
             "too-many-columns",
             f"{target.table} has used {used} of its {_MAX_COLUMNS} columns; dropped ones count.",
             "The migration and its rollbacks need three. Copy the rows to a new table first.",
-        )
-
-
-def dependents(db: Database, target: Target) -> Iterator[Finding]:
-    for each, remedy in with_remedies(db, target):
-        also = ""
-        if each.kind == "trigger":
-            also = " Until then, it may miss writes made through the new column."
-        yield blocker(
-            "dependent",
-            f"The {each} depends on {target}, and `drop` never cascades.{also}",
-            remedy,
-            phase=5,
         )

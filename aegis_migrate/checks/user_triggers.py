@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from aegis_migrate.checks.dependents import how_to_rewrite
 from aegis_migrate.checks.finding import Finding, Remedy, blocker, grant, risk, run
 from aegis_migrate.checks.usersql import copies, sqltext
 from aegis_migrate.checks.usersql.routines import Routine, Trigger
@@ -17,7 +18,7 @@ _EACH_ROW, _BEFORE, _ON_INSERT, _ON_UPDATE = 1, 2, 4, 16  # bits of tgtype
 _BEFORE_EACH_ROW, _ON_INSERT_OR_UPDATE = _BEFORE | _EACH_ROW, _ON_INSERT | _ON_UPDATE
 
 
-def against_workers(db: Database, targets: Sequence[Target]) -> Iterator[Finding]:
+def fired_by_workers(db: Database, targets: Sequence[Target]) -> Iterator[Finding]:
     """`targets` are columns of one table."""
     yield from row_security(db, targets[0].table)
     silenced = catalog.may_silence_triggers(db)
@@ -71,7 +72,7 @@ def row_security(db: Database, table: Relation) -> Iterator[Finding]:
         )
 
 
-def against_ours(db: Database, table: Relation) -> Iterator[Finding]:
+def fired_after_ours(db: Database, table: Relation) -> Iterator[Finding]:
     for name in db.column(
         f"""SELECT DISTINCT t.tgname FROM pg_trigger t WHERE {_THEIRS} AND t.tgname > $2::name
         AND t.tgtype & {_BEFORE_EACH_ROW} = {_BEFORE_EACH_ROW}
@@ -97,7 +98,9 @@ def _on_tables(
         )
 
 
-def naming_legacy_column(found: list[Routine], targets: Collection[Target]) -> Iterator[Finding]:
+def naming_legacy_column(
+    db: Database, found: list[Routine], targets: Collection[Target]
+) -> Iterator[Finding]:
     for routine, trigger, target in _on_tables(found, targets):
         column = (target.table, target.column)
         if column in routine.usage.columns or column in routine.assigned:
@@ -105,7 +108,8 @@ def naming_legacy_column(found: list[Routine], targets: Collection[Target]) -> I
                 "dependent",
                 f"The trigger {shown(trigger.name)} runs {trigger.function}(), which names "
                 f"{target}: after the drop it would fail every write.",
-                "Before the drop, rewrite the function or remove the trigger.",
+                "Before the drop, rewrite the function or remove the trigger. "
+                + how_to_rewrite(db, target),
                 phase=5,
             )
 

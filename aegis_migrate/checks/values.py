@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median_low
 
-from aegis_migrate.checks.finding import Finding, blocker, note, risk, warning
+from aegis_migrate.checks.finding import Finding, Remedy, blocker, note, risk, run, warning
 from aegis_migrate.ciphers import openpgp, recognition, storage
 from aegis_migrate.ciphers.legacy import Cause, Failure, LegacyForm, LegacySecrets
 from aegis_migrate.database import catalog
@@ -60,8 +60,9 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
 
 
 def findings(
-    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes]
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes], caveat: str
 ) -> Iterator[Finding]:
+    """`caveat` is added to each remedy that edits how the playbook describes the legacy form."""
     form = target.legacy
     if not sample:
         yield warning(
@@ -70,16 +71,17 @@ def findings(
             "Have the application write one row, then run `aegis-migrate plan` again.",
         )
         return
-    plaintexts, causes, strays = _try(db, target, secrets, sample)
+    plaintexts, causes, clear = _try(db, target, secrets, sample)
     found = "; ".join(f"{count} {cause}" for cause, count in causes.most_common(4))
-    # Blanks and strays say nothing about the secret, unless there is nothing else.
-    encrypted = len(sample) - len(strays)
+    # Unencrypted values say nothing about the secret, unless there is nothing else.
+    encrypted = len(sample) - len(clear)
     if len(plaintexts) * 2 < encrypted or (not encrypted and any(map(bytes.strip, sample))):
+        edit = _likely_edit(form, sample, causes)
         yield risk(
             "unreadable-sample",
             f"Only {len(plaintexts)} of {len(sample)} sampled values of {target} decrypt"
             f"{f' ({found})' if found else ''}.",
-            _likely_remedy(target, sample, causes),
+            Remedy(edit, rest=caveat) if edit else _wrong_secret(form),
         )
         return
     if causes:
@@ -88,23 +90,23 @@ def findings(
             f"{causes.total()} of {len(sample)} sampled values of {target} fail ({found}).",
             "They will be listed by `aegis-migrate rejects`. "
             + "Another secret goes in the legacy.secret list. " * (not form.is_raw)
-            + "Blanks and clear text need legacy.unencrypted.",
+            + f"Blanks and clear text need legacy.unencrypted. {caveat}".strip(),
         )
     else:
-        also = f"; {len(strays)} of them are in the clear, and will be sealed as they are"
+        also = f"; {len(clear)} of them are in the clear, and will be sealed as they are"
         yield note(
-            "sample", f"All {len(sample)} sampled values of {target} open{also * bool(strays)}."
+            "sample", f"All {len(sample)} sampled values of {target} open{also * bool(clear)}."
         )
-    if form.unencrypted == "any" and (wrapped := sum(map(_is_a_message, strays))):
+    if form.unencrypted == "any" and (wrapped := sum(map(_is_a_message, clear))):
         yield warning(
             "other-storage",
             f"{wrapped} sampled values of {target} look like pgcrypto messages in another storage "
             "than legacy.storage, and could be sealed as if they were plaintext.",
             "Rewrite such rows in the column's usual storage first.",
         )
-    yield from _is_plausible(target, plaintexts)
-    yield from _options_fit(target, sample)
-    yield from _fits_column(db, target, secrets, plaintexts, strays)
+    yield from _is_plausible(target, plaintexts, caveat)
+    yield from _options_fit(target, sample, caveat)
+    yield from _fits_column(db, target, secrets, plaintexts, clear)
 
 
 def _try(
@@ -113,17 +115,17 @@ def _try(
     """The starts of the plaintexts, the causes of rejects, and the values that are in the clear."""
     form = target.legacy
     strict = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding)
-    plaintexts, causes, strays = [], Counter[str](), []
+    plaintexts, causes, clear = [], Counter[str](), []
     for value, result in zip(sample, strict.open(sample), strict=True):
         if isinstance(result, bytes):
             plaintexts.append(result[:_LOOKED_AT_BYTES])
         elif result.cause in (Cause.BLANK, Cause.NOT_CIPHERTEXT):
-            strays.append(value)
+            clear.append(value)
         else:
             causes[result.cause] += 1
-    results = Opener(db, form, secrets, db.encoding).open(strays)
+    results = Opener(db, form, secrets, db.encoding).open(clear)
     causes.update(result.cause for result in results if isinstance(result, Failure))
-    return plaintexts, causes, strays
+    return plaintexts, causes, clear
 
 
 def _fits_column(
@@ -131,14 +133,14 @@ def _fits_column(
     target: Target,
     secrets: LegacySecrets,
     plaintexts: Sequence[bytes],
-    strays: Sequence[bytes],
+    clear: Sequence[bytes],
 ) -> Iterator[Finding]:
-    """Ours can be longer than the application's: with line breaks, in hex, or uncompressed."""
+    """A value that we write may be longer: with line breaks, in hex, or uncompressed."""
     if target.column_type == "bytea":
         return
     facts = catalog.column(db, target.table, target.legacy_column)
     limit = catalog.length_limit(facts.type) if facts else None
-    values = [*plaintexts, *(strays if target.legacy.unencrypted == "any" else ())]
+    values = [*plaintexts, *(clear if target.legacy.unencrypted == "any" else ())]
     if not limit or not values:
         return
     written = next(Pgcrypto(db, target.legacy, secrets).encrypt([max(values, key=len)]))
@@ -148,15 +150,17 @@ def _fits_column(
             f"Written anew, a sampled value of {target} takes {len(written)} characters, and the "
             f"column holds {limit}. Such a write through the new column would fail, and so "
             "could a rebuild.",
-            "Widening it rewrites nothing, but our triggers pin its type. So before `add-columns`, "
-            f"or after `rollback --to 0`, and with no view on the column, run: ALTER TABLE "
-            f"{catalog.quote_table(db, target.table)} ALTER "
-            f"{catalog.quote_ident(db, target.column)} TYPE varchar;",
+            run(
+                "Widening it rewrites nothing, but our triggers pin its type. So before "
+                "`add-columns`, or after `rollback --to 0`, and with no view on the column, run:",
+                f"ALTER TABLE {catalog.quote_table(db, target.table)} ALTER "
+                f"{catalog.quote_ident(db, target.column)} TYPE varchar;",
+            ),
         )
 
 
 def can_write(
-    db: Database, target: Target, secrets: LegacySecrets, tried: RoundTrips
+    db: Database, target: Target, secrets: LegacySecrets, tried: RoundTrips, caveat: str
 ) -> Iterator[Finding]:
     """Columns with the same form and secrets share one trial."""
     if (target.legacy, secrets) not in tried:
@@ -169,7 +173,9 @@ def can_write(
         yield blocker(
             "legacy-options",
             f"pgcrypto can't write and read back a value for {target}: {result.cause}.",
-            "Check legacy.options, and legacy.password if there is a private key.",
+            Remedy(
+                "Check legacy.options, and legacy.password if there is a private key.", rest=caveat
+            ),
         )
 
 
@@ -177,8 +183,8 @@ def _with_option(form: LegacyForm, option: str) -> str:
     return f'legacy.options = "{", ".join(filter(None, [form.options, option]))}"'
 
 
-def _likely_remedy(target: Target, sample: Sequence[bytes], causes: Counter[str]) -> str:
-    form = target.legacy
+def _likely_edit(form: LegacyForm, sample: Sequence[bytes], causes: Counter[str]) -> str | None:
+    """The change to the legacy form that would open the sample, if the form looks wrong."""
     if any("Cipher cannot be initialized" in cause for cause in causes):
         setting = _with_option(form, "ignore-cipher-failure=1")
         return f"{_NOT_ENCRYPTED_AT_ALL} They open with {setting}."
@@ -198,6 +204,10 @@ def _likely_remedy(target: Target, sample: Sequence[bytes], causes: Counter[str]
             return f'Try legacy.form = "{"pgp_pub" if header.public else "pgp_sym"}".'
     if not any(map(form.looks_encrypted, sample)):
         return "Check the column, legacy.form and legacy.storage; `aegis-migrate init` finds them."
+    return None
+
+
+def _wrong_secret(form: LegacyForm) -> str:
     what = "key or IV" if form.is_raw else "private key" if form.is_public else "passphrase"
     return f"The {what} is probably wrong: check legacy.secret."
 
@@ -223,7 +233,7 @@ def _is_a_message(data: bytes) -> bool:
     )
 
 
-def _is_plausible(target: Target, plaintexts: Sequence[bytes]) -> Iterator[Finding]:
+def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> Iterator[Finding]:
     form = target.legacy
     if nested := sum(map(_is_a_message, plaintexts)):
         yield warning(
@@ -236,8 +246,11 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes]) -> Iterator[Findi
         yield warning(
             "convert-crlf",
             f"Sampled values of {target} have CRLF line ends, and will keep them.",
-            "If the application passes convert-crlf=1, put that in legacy.options: the stored "
-            "values don't record it.",
+            Remedy(
+                "If the application passes convert-crlf=1, put that in legacy.options: the stored "
+                "values don't record it.",
+                rest=caveat,
+            ),
         )
     if not form.is_raw or not plaintexts:
         return
@@ -250,7 +263,7 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes]) -> Iterator[Findi
         yield risk(
             "wrong-iv",
             f"The sampled values of {target} decrypt to text, except for their first block.",
-            "That is what a wrong IV gives: check legacy.form and legacy.iv.",
+            Remedy("That is what a wrong IV gives: check legacy.form and legacy.iv.", rest=caveat),
         )
     else:
         # Padding is all that tells a wrong key from the right one.
@@ -262,7 +275,7 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes]) -> Iterator[Findi
         )
 
 
-def _options_fit(target: Target, sample: Sequence[bytes]) -> Iterator[Finding]:
+def _options_fit(target: Target, sample: Sequence[bytes], caveat: str) -> Iterator[Finding]:
     form = target.legacy
     headers = [openpgp.header(storage.decode(form.storage, value) or b"") for value in sample]
     ciphers = Counter(each.cipher for each in headers if each and each.cipher and not form.is_raw)
@@ -281,5 +294,8 @@ def _options_fit(target: Target, sample: Sequence[bytes]) -> Iterator[Finding]:
         yield warning(
             "legacy-options",
             f"Most values of {target} use {usual}, but ours would be written with aes128.",
-            f"Set {_with_option(form, f'cipher-algo={usual}')}, as the application does.",
+            Remedy(
+                f"Set {_with_option(form, f'cipher-algo={usual}')}, as the application does.",
+                rest=caveat,
+            ),
         )

@@ -68,7 +68,7 @@ def _found(draft: Draft, survey: search.Survey) -> Iterator[str]:
         yield from (f"    {line}" for line in (f"{section.evidence}.", *section.notes))
         if section.key:
             yield f"    Key: {section.key}. {section.key_note}"
-        if section.roles and not draft.by_application:
+        if section.roles and draft.has_extension:
             yield f"    Proposed roles: {', '.join(section.roles)}"
     if draft.doubtful:
         yield "\nMay be pgcrypto's, and left out:"

@@ -99,6 +99,11 @@ def extension_schema(db: Database, name: str) -> str | None:
     return schema
 
 
+def is_extension_available(db: Database) -> bool:
+    """True if pg_aegis is installed on the server's host."""
+    return bool(db.value("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'"))
+
+
 def extension_status(db: Database) -> dict[str, Any] | None:
     """What pg_aegis reports on this server; None if the database has no pg_aegis."""
     schema = extension_schema(db, "pg_aegis")
@@ -109,7 +114,7 @@ def extension_status(db: Database) -> dict[str, Any] | None:
 
 
 def row_key_sql(db: Database, table: Relation) -> str:
-    """SQL for a row's name, as a WHERE clause: by its key, or else by where it lies."""
+    """SQL that gives a WHERE clause for each row: on a unique key, or else on its ctid."""
     names = db.value(
         """SELECT array_agg(a.attname::text ORDER BY k.position)
         FROM pg_index i, unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, position),

@@ -15,7 +15,7 @@ from aegis_migrate.discovery import proposal
 from aegis_migrate.discovery.search import Sampled, Survey
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Draft, Section
-from aegis_migrate.schema import state_store
+from aegis_migrate.schema import names, state_store
 
 DEFAULT_VARIABLE = "PII_PASSPHRASE"
 PRIVATE_KEY_FILE = "private-key.asc"
@@ -36,11 +36,9 @@ def draft(db: Database, survey: Survey, sources: Sequence[SecretSource], folder:
         _propose_roles(db, sampled, section)
     _share_keys(db, {(sampled.table, sampled.column): section for sampled, section in found})
     sure = [sampled for sampled, section in found if not section.doubt]
-    has_extension = db.value("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'")
+    has_extension = catalog.is_extension_available(db)
     sections = [section for _, section in found]
-    return Draft(
-        _name(db, sure), sections, not has_extension, survey.unsearched, survey.passed_over
-    )
+    return Draft(_name(db, sure), sections, has_extension, survey.unsearched, survey.passed_over)
 
 
 def can_try_secrets(db: Database) -> bool:
@@ -66,19 +64,18 @@ def _placeholder(
 
 
 def _propose_roles(db: Database, found: Sampled, section: Section) -> None:
+    notes = section.role_notes
     users = access.table_users(db, found.table, found.column)
     too_wide = open_roles.among(db, [*users.readers, *users.writers])
     section.roles = [role for role in users.readers if role not in too_wide]
     if too_wide:
-        names = ", ".join(too_wide)
-        section.role_notes.append(f"Left out, as open to all users or to anonymous ones: {names}.")
+        notes.append(f"Left out, as open to all users or to anonymous ones: {', '.join(too_wide)}.")
     if users.is_public:
-        section.role_notes.append("PUBLIC may read it, but can't have a key: name the roles.")
-    if names := ", ".join(role for role in users.writers if role not in too_wide):
-        section.role_notes.append(f"These only write it, and need the key to seal: {names}.")
+        notes.append("PUBLIC may read it, but can't have a key: name the roles.")
+    if writers := ", ".join(role for role in users.writers if role not in too_wide):
+        notes.append(f"These only write it, and need the key to seal: {writers}.")
     if users.read_all:
-        names = ", ".join(users.read_all)
-        section.role_notes.append(f"Left out, though in pg_read_all_data: {names}.")
+        notes.append(f"Left out, though in pg_read_all_data: {', '.join(users.read_all)}.")
 
 
 def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> None:
@@ -105,7 +102,7 @@ def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> 
         first = min(groups[column], key=lambda each: (each not in in_use, each in copied, each))
         others = ", ".join(f"{t}.{shown(name)}" for t, name in sorted(groups[column] - {column}))
         section = sections[column]
-        section.key = in_use.get(first) or f"{first[0].schema}.{first[0].name}.{first[1]}"
+        section.key = in_use.get(first) or names.key(*first)
         section.key_note = (
             f"Values are copied between this column and {others}, so they need the same key. "
             "A role that is listed for one gets the key of all."
@@ -117,8 +114,8 @@ def _name(db: Database, columns: Sequence[Sampled]) -> str:
     subject = tables.pop() if len(tables) == 1 else db.connection.info.dbname
     stem = "-".join(_words(f"{subject} {columns[0].column if len(columns) == 1 else 'pii'}"))
     taken = {state.name for state in state_store.load_all(db) if state.phase}
-    names = ((stem or "pii") + (f"-{number}" if number > 1 else "") for number in count(1))
-    return next(name for name in names if name not in taken)
+    numbered = ((stem or "pii") + (f"-{number}" if number > 1 else "") for number in count(1))
+    return next(name for name in numbered if name not in taken)
 
 
 def _words(text: str) -> list[str]:

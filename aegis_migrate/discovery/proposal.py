@@ -16,6 +16,7 @@ from aegis_migrate.errors import SecretUnavailable, UsageError
 from aegis_migrate.keys import legacy_secrets
 from aegis_migrate.playbook.model import Column, SecretSource
 from aegis_migrate.playbook.write import Section
+from aegis_migrate.schema import names
 
 _ZIP, _ZLIB = 1, 2
 _RAW_CIPHERS = ("aes", "aes-ecb", "bf")
@@ -41,8 +42,7 @@ def propose(db: Database, found: Sampled, sources: Sequence[SecretSource]) -> Se
 
 
 def _section(found: Sampled, form: LegacyForm) -> Section:
-    usual = "bytea" if found.is_bytea else "text"
-    return Section(str(found.table), shown(found.column), form, usual)
+    return Section(str(found.table), shown(found.column), form, names.storage(found.is_bytea))
 
 
 def _try(db: Database, form: LegacyForm, source: SecretSource, values: list[bytes]) -> _Trial:
@@ -77,7 +77,7 @@ def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource
     section.secrets = [each.source for each in fitting]
     if fitting:
         section.evidence += f", and {opened} of them decrypt"
-        options += _look_inside(db, section, fitting)
+        options += _options_of_decrypted(db, section, fitting)
     elif locked := [t.source for t in trials if any("Need password" in c for c in t.causes)]:
         section.secrets, section.needs_password = locked[:1], True
     else:
@@ -96,13 +96,13 @@ def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource
     section.form = replace(section.form, options=", ".join(options))
 
     others = [value for value in found.values if value not in parsed]
-    _judge_strays(section, others)
+    _note_unencrypted(section, others)
     if not fitting and total < sum(bool(value.strip()) for value in others):
         section.doubt = "most of its values are not encrypted"
     return section
 
 
-def _look_inside(db: Database, section: Section, trials: Sequence[_Trial]) -> list[str]:
+def _options_of_decrypted(db: Database, section: Section, trials: Sequence[_Trial]) -> list[str]:
     """Settles text or bytea, and returns the options that only show once decrypted."""
     form = section.form
     binary, insides = 0, Counter[tuple[int, bool]]()
@@ -135,14 +135,14 @@ def _inside(kind: int, content: bytes) -> tuple[int, bool]:
     return compression, kind == ord("u")
 
 
-def _judge_strays(section: Section, others: Sequence[bytes]) -> None:
+def _note_unencrypted(section: Section, others: Sequence[bytes]) -> None:
     strays = [value for value in others if value.strip()]
     if blanks := len(others) - len(strays):
         section.form = replace(section.form, unencrypted="blank")
         section.notes.append(f"{blanks} sampled values are blank, and will be sealed as they are.")
     if not strays:
         return
-    # With a raw form, a length is all that tells a stray from ciphertext.
+    # With a raw form, only its length tells an unencrypted value from ciphertext.
     if not section.form.is_raw and all(map(recognition.is_clear_text, strays)):
         section.form = replace(section.form, unencrypted="any")
         section.notes.append(
@@ -165,7 +165,7 @@ def _raw(
     section.evidence = "its values are whole blocks of random bytes"
     if len(lengths) == 1:
         section.evidence += f" (always {min(lengths)}, as with hashes and tokens)"
-    _judge_strays(section, [value for value in found.values if value not in sizes])
+    _note_unencrypted(section, [value for value in found.values if value not in sizes])
 
     tried = values[:_RAW_TRIAL_VALUES]
     verdicts = []

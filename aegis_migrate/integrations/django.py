@@ -7,15 +7,18 @@ is assigned to the column.
 # Django ships no type hints.
 # mypy: allow-subclassing-any
 
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 from django.db import migrations, models
 from django.db.models.expressions import Col
 
-from aegis_migrate.database.quoting import fitted, ident
+from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _schema
+from aegis_migrate.playbook import parse
+from aegis_migrate.schema import names
 
 __all__ = [
     "AegisBigIntegerField",
@@ -53,7 +56,7 @@ class _Plaintext(Col):
             decrypt = _extension_function(connection, "aegis_decrypt")
             return f"{decrypt}({quote(field.column)}, %s::text)::{field.plain_type}", [field.key]
         row = compiler.quote_name_unless_alias(self.alias)
-        schema, _ = _schema.split_name(quote(field.model._meta.db_table))
+        schema, _ = names.split_table(quote(field.model._meta.db_table))
         if schema:  # row.reader is found only on the search_path
             return f"{_name(schema, field.reader_name)}({row}.*)::{field.plain_type}", []
         return f"{row}.{_name(field.reader_name)}::{field.plain_type}", []
@@ -105,10 +108,10 @@ class _AegisField(models.Field):
 
     @property
     def reader_name(self) -> str:
-        return self.reader or fitted("", self.legacy_column, "_plain")
+        return self.reader or names.reader(self.legacy_column)
 
     def get_attname_column(self) -> tuple[str, str]:
-        return self.get_attname(), self.new_column or fitted("", self.legacy_column, "_aegis")
+        return self.get_attname(), self.new_column or names.new_column(self.legacy_column)
 
     def deconstruct(self) -> Any:
         name, path, args, options = super().deconstruct()
@@ -232,7 +235,7 @@ class SwitchField(migrations.AlterField):
     def database_forwards(self, app_label: str, editor: Any, _: Any, to_state: Any) -> None:
         model = to_state.apps.get_model(app_label, self.model_name)
         if self.allow_migrate_model(editor.connection.alias, model):
-            _schema.prepare(_runner(editor.connection), self._entry(editor, model))
+            self._prepare(editor, model)
 
     def database_backwards(self, app_label: str, editor: Any, from_state: Any, _: Any) -> None:
         model = from_state.apps.get_model(app_label, self.model_name)
@@ -240,21 +243,22 @@ class SwitchField(migrations.AlterField):
             return
         run, legacy = _runner(editor.connection), model._meta.get_field(self.name).legacy_column
         table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
-        if table and not _schema.has_column(run, table, legacy):
+        if table and legacy not in _schema.columns_of(run, table):
             raise GateError(
                 f"{table} has no column {legacy}, which the old field needs.",
                 "`aegis-migrate rollback --to 4` brings it back. Make a test database anew.",
             )
 
-    def _entry(self, editor: Any, model: Any) -> _schema.Entry:
+    def _prepare(self, editor: Any, model: Any) -> None:
         run, field = _runner(editor.connection), model._meta.get_field(self.name)
         table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
-        for entry in _schema.entries(self.playbook):
-            if table and _schema.find_table(run, entry.column.table) == table:
-                target = entry.target(table)
-                listed = (target.column, target.new_column, target.reader, target.key)
+        playbook = parse.load(Path(self.playbook))
+        for column in playbook.columns:
+            if (target := _schema.find_target(run, column)) and target.table == table:
+                reader = target.reader or names.reader(target.column)  # `prepare` refuses None
+                listed = (target.column, target.new_column, reader, target.key)
                 if listed == (field.legacy_column, field.column, field.reader_name, field.key):
-                    return entry
+                    return _schema.prepare(run, playbook, column)
         raise UsageError(
             f"No column of {self.playbook} fits the field {self.model_name}.{self.name}.",
             "The field's db_column (or name), key, new_column and reader must be the playbook's.",

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from operator import eq, ne
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,6 +21,10 @@ from sqlalchemy.types import TypeEngine
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations import _schema
+from aegis_migrate.playbook import parse
+from aegis_migrate.playbook.model import Column
+from aegis_migrate.schema import names
+from aegis_migrate.schema.target import Target
 
 __all__ = ["AegisType", "prepare_schema", "skip_migrated"]
 _executing = ContextVar[weakref.ref[sa.Connection] | None]("executing", default=None)
@@ -124,11 +129,12 @@ def _cast(value: sa.ColumnElement[Any], plain: TypeEngine[Any]) -> sa.ColumnElem
 def _refuse_legacy_column(column: sa.Column[Any], table: sa.Table) -> None:
     """Nothing in the database would stop AEGIS values from going into the legacy column."""
     kind = column.type
-    if isinstance(kind, AegisType) and not kind.reader and not column.name.endswith("_aegis"):
+    is_named_new = str(column.name).endswith(names.NEW_COLUMN_SUFFIX)
+    if isinstance(kind, AegisType) and not kind.reader and not is_named_new:
         raise UsageError(
             f"AegisType is for the new column, and {table.name}.{column.name} is not named so.",
-            f'Name it, as in mapped_column("{column.name}_aegis", AegisType(...)). If the playbook '
-            "has another new_column, give `reader=` too.",
+            f'Name it, as in mapped_column("{names.new_column(column.name)}", AegisType(...)). '
+            "If the playbook has another new_column, give `reader=` too.",
         )
 
 
@@ -146,7 +152,7 @@ def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **option
     if not isinstance(source, sa.Table):  # a subquery, which has read it already
         return sql
     quote = compiler.preparer.quote
-    reader = kind.reader or f"{column.name.removesuffix('_aegis')}_plain"
+    reader = kind.reader or names.reader(column.name.removesuffix(names.NEW_COLUMN_SUFFIX))
     row = sql.removesuffix(quote(column.name))
     sql = row + quote(reader)
     if schema := compiler.preparer.schema_for_object(source):
@@ -171,28 +177,30 @@ def _runner(connection: sa.Connection) -> _schema.Run:
 
 def prepare_schema(connection: sa.Connection, playbook: _schema.PlaybookPath) -> None:
     """For an Alembic revision, or after `create_all`: gives a fresh database the final schema."""
-    for entry in _schema.entries(playbook):
-        _schema.prepare(_runner(connection), entry)
+    loaded = parse.load(Path(playbook))
+    for column in loaded.columns:
+        _schema.prepare(_runner(connection), loaded, column)
 
 
 def skip_migrated(playbook: _schema.PlaybookPath) -> Callable[..., bool]:
     """Alembic's `include_object`, which hides from autogenerate what aegis-migrate manages."""
-    entries = _schema.entries(playbook)
+    columns = parse.load(Path(playbook)).columns
 
     def include_object(item: Any, name: str | None, kind: str, *_: Any) -> bool:
         if kind == "table":
             return item.schema not in ("aegis", "aegis_migrate")
         if kind not in ("column", "check_constraint"):
             return True
-        return not any(name in _managed(entry, item.table) for entry in entries)
+        return not any(name in _managed(column, item.table) for column in columns)
 
     return include_object
 
 
-def _managed(entry: _schema.Entry, table: sa.Table) -> tuple[str, ...]:
-    schema, name = entry.table
+def _managed(column: Column, table: sa.Table) -> tuple[str, ...]:
+    schema, name = names.split_table(column.table)
     if name != table.name or (schema and table.schema and schema != table.schema):
         return ()
-    target = entry.target(Relation(schema or "", name))
+    legacy = names.legacy_column(column.column, [each.name for each in table.columns])
+    target = Target.of(column, Relation(schema or "", name), legacy)
     columns = (target.column, target.new_column, target.rehearsal_column)
     return (*columns, target.proof_check, target.format_check)

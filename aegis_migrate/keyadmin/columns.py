@@ -10,10 +10,11 @@ import psycopg
 from aegis_migrate.checks.drift import LOCATE
 from aegis_migrate.checks.finding import Finding, blocker, enforce
 from aegis_migrate.database.connection import READ_SETTINGS, Database
-from aegis_migrate.database.quoting import ROW, Relation, fitted, shown, unquoted
+from aegis_migrate.database.quoting import ROW, Relation, shown
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store, tracking
+from aegis_migrate.schema.names import spellings
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -113,12 +114,11 @@ def never_migrated(db: Database, playbook: Playbook) -> Iterator[Target]:
             " JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($1)",
             column.table,
         ):
-            new = unquoted(column.new_column or "") or fitted("", unquoted(column.column), "_aegis")
-            target = Target(
-                Relation(schema, name), column.column, "bytea", new, None, "", "", column.legacy
-            )
-            if tracking.has_column(db, target):
-                yield target
+            for legacy in spellings(column.column):
+                target = Target.of(column, Relation(schema, name), legacy)
+                if tracking.has_column(db, target):
+                    yield target
+                    break
 
 
 def count(db: Database, target: Target, key_ids: tuple[int, ...], otherwise: str = "") -> int:

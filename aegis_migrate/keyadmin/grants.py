@@ -14,7 +14,7 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
-from aegis_migrate.schema.resolve import DEFAULT_CIPHER
+from aegis_migrate.schema.names import DEFAULT_CIPHER, folded
 
 log = logging.getLogger(__name__)
 
@@ -116,8 +116,7 @@ def _check_name(name: str) -> None:
 
 def _existing_role(db: Database, given: str) -> str:
     """The role with this very name, or else the one that SQL would take it for."""
-    is_quoted = len(given) > 2 and given[0] == given[-1] == '"'
-    for spelling in (given, given[1:-1].replace('""', '"') if is_quoted else given.lower()):
+    for spelling in (given, folded(given)):
         if existing_roles(db, [spelling]):
             return spelling
     if given.lower() == "public":

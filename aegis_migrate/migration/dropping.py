@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from aegis_migrate.checks import finding, tables
+from aegis_migrate.checks import finding
+from aegis_migrate.checks.dependents import findings as dependents_of
 from aegis_migrate.database.catalog import ColumnFacts
 from aegis_migrate.errors import Stale
 from aegis_migrate.migration import gates, partitions
@@ -120,7 +121,7 @@ class Drop:
             raise Stale
 
     def _recheck_dependents(self, targets: Sequence[Target]) -> None:
-        finding.enforce([f for t in targets for f in tables.dependents(self.session.db, t)], 5)
+        finding.enforce([f for t in targets for f in dependents_of(self.session.db, t)], 5)
 
     def _require_quiet(self) -> None:
         session = self.session

@@ -5,6 +5,7 @@ pg_stat_statements has counts but no times, so a change is dated by when we firs
 
 from dataclasses import dataclass, replace
 
+from aegis_migrate.checks.dependents import how_to_rewrite
 from aegis_migrate.checks.usersql import routines, statements
 from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.database.connection import Database
@@ -77,7 +78,9 @@ def shut_by_routines(db: Database, state: State) -> Gate | None:
     if not using:
         return None
     detail = f"the legacy column is named by the {', the '.join(using)}"
-    return Gate("readers", False, detail, "Rewrite each to use the new column, or remove it.")
+    named = {column for each in found for column in each.usage.columns}
+    example = next(target for target in state.targets if (target.table, target.column) in named)
+    return Gate("readers", False, detail, f"Rewrite or remove each. {how_to_rewrite(db, example)}")
 
 
 def by_statements(db: Database, state: State, playbook: Playbook) -> Gate:

@@ -75,7 +75,7 @@ class Unsearched:
 class Draft:
     name: str
     sections: list[Section]
-    by_application: bool
+    has_extension: bool  # without pg_aegis on the host, application mode is proposed
     unsearched: Sequence[Unsearched] = ()
     passed_over: Sequence[str] = ()
 
@@ -103,7 +103,7 @@ def render(draft: Draft) -> str:
     for section in (*draft.sure, *draft.doubtful):
         lines += ["", *_section(section)]
     lines.append(_TUNING)
-    if draft.by_application:
+    if not draft.has_extension:
         lines += [*_comment(_APPLICATION_MODE), 'dual_write = "application"']
     return "\n".join(lines) + "\n"
 

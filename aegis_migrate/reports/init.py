@@ -65,7 +65,7 @@ class Discovery:
 
     def next_steps(self) -> Iterator[str]:
         yield from dict.fromkeys(_missing_secrets(self.draft, self.tried))
-        if self.draft.by_application:
+        if not self.draft.has_extension:
             yield (
                 "pg_aegis is not available on this server, so it proposes "
                 'dual_write = "application": the application writes both columns. If you can '

@@ -10,15 +10,14 @@ import psycopg
 
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database
-from aegis_migrate.database.quoting import MAX_NAME_BYTES, ROW, Relation, fitted, shown, unquoted
+from aegis_migrate.database.quoting import MAX_NAME_BYTES, ROW, Relation, shown, unquoted
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import state_store, tracking
+from aegis_migrate.schema import names, state_store, tracking
+from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
-
-DEFAULT_CIPHER = "aegis-128l"
 
 
 def resolve(
@@ -38,7 +37,7 @@ def resolve(
     found = []
     for column, table, known in zip(playbook.columns, tables, matches, strict=True):
         if known is None or known.lost:
-            _refuse_if_anothers(others, table, column)
+            _refuse_if_in_other_migration(others, table, column)
             unmatched = [known] if known else [t for t in stored if t.lost and t not in matches]
             known = _relocated(db, unmatched, table, column, confirmed) or known
         if state.phase and known is None:
@@ -46,7 +45,7 @@ def resolve(
         target = _target(db, playbook, column, table, known)
         if known and (change := _difference(known, target)):
             raise _edited(state, f"for {known}, {change}")
-        found.append((known or _named_apart(target, taken), column))
+        found.append((known or _with_unique_name(target, taken), column))
     _refuse_clashes([target for target, _ in found])
     by_slug = {target.slug: (target, column) for target, column in found}
     for target in stored:  # only one whose table is gone may be left out
@@ -76,7 +75,7 @@ def _match(
     ]
 
 
-def _refuse_if_anothers(others: list[State], table: Relation, column: Column) -> None:
+def _refuse_if_in_other_migration(others: list[State], table: Relation, column: Column) -> None:
     for other in others:
         if _stored_targets([t for t in other.targets if t.table == table and not t.lost], column):
             raise GateError(
@@ -88,9 +87,10 @@ def _refuse_if_anothers(others: list[State], table: Relation, column: Column) ->
 def _relocated(
     db: Database, lost: list[Target], table: Relation, column: Column, confirmed: bool
 ) -> Target | None:
-    """The lost target that the playbook places in `table`, if the rows there bear that out."""
+    """The lost target that the playbook places in `table`, if its key sealed the values there."""
     for target in _stored_targets(lost, column):
-        new_column = _given(column.new_column) if column.new_column else target.new_column
+        new_column = unquoted(column.new_column) if column.new_column else target.new_column
+        _refuse_long(new_column)
         moved = target.moved_to(table, new_column)
         is_edited = table not in (target.table, *target.former_tables) or new_column not in (
             target.new_column,
@@ -110,7 +110,7 @@ def _relocated(
 
 
 def _holds_its_key(db: Database, target: Target) -> bool:
-    """Judged by the first values. A column that has none contradicts nothing."""
+    """True if one of the first 100 values is sealed under its key, or if it has no values."""
     ids = tuple(row.id for row in rows.fetch(db) if row.name == target.key)
     with db.transaction(undo=False, **READ_SETTINGS):
         sample = db.column(
@@ -120,12 +120,12 @@ def _holds_its_key(db: Database, target: Target) -> bool:
     return any(sample) or not sample
 
 
-def _named_apart(target: Target, taken: set[str]) -> Target:
+def _with_unique_name(target: Target, taken: set[str]) -> Target:
     """A table that took a migrated table's old name must not take its legacy record too."""
     if target.stable_name not in taken:
         return target
-    names = (f"{target}#{number}" for number in count(2))
-    return replace(target, pinned_name=next(name for name in names if name not in taken))
+    numbered = (f"{target}#{number}" for number in count(2))
+    return replace(target, pinned_name=next(name for name in numbered if name not in taken))
 
 
 def _edited(state: State, what: str) -> GateError:
@@ -157,8 +157,8 @@ def _table(db: Database, text: str, stored: tuple[Target, ...]) -> Relation:
         )
     ]
     # What was stored counts on every machine, whatever its search_path, and even if it is gone.
-    for names in ([t.table for t in stored], [old for t in stored for old in t.former_tables]):
-        known = {each for each in names if each.name == name and schema in (None, each.schema)}
+    for listed in ([t.table for t in stored], [old for t in stored for old in t.former_tables]):
+        known = {each for each in listed if each.name == name and schema in (None, each.schema)}
         if len(known) == 1:
             return known.pop()
     for table, visible in candidates:
@@ -173,13 +173,8 @@ def _table(db: Database, text: str, stored: tuple[Target, ...]) -> Relation:
     )
 
 
-def _spellings(text: str) -> list[str]:
-    """A column's name as written, and as SQL would read it."""
-    return [unquoted(text), text, text.strip().lower()]
-
-
 def _stored_targets(targets: list[Target], column: Column) -> list[Target]:
-    spelt = ([t for t in targets if t.column == name] for name in _spellings(column.column))
+    spelt = ([t for t in targets if t.column == name] for name in names.spellings(column.column))
     return next(filter(None, spelt), [])
 
 
@@ -187,52 +182,38 @@ def _target(
     db: Database, playbook: Playbook, column: Column, table: Relation, known: Target | None
 ) -> Target:
     name, column_type = (known.column, known.column_type) if known else _column(db, table, column)
-    reader = None
-    if column.reader and playbook.cutover.dual_write == "trigger":
-        reader = (
-            _given(column.reader) if isinstance(column.reader, str) else fitted("", name, "_plain")
-        )
-    default_storage = "bytea" if column_type == "bytea" else "text"
-    new_column = _given(column.new_column) if column.new_column else fitted("", name, "_aegis")
-    first = table
-    if known:
-        first = (*known.former_tables, known.table)[0]
-        new_column = known.new_column if new_column in known.former_new_columns else new_column
-    return Target(
-        table=table,
-        column=name,
-        column_type=column_type,
-        new_column=new_column,
-        reader=reader,
-        key=column.key or f"{first.schema}.{first.name}.{name}",
-        cipher=column.cipher or DEFAULT_CIPHER,
-        legacy=replace(column.legacy, storage=column.legacy.storage or default_storage),
-    )
+    first_table = (*known.former_tables, known.table)[0] if known else table  # names the key
+    target = replace(Target.of(column, first_table, name, column_type), table=table)
+    if not MODES[playbook.cutover.dual_write].uses_extension:
+        target = replace(target, reader=None)
+    _refuse_long(target.reader, target.new_column)
+    if known and target.new_column in known.former_new_columns:
+        return replace(target, new_column=known.new_column)
+    return target
 
 
 def _column(db: Database, table: Relation, column: Column) -> tuple[str, str]:
-    names = db.column(
+    existing = db.column(
         """SELECT a.attname FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
         JOIN pg_namespace n ON n.oid = c.relnamespace
         WHERE (n.nspname, c.relname) = ($1, $2) AND a.attnum > 0 AND NOT a.attisdropped""",
         table.schema,
         table.name,
     )
-    for name in _spellings(column.column):
-        if name in names and (facts := catalog.column(db, table, name)):
+    for name in names.spellings(column.column):
+        if name in existing and (facts := catalog.column(db, table, name)):
             return name, facts.type
-    near = difflib.get_close_matches(column.column, names, n=1)
+    near = difflib.get_close_matches(column.column, existing, n=1)
     raise UsageError(
         f"The table {table} has no column {column.column}.",
-        f"Did you mean {near[0]}?" if near else f"It has: {', '.join(map(shown, names))}.",
+        f"Did you mean {near[0]}?" if near else f"It has: {', '.join(map(shown, existing))}.",
     )
 
 
-def _given(text: str) -> str:
-    name = unquoted(text)
-    if len(name.encode()) > MAX_NAME_BYTES:
-        raise UsageError(f"The name {name} is too long.", "PostgreSQL allows 63 bytes.")
-    return name
+def _refuse_long(*given: str | None) -> None:
+    for name in given:
+        if name and len(name.encode()) > MAX_NAME_BYTES:
+            raise UsageError(f"The name {name} is too long.", "PostgreSQL allows 63 bytes.")
 
 
 def _difference(stored: Target, now: Target) -> str | None:
@@ -248,13 +229,13 @@ def _difference(stored: Target, now: Target) -> str | None:
 
 
 def _refuse_clashes(targets: list[Target]) -> None:
-    names = Counter(
+    counts = Counter(
         (target.table, name)
         for target in targets
         for name in (target.column, target.new_column, target.reader)
         if name
     )
-    for (table, name), uses in names.items():
+    for (table, name), uses in counts.items():
         if uses > 1:
             raise UsageError(
                 f"The playbook uses the name {shown(name)} twice for {table}.",

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aegis_migrate.ciphers.legacy import LegacyForm
-from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, shown
+from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, shown, unquoted
+from aegis_migrate.playbook.model import Column
+from aegis_migrate.schema import names
 
 TRIGGER_PREFIX = "~aegis"  # sorts last, and so fires last
 
@@ -27,7 +29,23 @@ class Target:
     former_tables: tuple[Relation, ...] = field(default=(), compare=False)  # oldest first
     former_new_columns: tuple[str, ...] = field(default=(), compare=False)
     reader_schema: str | None = field(default=None, compare=False)  # if not the table's
-    lost: bool = field(default=False, compare=False)  # whatever is named `table` is not ours
+    lost: bool = field(default=False, compare=False)  # the catalog does not show its table
+
+    @classmethod
+    def of(cls, column: Column, table: Relation, name: str, column_type: str = "bytea") -> "Target":
+        """The playbook's `column`, found as `name` in `table`, with every default filled in."""
+        reader = unquoted(column.reader) if isinstance(column.reader, str) else names.reader(name)
+        storage = column.legacy.storage or names.storage(column_type == "bytea")
+        return cls(
+            table=table,
+            column=name,
+            column_type=column_type,
+            new_column=unquoted(column.new_column) if column.new_column else names.new_column(name),
+            reader=reader if column.reader else None,
+            key=column.key or names.key(table, name),
+            cipher=column.cipher or names.DEFAULT_CIPHER,
+            legacy=replace(column.legacy, storage=storage),
+        )
 
     def __str__(self) -> str:
         return f"{self.table}.{shown(self.column)}"
@@ -90,7 +108,7 @@ class Target:
         return fitted("aegis_", self.column, "_format")
 
     def trigger(self, helper: str = "") -> str:
-        """A helper's name sorts, and so fires, before the main trigger's."""
+        """Our trigger's name. A `helper` trigger's name sorts first, so that it fires first."""
         return fitted(f"{TRIGGER_PREFIX}{helper and '-'}{helper}_", self.column, "")
 
     def clock(self, side: str) -> str:
@@ -107,7 +125,7 @@ class Target:
     def sealed_under(self, key_ids: Iterable[int]) -> str:
         """SQL that is true if the new column's value names one of these keys.
 
-        It fetches no more of a large value than its header. A kept value has one byte before that.
+        It reads only a value's header. `rejects keep` puts one zero byte before that header.
         """
         value = f"{ROW}.{self.new_sql}"
         is_kept = f"pg_catalog.substr({value}, 1, 1) = pg_catalog.decode('00', 'hex')"

@@ -106,6 +106,15 @@ def test_plain_types_and_odd_names_after_create_all(project, connection):
     assert list(stored) == [text for _, _, text in kinds.values()]
 
 
+def test_a_column_in_upper_case_is_folded_as_a_migration_folds_it(project, connection):
+    project.write({"column": "PII"})
+    connection.exec_driver_sql("CREATE TABLE player (pii bytea)")
+    for _ in range(2):
+        prepare_schema(connection, project.playbook)
+    insert = "INSERT INTO player (pii_aegis) VALUES (aegis_encrypt('x', 'pii'))"
+    assert connection.exec_driver_sql(f"{insert} RETURNING player.pii_plain").scalar() == "x"
+
+
 def test_the_type_refuses_the_legacy_column():
     with pytest.raises(AegisMigrateError, match=r'mapped_column\("pii_aegis"'):
         sa.Table("player", sa.MetaData(), sa.Column("pii", AegisType("pii")))

@@ -1,5 +1,7 @@
 """Findings that must and must not appear, with their remedies followed to the letter."""
 
+import re
+
 import psycopg
 import pytest
 
@@ -138,3 +140,32 @@ def test_a_library_that_reports_an_old_version_blocks_version_2(project, version
         assert out.count("runs pg_aegis 1.0") == 2
         assert "until they reconnect" in out
         assert ("meant to keep. Playbook version 2" in out) == (version == 1)
+
+
+def test_an_audit_trigger_rewritten_as_told_records_rows_that_are_not_back_filled(project):
+    db = project.db
+    audit = """CREATE OR REPLACE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN INSERT INTO log (was) VALUES ({}); RETURN NULL; END $$"""
+    create_player(db, 3)
+    db.conn.execute(f"""CREATE TABLE log (was bytea); {audit.format("old.pii")};
+        CREATE TRIGGER audit AFTER DELETE ON player FOR EACH ROW EXECUTE FUNCTION audit()""")
+    project.write()
+    project.to(2)
+    told = [remedies(named(project, name)) for name in ("legacy-users", "dependent")]
+    call = re.search(r"Read through the reader: (\S+)", told[0])[1].replace("(p.", "(OLD.")
+    db.conn.execute(audit.format(f"aegis_encrypt({call}, 'pii')"))
+    deleted = db.conn.execute(
+        "DELETE FROM player p WHERE id = 1 RETURNING p.pii_plain, pii_aegis"
+    ).fetchone()
+    logged = db.conn.execute("SELECT aegis_decrypt(was, 'pii') FROM log").fetchone()[0]
+    assert logged
+    assert deleted == (logged, None)
+    assert named(project, "legacy-users") == []
+
+    db.conn.execute("CREATE FUNCTION f() RETURNS bytea LANGUAGE sql AS 'SELECT pii FROM player'")
+    project.to(4)
+    told.append(" ".join(project.run("drop", "--yes", expect=3).text.split()))
+    for remedy in told:
+        assert "Read through the reader" in remedy
+        assert "Write the new column" in remedy
+        assert "Copy the new column only once the back-fill is done" in remedy
