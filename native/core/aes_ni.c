@@ -1,4 +1,4 @@
-/* AES-NI in its first encoding, which every CPU that has it can run. */
+/* AES-NI in the SSE encoding, which every CPU with AES-NI can run. */
 #include "aes.h"
 #include "cpu.h"
 

@@ -5,7 +5,7 @@
 /* pgcrypto calls a longer chunk corrupt. */
 #define MAX_CHUNK (16 * 1024 * 1024)
 
-/* The standard's floor. pgcrypto misreads some fields that a shorter chunk would split. */
+/* The standard's minimum. pgcrypto misreads some fields that a shorter chunk would split. */
 #define MIN_FIRST_PARTIAL 512
 
 static bool

@@ -73,7 +73,7 @@ read_key_packet(am_bytes body, am_s2k *s2k, am_bytes *session_key)
 	return s2k->key_len != 0 && session_key->len <= 1 + MAX_KEY_LEN;
 }
 
-/* Leaves s2k->key_len 0 if the message is not one for us. */
+/* Leaves s2k->key_len 0 if the message is not of a kind that we open. */
 static void
 read_layout(am_bytes message, am_s2k *s2k, layout *parts)
 {
@@ -100,7 +100,7 @@ unwrap_session_key(am_s2k *s2k, am_bytes wrapped)
 	return s2k->key_len != 0 && s2k->key_len == wrapped.len - 1;
 }
 
-/* One verdict, after the whole hash: an early exit on the prefix would be an oracle. */
+/* Always computes the whole hash: returning early on a bad prefix would be a timing oracle. */
 static bool
 is_intact(const uint8_t *plain, size_t len)
 {
@@ -186,10 +186,10 @@ process(am_pgp_item *items, size_t count, am_bytes passphrase, bool keys_only)
 		items[i].kind = AM_PGP_UNOPENED;
 		items[i].out_len = 0;
 	}
-	if (passphrase.len == 0)	/* pgcrypto refuses it */
+	if (passphrase.len == 0)	/* pgcrypto refuses an empty passphrase */
 		return;
 
-	/* Short of memory, go one by one. */
+	/* If memory is short, open the messages one at a time. */
 	keys = count > 1 ? calloc(count, sizeof(*keys)) : NULL;
 	layouts = count > 1 ? calloc(count, sizeof(*layouts)) : NULL;
 	if (keys != NULL && layouts != NULL)

@@ -8,21 +8,25 @@
  */
 #include "s2k.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "util.h"
 #include "wipe.h"
 
-/* Past this, a table would no longer stay in a cache. */
+/* A larger table would not stay in the CPU's cache. */
 #define MAX_TABLE_BYTES (4 << 20)
 
-/* A key has one or two. */
+/* Each path is timed this often and its best time counts, in case the thread is descheduled. */
+#define MEASUREMENTS 4
+
+/* One SHA-1 hash to compute. A key needs one, or two if it is longer than a digest. */
 typedef struct
 {
 	am_s2k	   *key;
 	size_t		zeros;			/* bytes before the first salt */
-	size_t		len;			/* with those */
+	size_t		len;			/* bytes to hash, the zeros included */
 } hash_job;
 
 typedef struct
@@ -202,7 +206,7 @@ longest_first(const void *left, const void *right)
 	return (a < b) - (a > b);
 }
 
-/* jobs has room for two a key. */
+/* `jobs` must have room for two jobs for each key. */
 static void
 derive(am_s2k *keys, size_t count, am_bytes passphrase, hash_job *jobs)
 {
@@ -221,7 +225,7 @@ derive(am_s2k *keys, size_t count, am_bytes passphrase, hash_job *jobs)
 	if (queued == 0)
 		return;
 	qsort(jobs, queued, sizeof(*jobs), longest_first);
-	run_jobs(queued <= 2 ? am_sha1_for_few() : am_sha1_for_many(), jobs, queued, passphrase);
+	run_jobs(queued <= 2 ? am_sha1_for_few() : am_s2k_batch_path(), jobs, queued, passphrase);
 }
 
 void
@@ -238,8 +242,9 @@ am_s2k_derive(am_s2k *keys, size_t count, am_bytes passphrase)
 	free(jobs);
 }
 
-double
-am_s2k_measure(const am_sha1_path *path)
+/* Seconds that a short derivation takes on this path, with every lane busy. */
+static double
+measure(const am_sha1_path *path)
 {
 	static const uint8_t passphrase[32];
 	const size_t lanes = kernel_for(path, AM_SHA1_MAX_LANES)->lanes;
@@ -254,4 +259,40 @@ am_s2k_measure(const am_sha1_path *path)
 	run_jobs(path, jobs, lanes, (am_bytes) {passphrase, sizeof(passphrase)});
 	timespec_get(&end, TIME_UTC);
 	return ((double) (end.tv_sec - start.tv_sec) + (double) (end.tv_nsec - start.tv_nsec) / 1e9) / (double) lanes;
+}
+
+static const am_sha1_path *
+measure_fastest(void)
+{
+	const am_sha1_path *fastest = am_sha1_for_few();
+	const am_sha1_path *path;
+	double		best = 0;
+
+	for (int round = 0; round < MEASUREMENTS; round++)
+		for (size_t i = 0; (path = am_sha1_available(i)) != NULL; i++)
+		{
+			const double seconds = measure(path);
+
+			/* The clock may have been set back. */
+			if (seconds > 0 && (best == 0 || seconds < best))
+			{
+				best = seconds;
+				fastest = path;
+			}
+		}
+	return fastest;
+}
+
+const am_sha1_path *
+am_s2k_batch_path(void)
+{
+	static const am_sha1_path *_Atomic fastest;
+	const am_sha1_path *forced = am_sha1_forced();
+
+	if (forced != NULL)
+		return forced;
+	/* Several threads may measure at once. Any of their results will do. */
+	if (fastest == NULL)
+		fastest = measure_fastest();
+	return fastest;
 }

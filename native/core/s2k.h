@@ -18,7 +18,7 @@ typedef struct
 /* Fills in each key. The passphrase is not empty. */
 extern void am_s2k_derive(am_s2k *keys, size_t count, am_bytes passphrase);
 
-/* Seconds that a short derivation takes on this path, with every lane busy. */
-extern double am_s2k_measure(const am_sha1_path *path);
+/* The path for more than two hashes: the forced one, or else the fastest. The first call times them all. */
+extern const am_sha1_path *am_s2k_batch_path(void);
 
 #endif

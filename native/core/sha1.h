@@ -14,7 +14,7 @@
 
 /*
  * Hashes several streams side by side. Expanding a block into its message
- * schedule is a step apart, so that a block which recurs is expanded once.
+ * schedule is a separate step, so that a block which recurs is expanded once.
  *
  * A schedule is AM_SHA1_ROUNDS * lanes words, aligned to 64 bytes, in the
  * kernel's own order. Word w of lane l's state is state[w * lanes + l].
@@ -32,7 +32,7 @@ typedef struct
 {
 	const char *name;
 	unsigned	needs;			/* AM_CPU_* */
-	am_sha1_compress compress;	/* NULL if the path is no use for one stream */
+	am_sha1_compress compress;	/* NULL if the path only pays with many streams */
 	const am_sha1_kernel *kernels[4];	/* narrowest first, then NULL */
 } am_sha1_path;
 
@@ -42,13 +42,19 @@ extern const am_sha1_path am_sha1_avx2;
 extern const am_sha1_path am_sha1_armv8;
 extern const am_sha1_path am_sha1_portable;
 
-/* The path for one or two streams. It never measures. */
+extern void am_sha1_init(unsigned cpu_features);
+
+/* The index-th path that this CPU can run, or NULL after the last. */
+extern const am_sha1_path *am_sha1_available(size_t index);
+
+/* A forced path overrides the automatic choices. NULL means that none is forced. */
+extern void am_sha1_force(const am_sha1_path *path);
+extern const am_sha1_path *am_sha1_forced(void);
+
+/* The path for one or two streams. */
 extern const am_sha1_path *am_sha1_for_few(void);
 
-/* The path for more. The first call measures them all. */
-extern const am_sha1_path *am_sha1_for_many(void);
-
-/* Hashes one stream, on the forced path if that can. */
+/* The function that hashes one stream: the forced path's, if that path has one. */
 extern am_sha1_compress am_sha1_compressor(void);
 
 extern const uint32_t am_sha1_initial[AM_SHA1_WORDS];

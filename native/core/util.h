@@ -22,7 +22,7 @@
 #define AM_UNROLL _Pragma("GCC unroll 80")
 #endif
 
-/* Marks a verdict on secrets as public, for the constant-time check. */
+/* Marks the result of comparing secrets as public, for the constant-time check. */
 #ifdef AM_CHECK_CONSTANT_TIME
 #include <valgrind/memcheck.h>
 #define AM_DECLASSIFY(variable) VALGRIND_MAKE_MEM_DEFINED(&(variable), sizeof(variable))
