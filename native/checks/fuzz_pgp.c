@@ -143,7 +143,7 @@ LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		sum += data[i];
 	path_choice = take_byte(&input);
 
-	/* Batches are slow, so most mutations of one must be something else. */
+	/* Batches are slow, so only a small share of the inputs is run as one. */
 	if (mode == 255 && sum % 32 == 0)
 		fuzz_batch(input);
 	else if (mode % 3 == 0)

@@ -25,7 +25,7 @@ typedef struct
 
 static Note notes[64];
 
-/* That sequence's note, or else the oldest. */
+/* The cache entry for that sequence, or else the oldest entry, for reuse. */
 static Note *
 find_note(Oid sequence)
 {
@@ -75,7 +75,7 @@ activity_note(Oid sequence)
 	Oid			user;
 	int			security;
 
-	/* The application never waits for this. */
+	/* If the sequence is locked, skip it: the application must not wait. */
 	if (!ConditionalLockRelationOid(sequence, RowExclusiveLock))
 		return;
 	entry = SearchSysCache1(RELOID, ObjectIdGetDatum(sequence));

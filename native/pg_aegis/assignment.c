@@ -64,9 +64,9 @@ column_in_plan(const Statement *statement, const char *name)
 }
 
 static Origin
-assigned_origin(const SetClause *set, const TracedColumn *column)
+assigned_origin(const Statement *statement, const SetClause *set, const char *name, bool is_legacy)
 {
-	AttrNumber	number = column_in_plan(column->statement, column->name);
+	AttrNumber	number = column_in_plan(statement, name);
 	ListCell   *cell;
 
 	foreach(cell, set->columns)
@@ -74,7 +74,8 @@ assigned_origin(const SetClause *set, const TracedColumn *column)
 		if (lfirst_int(cell) == number)
 		{
 			TargetEntry *entry = list_nth(set->targets, foreach_current_index(cell));
-			Origin		origin = origin_of((Node *) entry->expr, set->plan, column);
+			Origin		origin = origin_of_expression((Node *) entry->expr, set->plan,
+													  traced_column(statement, name, is_legacy));
 
 			return origin & FROM_ANYWHERE ? origin : origin | FROM_ELSEWHERE;
 		}
@@ -82,29 +83,29 @@ assigned_origin(const SetClause *set, const TracedColumn *column)
 	return 0;
 }
 
-/* False if the clause that updates this row can't be found. */
+/* Traces the SET clause that updates this row. False if it can't be found. */
 static bool
 read_clause(Assignment *assignment, const TriggerData *data)
 {
 	Statement  *statement = &assignment->statement;
-	TracedColumn source = {statement, assignment->source_name, !assignment->copy_is_legacy};
-	TracedColumn copy = {statement, assignment->copy_name, assignment->copy_is_legacy};
+	bool		copy_is_legacy = assignment->copy_is_legacy;
 	SetClause	set;
 
 	if (!statement_find(statement, data->tg_trigger) || !statement_set_clause(statement, &set))
 		return false;
 	if (set.targets != assignment->targets)
 	{
-		if (assignment->targets == NIL)
-			assignment->conditions_read_copy = conditions_read(&statement->node->plan, &copy);
-		assignment->source_origin = assigned_origin(&set, &source);
-		assignment->copy_origin = assigned_origin(&set, &copy);
+		const TracedColumn *copy = traced_column(statement, assignment->copy_name, copy_is_legacy);
+
+		assignment->conditions_read_copy = origin_of_conditions(&statement->node->plan, copy) != 0;
+		assignment->source_origin = assigned_origin(statement, &set, assignment->source_name, !copy_is_legacy);
+		assignment->copy_origin = assigned_origin(statement, &set, assignment->copy_name, copy_is_legacy);
 		assignment->targets = set.targets;
 	}
 	return true;
 }
 
-/* If so, a second scan in this statement may have seen the row before a worker filled it. */
+/* If the row has changed, a second scan in this statement may have read it before a worker filled it. */
 static bool
 changed_since_statement_began(HeapTuple row)
 {
@@ -130,13 +131,16 @@ intent_of_null(const Assignment *assignment)
 	Origin		origin = assignment->copy_origin;
 
 	if ((origin & FROM_ANYWHERE) == FROM_OLD_VALUE)
-		return INTENT_KEEP;
+		return origin & READS_IN_FUNCTION ? INTENT_UNCLEAR : INTENT_KEEP;
 	if (origin & READS_COLUMN)
 		return INTENT_UNCLEAR;
 	return origin == FROM_ENCRYPTION && !assignment->conditions_read_copy ? INTENT_WRITE : INTENT_UNPROVED;
 }
 
-/* A publisher names every column but an unchanged large one, and its own erasures change the source. */
+/*
+ * A publisher sends every column except an unchanged TOASTed one, so a named
+ * column proves nothing. A real erasure on the publisher changes the source too.
+ */
 static Intent
 intent_of_replicated_null(const Assignment *assignment, const TriggerData *data, bool was_null)
 {
@@ -148,7 +152,7 @@ intent_of_replicated_null(const Assignment *assignment, const TriggerData *data,
 	return was_null ? INTENT_KEEP : INTENT_RECOMPUTE;
 }
 
-/* For an UPDATE that gives the copy a new value, or leaves it NULL. */
+/* What an UPDATE means, when it gives the copy a new value or leaves it NULL. */
 Intent
 assignment_intent(Assignment *assignment, const TriggerData *data, bool was_null, bool is_null)
 {
@@ -173,7 +177,7 @@ assignment_intent(Assignment *assignment, const TriggerData *data, bool was_null
 		return INTENT_KEEP;
 	if (is_null && assignment->source_origin != 0)
 		return INTENT_RECOMPUTE;
-	if (was_null || (raced && (assignment->copy_origin & READS_INDIRECTLY)))
+	if (was_null || (raced && (assignment->copy_origin & (READS_INDIRECTLY | READS_IN_FUNCTION))))
 		return is_null ? intent_of_null(assignment) : intent_of_value(assignment);
 
 	/* This row is filled, but the one that the NULL was copied from may not be. */

@@ -14,7 +14,7 @@ typedef struct
 {
 	DualWrite  *state;
 	const Column *to;
-	Datum		value;			/* in, then out */
+	Datum		value;			/* the input, and afterwards the result */
 } Conversion;
 
 static HeapTuple
@@ -45,7 +45,7 @@ require_record(DualWrite *state)
 	return state->record = record;
 }
 
-/* PostgreSQL checks a column's type before triggers run, not after. */
+/* PostgreSQL checks a value against its column's type only before triggers run, so we check what we assign. */
 static void
 check_fits(const Column *column, bytea *value)
 {

@@ -111,7 +111,7 @@ decrypt_legacy(FunctionCallInfo fcinfo, bytea *stored)
 	return legacy_open(record, stored);
 }
 
-/* The value is checked before it is fetched. */
+/* The length is checked before the value is detoasted. */
 static bytea *
 plaintext_argument(FunctionCallInfo fcinfo)
 {

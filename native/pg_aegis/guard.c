@@ -1,4 +1,4 @@
-/* Two ways to survive an error. Neither swallows a cancel. */
+/* Two ways to catch an error and go on. Both let a query cancel through. */
 #include "postgres.h"
 
 #include "access/xact.h"
@@ -34,7 +34,7 @@ release_owner(ResourceOwner owner)
 }
 
 /*
- * Calls a function that only computes, and returns its complaint about the
+ * Calls a function that only computes, and returns its error about the
  * input, if any. A subtransaction is not allowed in a parallel query, and such
  * a function needs none: all that it can hold belongs to a resource owner.
  */

@@ -1,4 +1,4 @@
-/* Reads pg_aegis.key_file, unless it is kept carelessly. */
+/* Reads pg_aegis.key_file, and refuses a file that others may read or that is in the data directory. */
 #include "postgres.h"
 
 #include <fcntl.h>

@@ -2,7 +2,7 @@
  * Reads and unwraps rows of aegis.keys.
  *
  * The table's owner is not trusted. So it is scanned directly, which runs no
- * rule, policy or operator of theirs, and a row counts only if its wrap opens
+ * rule, policy or operator of theirs, and a row counts only if its key unwraps
  * with the row's own columns as associated data.
  */
 #include "postgres.h"
@@ -189,7 +189,7 @@ is_fingerprint(const char *text)
 	return strlen(text) == FINGERPRINT_LEN && strspn(text, "0123456789abcdef") == FINGERPRINT_LEN;
 }
 
-/* The row is not unwrapped yet: its payload is the wrap. */
+/* The row is not unwrapped yet: its payload is the wrapped key. */
 static KeyRow *
 read_row(TupleTableSlot *slot, const AttrNumber *attnums)
 {

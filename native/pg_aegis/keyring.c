@@ -17,14 +17,15 @@
 
 #define TICK_US (100 * 1000)
 
-/* Each costs memory, and in a rebuild every row can bring an id that no key has. */
+/* Each new read of aegis.keys costs memory, and in a rebuild every row can have an unknown key id. */
 #define MAX_REREADS 64
 
 /*
- * Most statements bring new call sites. Cursors keep theirs, but each FETCH
- * has its own start time. PL/pgSQL's plain expressions keep theirs too, but
- * take a new snapshot, which differs once anyone has committed. Where the
- * whole transaction has one snapshot, only the clock is left to go by.
+ * What tells one statement from the next, so that keys are read again. Most
+ * statements get a new keyring anyway. A cursor keeps its keyring, but each
+ * FETCH has its own start time. PL/pgSQL's plain expressions keep theirs too,
+ * but take a new snapshot, which differs once anyone has committed. If the
+ * whole transaction has one snapshot, the keys expire by the clock.
  */
 typedef struct
 {
@@ -60,7 +61,7 @@ keyring_create(MemoryContext parent)
 	return keyring;
 }
 
-/* Every procedural language adds a line of context to errors. */
+/* Every procedural language sets an error context callback while its function runs. */
 static bool
 is_inside_a_function(void)
 {

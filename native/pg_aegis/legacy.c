@@ -68,7 +68,7 @@ looks_like_ciphertext(const LegacyRecord *record, am_bytes stored, bytea *messag
 		starts_with(stored, "\\xc30") || starts_with(stored, "\\xc1c");
 }
 
-/* Takes what pgcrypto gives for this form. NULL if a text form's is not text. */
+/* Converts pgcrypto's result to the bytes that we seal. NULL if the form is text and the result is not valid text. */
 static bytea *
 as_sealed(const LegacyRecord *record, bytea *plain)
 {
@@ -98,7 +98,7 @@ open_natively(const LegacyRecord *record, bytea *message, bytea *secret)
 	return as_sealed(record, plain);
 }
 
-/* The cause is the first secret's: the others are older. */
+/* Tries each secret. If all fail, it gives the cause for the first, which is the current one. */
 static bytea *
 open_message(const LegacyRecord *record, bytea *message, const char **cause)
 {

@@ -179,8 +179,9 @@ trigger_for(const LegacyRecord *record, Oid table)
 }
 
 /*
- * The name survives a dump and restore, and the oid survives a rename. After
- * either, the other may lead to someone else's table. Ours had its trigger first.
+ * A record holds its table's name, which survives a dump and restore, and its
+ * oid, which survives a rename. If they lead to different tables, the right
+ * one is the table whose trigger for this record is older.
  */
 static Oid
 table_of(const LegacyRecord *record)

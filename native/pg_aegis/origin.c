@@ -5,14 +5,10 @@
  */
 #include "postgres.h"
 
-#include "access/transam.h"
-#include "catalog/partition.h"
-#include "catalog/pg_proc.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/lsyscache.h"
-#include "utils/rel.h"
 
 #include "pg_aegis.h"
 #include "statement.h"
@@ -27,6 +23,8 @@ typedef struct
 	Origin		variable;		/* of those that are not constants */
 } Arguments;
 
+static Origin origin_of(Node *node, Plan *plan, const TracedColumn *column);
+
 /* A value that is computed from another depends on the same things. */
 static Origin
 computed_from(Origin origin)
@@ -34,7 +32,7 @@ computed_from(Origin origin)
 	return (origin & ~FROM_ANYWHERE) | FROM_ELSEWHERE;
 }
 
-/* What a value inherits from one that is looked at, and that may be NULL. */
+/* What a result inherits from a value that it may test for NULL, as CASE and coalesce do. */
 static Origin
 tested(Origin origin)
 {
@@ -48,81 +46,15 @@ indirect(Origin origin)
 	return origin & FROM_OLD_VALUE ? (origin & ~FROM_OLD_VALUE) | FROM_OTHER_SCAN : origin;
 }
 
-static bool
-has_prefix(const char *string, const char *prefix)
-{
-	return strncmp(string, prefix, strlen(prefix)) == 0;
-}
-
-/* The C function that a call runs, if it is in that library, and otherwise "". A SQL name proves nothing. */
-static const char *
-symbol_in(const char *library, const void *node)
-{
-	char	   *path = NULL;
-	char	   *symbol;
-
-	if (node != NULL && IsA(node, FuncExpr))
-		fmgr_symbol(((const FuncExpr *) node)->funcid, &path, &symbol);
-	if (path == NULL)
-		return "";
-	return strcmp(last_dir_separator(path) != NULL ? last_dir_separator(path) + 1 : path, library) == 0 ? symbol : "";
-}
-
-static bool
-encrypts(Node *node, const TracedColumn *column)
-{
-	return strstr(symbol_in(column->is_legacy ? "pgcrypto" : "pg_aegis", node), "_encrypt") != NULL;
-}
-
-static bool
-decrypts(Node *node, const TracedColumn *column)
-{
-	if (!column->is_legacy)
-		return has_prefix(symbol_in("pg_aegis", node), "aegis_decrypt");
-	return strstr(symbol_in("pgcrypto", node), "_decrypt") != NULL ||
-		has_prefix(symbol_in("pg_aegis", node), "aegis_legacy_decrypt");
-}
-
-/* Built-in and C functions that run queries are not marked parallel safe. Of any other, nothing is known. */
-static bool
-may_run_a_query(Oid function, void *unused)
-{
-	char	   *library;
-	char	   *symbol;
-
-	fmgr_symbol(function, &library, &symbol);
-	return (function >= FirstNormalObjectId && library == NULL) || func_parallel(function) != PROPARALLEL_SAFE;
-}
-
-/* Whether a NULL argument gives NULL. */
-static bool
-passes_null_on(Node *node)
-{
-	if (IsA(node, FuncExpr))
-		return func_strict(((FuncExpr *) node)->funcid) || *symbol_in("pg_aegis", node) != '\0';
-	if (IsA(node, OpExpr))
-		return func_strict(((OpExpr *) node)->opfuncid);
-	return IsA(node, CoerceViaIO);
-}
-
-static Oid
-root_of(Oid relation)
-{
-	return get_rel_relispartition(relation) ? llast_oid(get_partition_ancestors(relation)) : relation;
-}
-
 static Origin
 of_table_column(const Var *var, Oid table, const TracedColumn *column)
 {
-	const Statement *statement = column->statement;
-
 	/* Partitions number their columns in their own order, but share the names. */
-	if ((var->varattno != 0 && var->varattno != get_attnum(table, column->name)) ||
-		root_of(table) != root_of(RelationGetRelid(statement->target->ri_RelationDesc)))
+	if ((var->varattno != 0 && var->varattno != get_attnum(table, column->name)) || partition_root(table) != column->root)
 		return FROM_ELSEWHERE;
 	if (var->varattno == 0)
 		return UNTRACEABLE;
-	if (list_member_int(statement->node->resultRelations, var->varno))
+	if (list_member_int(column->node->resultRelations, var->varno))
 		return FROM_OLD_VALUE | READS_OLD_VALUE;
 	return FROM_OTHER_SCAN | READS_INDIRECTLY;
 }
@@ -136,13 +68,17 @@ of_definitions(List *definitions, const TracedColumn *column)
 	foreach(cell, definitions)
 	{
 		Definition *each = lfirst(cell);
+		Origin		conditions;
 
 		if (each == NULL)		/* the planner found that it never runs */
 			continue;
-		all |= origin_of(each->expression != NULL ? each->expression : (Node *) each->plan->targetlist,
-						 each->plan, column);
-		if (each->is_subquery && conditions_read(each->plan, column))
+		all |= origin_of_expression(each->expression != NULL ? each->expression : (Node *) each->plan->targetlist,
+									each->plan, column);
+		conditions = each->is_subquery ? origin_of_conditions(each->plan, column) : 0;
+		if (conditions & READS_COLUMN)
 			all |= UNTRACEABLE;
+		if (conditions & READS_IN_FUNCTION)
+			all |= READS_IN_FUNCTION | MAY_REPLACE_NULL;
 	}
 	return all;
 }
@@ -150,7 +86,7 @@ of_definitions(List *definitions, const TracedColumn *column)
 static Origin
 of_var(const Var *var, Plan *plan, const TracedColumn *column)
 {
-	EState	   *estate = column->statement->estate;
+	EState	   *estate = column->estate;
 	RangeTblEntry *entry = IS_SPECIAL_VARNO(var->varno) ? NULL : exec_rt_fetch(var->varno, estate);
 
 	if (entry != NULL && (entry->rtekind == RTE_RELATION || entry->rtekind == RTE_NAMEDTUPLESTORE))
@@ -159,6 +95,18 @@ of_var(const Var *var, Plan *plan, const TracedColumn *column)
 	if (IsA(plan, WorkTableScan) || IsA(plan, ForeignScan))
 		return FROM_ELSEWHERE;
 	return of_definitions(plan_define_column(estate->es_plannedstmt, plan, var), column);
+}
+
+static Origin
+of_parameter(int id, const TracedColumn *column)
+{
+	TraceKey	key = {.kind = TRACED_PARAMETER, .id = id};
+	Origin		origin;
+
+	if (trace_lookup(column, key, &origin))
+		return origin;
+	origin = of_definitions(plan_define_parameter(column->estate->es_plannedstmt, id), column);
+	return trace_store(column, key, indirect(origin));
 }
 
 /* pgcrypto's functions are strict, so the planner turns the decryption of a NULL variable into a plain NULL. */
@@ -191,26 +139,13 @@ of_coalesce(const CoalesceExpr *coalesce, Plan *plan, const TracedColumn *column
 	return earlier & FROM_ENCRYPTION ? earlier | FROM_ELSEWHERE : earlier | folded_away(column);
 }
 
-/* After the flip, the reader is inlined as CASE WHEN new IS NULL THEN <open legacy> ELSE <open new> END. */
-static bool
-is_reader(const CaseExpr *choice)
-{
-	CaseWhen   *when = linitial(choice->args);
-	NullTest   *test = (NullTest *) when->expr;
-
-	return list_length(choice->args) == 1 && IsA(test, NullTest) && test->nulltesttype == IS_NULL &&
-		has_prefix(symbol_in("pg_aegis", when->result), "aegis_legacy_decrypt") &&
-		has_prefix(symbol_in("pg_aegis", choice->defresult), "aegis_decrypt") &&
-		equal(test->arg, linitial(((FuncExpr *) choice->defresult)->args));
-}
-
 static Origin
 of_case(const CaseExpr *choice, Plan *plan, const TracedColumn *column)
 {
 	Origin		all;
 	ListCell   *cell;
 
-	if (is_reader(choice))
+	if (is_inlined_reader(choice))
 		return origin_of((Node *) linitial_node(CaseWhen, choice->args)->result, plan, column);
 
 	all = tested(origin_of((Node *) choice->arg, plan, column)) | origin_of((Node *) choice->defresult, plan, column);
@@ -242,23 +177,25 @@ static Origin
 of_computation(Node *node, Plan *plan, const TracedColumn *column)
 {
 	Arguments	arguments = {plan, column};
+	bool		passes_null_on = call_passes_null_on(node);
+	Origin		hidden_reads = call_decrypts(node, column) ? MAY_READ_COLUMN : call_queries(node, column);
 	Origin		origin;
 
 	expression_tree_walker(node, add_argument, &arguments);
-	origin = computed_from(passes_null_on(node) ? arguments.all : tested(arguments.all));
-	if (decrypts(node, column) || check_functions_in_node(node, may_run_a_query, NULL))
-		return origin | MAY_READ_COLUMN;
+	origin = computed_from(passes_null_on ? arguments.all : tested(arguments.all));
+	if (hidden_reads != 0)
+		return origin | hidden_reads;
 
 	/* A wrapper such as armor() or encode() is NULL when the ciphertext is. */
-	if (encrypts(node, column) || (passes_null_on(node) && (arguments.variable & FROM_ANYWHERE) == FROM_ENCRYPTION))
+	if (call_encrypts(node, column) || (passes_null_on && (arguments.variable & FROM_ANYWHERE) == FROM_ENCRYPTION))
 		return (origin & ~FROM_ANYWHERE) | FROM_ENCRYPTION;
 	return origin;
 }
 
-Origin
+static Origin
 origin_of(Node *node, Plan *plan, const TracedColumn *column)
 {
-	const PlannedStmt *planned = column->statement->estate->es_plannedstmt;
+	const PlannedStmt *planned = column->estate->es_plannedstmt;
 
 	check_stack_depth();
 	CHECK_FOR_INTERRUPTS();
@@ -274,7 +211,7 @@ origin_of(Node *node, Plan *plan, const TracedColumn *column)
 		case T_Param:
 			if (((Param *) node)->paramkind != PARAM_EXEC)
 				return FROM_ELSEWHERE;
-			return indirect(of_definitions(plan_define_parameter(planned, ((Param *) node)->paramid), column));
+			return of_parameter(((Param *) node)->paramid, column);
 		case T_SubPlan:
 			{
 				SubPlan    *subquery = (SubPlan *) node;
@@ -296,16 +233,28 @@ origin_of(Node *node, Plan *plan, const TracedColumn *column)
 	}
 }
 
-/* Whether the column has a say in which rows a plan gives. */
-bool
-conditions_read(Plan *plan, const TracedColumn *column)
+/* The expression must belong to the plan: its address is the key in the cache. */
+Origin
+origin_of_expression(Node *expression, Plan *plan, const TracedColumn *column)
 {
+	TraceKey	key = {.kind = TRACED_EXPRESSION, .expression = expression, .plan = plan};
+	Origin		origin;
+
+	return trace_lookup(column, key, &origin) ? origin : trace_store(column, key, origin_of(expression, plan, column));
+}
+
+/* How the conditions of a plan and of its inputs read the column. 0 if they do not. */
+Origin
+origin_of_conditions(Plan *plan, const TracedColumn *column)
+{
+	TraceKey	key = {.kind = TRACED_CONDITIONS, .plan = plan};
+	Origin		origin;
 	ListCell   *cell;
 
-	if (origin_of((Node *) plan_conditions(plan), plan, column) & READS_COLUMN)
-		return true;
-	foreach(cell, plan_inputs(column->statement->estate->es_plannedstmt, plan))
-		if (conditions_read(lfirst(cell), column))
-			return true;
-	return false;
+	if (trace_lookup(column, key, &origin))
+		return origin;
+	origin = origin_of((Node *) plan_conditions(plan), plan, column) & (READS_COLUMN | READS_IN_FUNCTION);
+	foreach(cell, plan_inputs(column->estate->es_plannedstmt, plan))
+		origin |= origin_of_conditions(lfirst(cell), column);
+	return trace_store(column, key, origin);
 }

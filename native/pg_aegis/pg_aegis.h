@@ -191,7 +191,7 @@ extern size_t storage_limit(LegacyStorage storage);
 extern bytea *storage_decode(LegacyStorage storage, bytea *stored);
 extern bytea *storage_encode(LegacyStorage storage, bytea *message);
 
-/* legacy.c: plaintext is as it is sealed, so text is UTF-8 */
+/* legacy.c: a plaintext here is the bytes that we seal, so text is in UTF-8 */
 extern bytea *legacy_open(const LegacyRecord *record, bytea *stored);
 extern bytea *legacy_write(const LegacyRecord *record, bytea *plain);
 

@@ -6,7 +6,7 @@
 
 #include "pg_aegis.h"
 
-/* Loading looks at the file system each time, so what was found is kept. Symbols are string literals. */
+/* Loading a symbol touches the file system, so results are cached. The symbol must be a string literal. */
 PGFunction
 pgcrypto_function(const char *symbol)
 {
@@ -31,7 +31,7 @@ pgcrypto_function(const char *symbol)
 	return function;
 }
 
-/* pgcrypto's own messages are fixed strings. Those about encodings quote plaintext. */
+/* pgcrypto's own messages are fixed strings and safe to show. PostgreSQL's errors about encodings quote plaintext. */
 static const char *
 safe_cause(const ErrorData *error)
 {

@@ -90,7 +90,7 @@ define_entry(List *targets, int number, Plan *plan, bool is_subquery)
 	return define(entry != NULL ? entry->expr : NULL, plan, is_subquery);
 }
 
-/* Column 0 is every column. */
+/* One output column of a subquery, or all of them if `column` is 0. NULL if the subquery never runs. */
 Definition *
 plan_define_subquery(const PlannedStmt *planned, const SubPlan *subquery, int column)
 {

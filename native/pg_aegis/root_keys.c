@@ -17,7 +17,7 @@
 #define MAX_ROOT_KEYS 64
 #define MAX_SOURCE_BYTES 65536
 
-/* A command that did not give the key is left alone for this long: every statement would wait for it. */
+/* A command that did not give the key is not run again for this long, or every statement would wait for it. */
 #define COMMAND_REST_MS 5000
 
 typedef struct
@@ -137,7 +137,7 @@ compute_fingerprint(const uint8 *key, char *fingerprint)
 	fingerprint[FINGERPRINT_LEN] = '\0';
 }
 
-/* Returns the problem, which never quotes a line. */
+/* Returns an error message, which never quotes the input, or NULL on success. */
 static char *
 parse_keys(const char *text, RootKeys *into)
 {

@@ -14,7 +14,7 @@
 #include "pg_aegis.h"
 #include "statement.h"
 
-/* Far more than a memory context's own headers, and far less than its first block. */
+/* How far to search a memory context: well past its own headers, and well within its first block. */
 #define EXECUTOR_SEARCH_BYTES 512
 
 /*
@@ -103,7 +103,7 @@ statement_find(Statement *statement, const Trigger *trigger)
 	return true;
 }
 
-/* NULL if that can't be told. */
+/* The MERGE action that is updating the current row, or NULL if that can't be told. */
 static MergeAction *
 running_merge_action(ResultRelInfo *target)
 {
@@ -127,7 +127,7 @@ running_merge_action(ResultRelInfo *target)
 #if PG_VERSION_NUM >= 170000
 	return castNode(ModifyTableState, first->mas_proj->pi_state.parent)->mt_merge_action->mas_action;
 #else
-	/* These releases keep no note of it, so the conditions are tested again, if that is safe. */
+	/* PostgreSQL 15 and 16 do not record the running action, so test the conditions again if that is safe. */
 	foreach(cell, updates)
 	{
 		MergeActionState *action = lfirst(cell);

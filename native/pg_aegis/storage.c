@@ -1,4 +1,4 @@
-/* Between a legacy column's bytes and the message in them, by the functions that applications use. */
+/* Decodes and encodes a legacy column's storage, such as hex or armor, with the functions that applications use. */
 #include "postgres.h"
 
 #include "utils/builtins.h"

@@ -112,7 +112,7 @@ read_cell(const DualWrite *state, const Column *column, HeapTuple before, HeapTu
 	return cell;
 }
 
-/* A trigger on a stranger's table must not set the sequences. */
+/* Anyone can put this trigger on a table. So the table's owner needs UPDATE on the sequence, or a record for the table. */
 static void
 note_if_entitled(void *arg)
 {
@@ -133,7 +133,7 @@ note_write(DualWrite *state, const Column *column)
 		try_in_subtransaction(note_if_entitled, &activity);
 }
 
-/* aegis-migrate creates this relation under playbook version 2. */
+/* aegis-migrate marks playbook version 2 by creating the relation <sequence>_strict. */
 static bool
 is_version_2(const DualWrite *state)
 {
@@ -179,7 +179,7 @@ checked_intent(const TriggerData *data, DualWrite *state, const Cell *copy)
 	return INTENT_WRITE;
 }
 
-/* The statement wrote the copy, and an earlier trigger changed the source. Neither may be dropped in silence. */
+/* The statement wrote the copy, and an earlier trigger changed the source. If they differ, one write would be lost. */
 static void
 require_agreement(DualWrite *state, const Cell *source, const Cell *copy)
 {

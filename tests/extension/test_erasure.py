@@ -27,6 +27,7 @@ class Kind(Enum):
     UNPROVED = auto()  # any other NULL
     WRITES = auto()
     GUESSES = auto()  # has a value only because the copy has none
+    MAY_GUESS = auto()  # has a value, from a function that reads the copy
 
 
 # What becomes of an unfilled row under playbook versions 1 and 2.
@@ -37,6 +38,7 @@ OUTCOMES = {
     Kind.UNPROVED: (ERASED, REFUSED),
     Kind.WRITES: (WRITTEN, WRITTEN),
     Kind.GUESSES: (REFUSED, REFUSED),
+    Kind.MAY_GUESS: (WRITTEN, REFUSED),
 }
 
 # seal(…) and open(…) stand for the copy's cipher. A row's note is NULL, and so is all of `extra`.
@@ -65,6 +67,7 @@ VALUES = {
     "CASE WHEN p.id > 0 THEN seal('x') ELSE p.{copy} END": Kind.WRITES,
     "coalesce(p.{copy}, seal('x'))": Kind.GUESSES,
     "seal(concat(open(p.{copy}), 'x'))": Kind.GUESSES,
+    "seal(coalesce(open(fetched(p.id)), 'x'))": Kind.MAY_GUESS,
 }
 # These use a shape's second reading of the row.
 OTHER_VALUES = {
@@ -232,7 +235,8 @@ def test_each_kind_of_value_has_its_outcome(tables, version):
             found = table.outcome(Write(name, value), 2)
             assert found == OUTCOMES[kind][version - 1], (name, value, table.copy)
             warned = any("playbook version 2" in each for each in table.warnings)
-            assert warned == (version == 1 and kind is Kind.UNPROVED), (name, value, table.copy)
+            unproved = kind in (Kind.UNPROVED, Kind.MAY_GUESS)
+            assert warned == (version == 1 and unproved), (name, value, table.copy)
 
 
 @st.composite
@@ -241,7 +245,8 @@ def writes(draw):
     values = VALUES | (OTHER_VALUES if shape.other else {})
     if name in RELAYS:
         # A value that was made from the NULL before the table saw it looks like any other.
-        values = {value: kind for value, kind in values.items() if kind is not Kind.GUESSES}
+        guesses = (Kind.GUESSES, Kind.MAY_GUESS)
+        values = {value: kind for value, kind in values.items() if kind not in guesses}
     if name in ("rule", "instead of", "postgres_fdw"):
         values = [value for value in values if "reader(p)" not in value]  # it takes a row of t
     value = draw(st.sampled_from(list(values)))
