@@ -161,7 +161,7 @@ def locks(
 @contextmanager
 def _rig(postgres: int | None, dsn: str | None, playbook: Path) -> Iterator["Rig"]:
     from aegis_migrate.sandbox.bench import rig
-    from aegis_migrate.sandbox.common import only_our_narration
+    from aegis_migrate.sandbox.common import without_step_logs
     from aegis_migrate.sandbox.install import DEFAULT_VERSION
 
     if dsn is None:
@@ -173,7 +173,7 @@ def _rig(postgres: int | None, dsn: str | None, playbook: Path) -> Iterator["Rig
             "--postgres picks the embedded server, and --dsn names your own.", "Give one of them."
         )
     try:
-        with only_our_narration(), place as ready:
+        with without_step_logs(), place as ready:
             yield ready
     except KeyboardInterrupt:
         raise AegisMigrateError("Stopped before the benchmark's end.") from None

@@ -10,6 +10,7 @@ import typer
 
 from aegis_migrate.cli import output, progress
 from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.reports.dashboard import counted
 
 if TYPE_CHECKING:
     from aegis_migrate.sandbox.demo.stage import Stage
@@ -25,7 +26,7 @@ def demo(
     ] = False,
 ) -> None:
     """Watch a live table go through all five phases, on a throwaway PostgreSQL."""
-    from aegis_migrate.sandbox.common import only_our_narration
+    from aegis_migrate.sandbox.common import without_step_logs
     from aegis_migrate.sandbox.demo import story
     from aegis_migrate.sandbox.demo.stage import Stage
     from aegis_migrate.sandbox.server import Server
@@ -33,7 +34,7 @@ def demo(
     output.log.info("Starting a throwaway PostgreSQL.")
     try:
         settings = {"shared_preload_libraries": "pg_stat_statements"}  # for the `readers` gate
-        with only_our_narration(), Server(settings=settings) as server:
+        with without_step_logs(), Server(settings=settings) as server:
             stage = Stage(server, story.pause_for(rows))
             outcome = story.play(stage, rows, progress.showing)
             _report(outcome)
@@ -69,7 +70,7 @@ def _report(outcome: "Outcome") -> None:
     longest = max(query.seconds for query in outcome.queries) * 1000
     output.say(
         f"\nBack-fill:   {outcome.rows_filled:,} rows at {rate:,.0f} rows/s, "
-        f"{outcome.workers} worker{'s' * (outcome.workers > 1)}, beside the application\n"
+        f"{counted(outcome.workers, 'worker')}, beside the application\n"
         f"Application: {len(outcome.queries):,} queries, {outcome.problems.total():,} errors, "
         f"longest wait {longest:.1f} ms\n"
         f"Check:       {outcome.after.rows:,} rows read back, {outcome.wrong_rows:,} wrong"
@@ -118,7 +119,7 @@ def _say_how_to_play(stage: "Stage") -> None:
 
 
 def _this_program() -> str:
-    """After `make demo`, it is not on the PATH."""
+    """How to call aegis-migrate, which is not on the PATH after `make demo`."""
     script = Path(sys.executable).with_name("aegis-migrate")
     if shutil.which(script.name) == str(script):
         return script.name

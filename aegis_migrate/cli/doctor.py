@@ -64,7 +64,8 @@ def _print(found: list[Finding]) -> None:
     for where, group in groupby(found, key=lambda each: each.where):
         output.say(where[0].upper() + where[1:])
         for each in group:
-            label = report.status(each).upper().replace("OK", "ok")
+            status = report.status(each)
+            label = status if status == "ok" else status.upper()
             output.say(f"  {label:<8} {each.name:<13} {each.message}")
             if each.remedy:
                 output.say(f"{'':<25}{each.remedy}")

@@ -21,7 +21,7 @@ def history(
 ) -> None:
     """Show the append-only record: steps, verify results, overrides and steering."""
     name = parse.load(playbook).name
-    # No session: an auditor may come long after the tables are gone.
+    # A session needs the tables, and an auditor may come long after they are gone.
     with Database(dsn) as db:
         entries = record.entries(db, name)
     if as_json:

@@ -46,9 +46,8 @@ def init(
     It exits with 3 if it wrote a playbook but could not search every table.
     """
     found = discover(playbook, dsn, table or [], secret_env or [], secret_file or [])
-    output.say(
-        f"Sampled {counted(found.survey.tables - found.missed, 'table')} of {found.database}."
-    )
+    sampled = counted(found.survey.tables - found.missed, "table")
+    output.say(f"Sampled {sampled} of {found.database}.")
     for line in _found(found.draft, found.survey):
         output.say(line)
     found.write_playbook()

@@ -75,7 +75,7 @@ class _Display:
             log.info("%s: %s", job_name(seen), _figures(seen), extra={"fields": fields})
 
     def _say_limits(self, controls: Controls) -> None:
-        """A limit may be days old and someone else's, so each job names it and what lifts it."""
+        """Someone else may have set a limit days ago, so each job says how to lift it."""
         before, self._controls = self._controls, controls
         if controls.rate_limit and controls.rate_limit != before.rate_limit:
             rate, lift = f"{controls.rate_limit:,.10g}", self._command("throttle 0")

@@ -70,7 +70,7 @@ def _show_dashboard(observer: Observer, last: Snapshot, console: Console) -> Non
 
 
 def _print_lines(observer: Observer, first: Snapshot, as_json: bool) -> None:
-    """JSON at every look; text when it has changed."""
+    """Prints JSON every second, but text only when it has changed."""
     last_line: str | None = ""
     for seen in _looks(observer, first):
         line = dashboard.one_line(seen) if seen else None

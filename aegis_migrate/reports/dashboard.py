@@ -27,7 +27,7 @@ def draw(
     notice: str = "",
     encoding: str = "utf-8",
 ) -> Text:
-    """With a height, long lists and lines are cut. Without one, nothing is."""
+    """Given a height, it cuts long lists and lines to fit the screen."""
     now = seen.current
     top = [_title(seen), _phases(seen.state), Text(notice, "bold red")]
     if now.job:
@@ -64,7 +64,7 @@ def draw(
 
 
 def one_line(seen: Snapshot) -> str:
-    """For a log."""
+    """The snapshot as one line, for a log."""
     now = seen.current
     parts = [f"{seen.state.name} is in {seen.state}"]
     if now.job:
@@ -180,7 +180,7 @@ def _workers(now: Progress, rows: int) -> list[Text]:
 
 
 def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
-    """Each with its label, and a style if it holds the work up."""
+    """Each is a label, a text, and a style if it needs attention."""
     now = seen.current
     limit = f"at most {now.rate_limit:,.10g} rows/s" if now.rate_limit else ""
     throttle = "; ".join(filter(None, (now.hold, limit))) or "none"
@@ -193,7 +193,7 @@ def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
         facts.append(("Replicas", ", ".join(lags), ""))
     if seen.blocked:
         facts.append(("Blocked", f"waiting for {seen.blocked}", "bold red"))
-    return facts
+    return facts + [("Missing", str(why), "bold red") for why in seen.missing_tables.values()]
 
 
 def _gates(seen: Snapshot) -> list[Text]:

@@ -11,7 +11,7 @@ from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.reports.snapshot import Snapshot
 
 PREFIX = "aegis_migrate_"
-# Gauges all: a rollback takes even rows_done back. `job` is Prometheus's own label, hence `task`.
+# All are gauges, since a rollback lowers even rows_done. Prometheus reserves the label `job`.
 GAUGES = {
     "database_up": ((), "1 if the database answered. At 0, no other metric is given."),
     "phase": ((), "The last phase completed, 0 to 5."),

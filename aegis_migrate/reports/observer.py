@@ -10,11 +10,14 @@ from typing import Self
 
 import psycopg
 
+from aegis_migrate.checks import drift
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
 from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.engine.jobs.verify import Verify
 from aegis_migrate.engine.throttle import Replicas
+from aegis_migrate. import Rebuild
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.locking.blockers import SESSION_FACTS, Blocker
 from aegis_migrate.migration import gates, watching
@@ -23,7 +26,8 @@ from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reports import next_step, progress
 from aegis_migrate.reports.progress import Progress
 from aegis_migrate.reports.snapshot import Snapshot
-from aegis_migrate.schema import state_store
+from aegis_migrate.schema import state_store, tracking
+from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.resolve import resolve
 from aegis_migrate.schema.state import State
 
@@ -83,7 +87,9 @@ class Observer:
         state = state_store.load(db, playbook.name)
         with suppress(psycopg.errors.InsufficientPrivilege):  # any role may look
             state = replace(state, targets=tuple(resolve(db, playbook, state)))
-        converting = _converting(db, state)
+        # Until a rebuild is over, the finished back-fill says nothing about what is left to do.
+        job = Rebuild.name if state.position is Position.REBUILDING else None
+        converting = progress.load(db, state.name, job, other_than=Verify.name)
         verifying = progress.load(db, state.name, Verify.name) if state.phase >= 3 else Progress()
         soak = gates.soak_seconds_left(db, state, playbook.cutover) if state.phase == 4 else None
         words = next_step.words(db, state, converting.paused)
@@ -97,6 +103,7 @@ class Observer:
             soak_seconds_left=soak,
             gates=self._current_gates(state),
             next_command=words and next_step.command(playbook.path, words),
+            missing_tables=_missing_tables(db, state),
         )
 
     def _current_gates(self, state: State) -> list[Gate] | None:
@@ -123,8 +130,12 @@ class Observer:
             yield
 
 
-def _converting(db: Database, state: State) -> Progress:
-    return progress.load(db, state.name, other_than=Verify.name)
+def _missing_tables(db: Database, state: State) -> dict[str, Finding]:
+    return {
+        str(target.table): next(drift.missing_parts(db, state, target))
+        for target in state.targets
+        if target.lost and not tracking.is_declared_dropped(state, target)
+    }
 
 
 def _lock_wait(db: Database) -> str | None:

@@ -12,7 +12,7 @@ from aegis_migrate.playbook import durations
 from aegis_migrate.schema import state_store
 
 RATE_WINDOW_SECONDS = 30
-PACE_WINDOW_SECONDS = 120  # evens out checkpoints and vacuums, which the rate shows
+PACE_WINDOW_SECONDS = 120  # long enough to even out checkpoints and vacuums
 # A longer standstill was a pause or a restart, and says nothing about the rate to come.
 _BREAK_SECONDS = 5
 _ALIVE = "interval '5 seconds'"
@@ -30,8 +30,8 @@ class Counts:
     pace: float = 0.0  # the rate over a longer time, for the ETA
     trend: list[float] = field(default_factory=list)  # a rate for each second, oldest first
     finished: bool = False
-    closing_seconds: float = 0.0  # of the sweeps that follow the last row
-    is_sweeping: bool = False  # the queue is empty, whatever an estimated rows_total says
+    closing_seconds: float = 0.0  # the time for the sweeps that follow the last row
+    is_sweeping: bool = False  # the queue is empty, though the estimated rows_total may differ
 
     @property
     def rows_left(self) -> int:
@@ -81,7 +81,7 @@ class WorkerView:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress(Counts):
-    """Of the job that is under way; with none, of the back-fill."""
+    """The progress of the job that is under way, or else of the back-fill."""
 
     job: str | None = None
     tables: list[TableProgress] = field(default_factory=list)

@@ -6,17 +6,9 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks import (
-    access,
-    drift,
-    extension_version,
-    locks,
-    replication,
-    server,
-)
+from aegis_migrate.checks import access, drift, extension_version, locks, replication, server
 from aegis_migrate.checks import modes as strategies
 from aegis_migrate.checks.finding import Finding, Severity, judged, warning
-from aegis_migrate.checks.server import GIVE_KEY
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, explain, is_lost
@@ -67,9 +59,8 @@ def _migrations(db: Database, playbook: Playbook | None, states: list[State]) ->
         yield from _drift(db, state)
         if not state.new_is_master:
             found = strategies.of(state.mode).breakage(db, state.targets)
-            yield from _judged(
-                found, playbook if playbook and playbook.name == state.name else None
-            )
+            is_ours = playbook is not None and playbook.name == state.name
+            yield from _judged(found, playbook if is_ours else None)
     if not states:
         yield skipped("drift", "no migration has begun in this database")
 
@@ -81,11 +72,9 @@ def _versions(db: Database) -> Iterator[Finding]:
     )[0]
     detail = f"PostgreSQL {version}, database {shown(name)}, as {shown(role)}"
     if db.connection.info.server_version // 10000 < server.OLDEST_VERSION:
-        remedy = f"Upgrade to {server.OLDEST_VERSION} or later."
-        yield problem("version", detail, remedy)
+        yield problem("version", detail, f"Upgrade to {server.OLDEST_VERSION} or later.")
     elif is_standby:
-        remedy = "A migration runs on the primary."
-        yield warning("version", f"{detail}, on a standby", remedy)
+        yield warning("version", f"{detail}, on a standby", "A migration runs on the primary.")
     else:
         yield ok("version", detail)
     if pgcrypto := db.value("SELECT extversion FROM pg_extension WHERE extname = 'pgcrypto'"):
@@ -139,8 +128,7 @@ def _extension(
         status = _status(db)
     except psycopg.errors.InsufficientPrivilege:
         remedy = f"Have a superuser run, in this database: {server.extension_access(db)}"
-        detail = "this role may not create pg_aegis, or use its schema"
-        yield lacking("extension", detail, remedy)
+        yield lacking("extension", "this role may not create pg_aegis, or use its schema", remedy)
         return
     except psycopg.errors.ReadOnlySqlTransaction:
         yield ok("extension", f"pg_aegis {on_host} is on its host")
@@ -176,10 +164,10 @@ def _status(db: Database) -> dict[str, Any]:
 
 def _root_key(status: dict[str, Any], wanted: Collection[str]) -> Finding:
     if missing := server.missing_root_key(status, wanted):
-        return problem("root-key", missing, GIVE_KEY)
+        return problem("root-key", missing, server.GIVE_KEY)
     if has := status["root_fingerprints"]:
         return ok("root-key", f"{', '.join(has)}, by {status['key_source']}")
-    return warning("root-key", status["problem"] or "it has none", GIVE_KEY)
+    return warning("root-key", status["problem"] or "it has none", server.GIVE_KEY)
 
 
 def _replicas(
@@ -218,9 +206,8 @@ def _playbook(db: Database, playbook: Playbook) -> Iterator[Finding]:
     yield ok("playbook", f"{playbook.path} fits; {state.name} is in {state}")
     mode = strategies.of_playbook(playbook)
     for each in mode.missing_grants(db, state, columns):
-        yield (problem if each.name == "missing-grant" else warning)(
-            "grants", each.message, each.fix
-        )
+        report = problem if each.name == "missing-grant" else warning
+        yield report("grants", each.message, each.fix)
     yield from _judged(mode.search_path(db, columns), playbook)
     if not state.phase:
         yield from _judged(mode.breakage(db, columns), playbook)
@@ -231,14 +218,12 @@ def _drift(db: Database, state: State) -> Iterator[Finding]:
         found = list(locks.unfinished_step(state)) or list(drift.findings(db, state))
         yield from _proof_checks(db, state)
     except psycopg.errors.InsufficientPrivilege as error:
-        detail = f"{state.name}: {error.diag.message_primary}"
-        yield skipped("drift", detail)
+        yield skipped("drift", f"{state.name}: {error.diag.message_primary}")
         return
     for each in found:
         yield problem("drift", f"{state.name}: {each.message}", each.remedy)
     if not found:
-        detail = f"{state.name}: our columns, triggers and readers are as they should be"
-        yield ok("drift", detail)
+        yield ok("drift", f"{state.name}: our columns, triggers and readers are as they should be")
 
 
 def _proof_checks(db: Database, state: State) -> Iterator[Finding]:

@@ -1,8 +1,9 @@
 """Everything that an operator is shown, as of one moment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.reports.progress import Progress
 from aegis_migrate.schema.state import State
@@ -19,6 +20,7 @@ class Snapshot:
     soak_seconds_left: float | None
     gates: list[Gate] | None  # None if they could not be read
     next_command: str | None
+    missing_tables: dict[str, Finding] = field(default_factory=dict)  # by their last known names
 
     @property
     def current(self) -> Progress:
@@ -56,6 +58,9 @@ class Snapshot:
             "soak_seconds_left": _tenths(self.soak_seconds_left),
             "gates": None if self.gates is None else gates,
             "next_command": self.next_command,
+            "missing_tables": [
+                {"table": table, "remedy": why.remedy} for table, why in self.missing_tables.items()
+            ],
         }
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from aegis_migrate.errors import AegisMigrateError
 
 
-def _stand_in() -> pwd.struct_passwd | None:
+def _unprivileged_user() -> pwd.struct_passwd | None:
     if os.geteuid() != 0:
         return None
     try:
@@ -28,7 +28,7 @@ def _stand_in() -> pwd.struct_passwd | None:
 def can_reach(folder: Path) -> bool:
     """Whether the account may enter this folder of ours."""
     folder = folder.resolve()
-    return _stand_in() is None or all(
+    return _unprivileged_user() is None or all(
         step.stat().st_mode & stat.S_IXOTH for step in (folder, *folder.parents)
     )
 
@@ -39,14 +39,14 @@ def temporary_folder() -> Path:
     folder = Path(
         tempfile.mkdtemp(prefix="aegis-postgres-", dir=parent if can_reach(parent) else "/tmp")
     )
-    if _stand_in():
+    if _unprivileged_user():
         folder.chmod(0o711)
     return folder
 
 
 def hand_over(path: Path) -> None:
     """Give the account a file, or a folder with all that it holds."""
-    if user := _stand_in():
+    if user := _unprivileged_user():
         # The top goes last, so that the account cannot swap anything while we walk.
         for entry in (*path.rglob("*"), path):
             os.chown(entry, user.pw_uid, user.pw_gid, follow_symlinks=False)
@@ -64,7 +64,7 @@ def write_private(path: Path, text: str) -> None:
 def shell_command(command: Sequence[str | Path]) -> str:
     """A line of shell that runs a program as the account. Not every host has su or runuser."""
     words = [str(word) for word in command]
-    if user := _stand_in():
+    if user := _unprivileged_user():
         become = f"os.setgroups([]); os.setgid({user.pw_gid}); os.setuid({user.pw_uid})"
         program = f"import os, sys; {become}; os.execv(sys.argv[1], sys.argv[1:])"
         words = [os.path.realpath(sys.executable), "-IS", "-c", program, *words]
@@ -78,7 +78,7 @@ def run(
     environment: Mapping[str, str] | None = None,
 ) -> None:
     """Run one of PostgreSQL's programs, away from the terminal's signals and our PG* variables."""
-    user = _stand_in()
+    user = _unprivileged_user()
     result = subprocess.run(
         command,
         input=stdin,

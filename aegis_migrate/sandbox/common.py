@@ -11,7 +11,7 @@ Statement = tuple[str, *tuple[object, ...]]  # SQL, then its parameters
 
 
 def run_side_by_side(dsn: str, statements: Sequence[Statement]) -> None:
-    """Each on a connection of its own: encrypting with pgcrypto keeps a core busy."""
+    """Runs each statement on its own connection, since pgcrypto keeps a core busy."""
     with ExitStack() as stack:
         connections = [stack.enter_context(Database(dsn)) for _ in statements]
         threads = stack.enter_context(ThreadPoolExecutor(len(statements)))
@@ -30,7 +30,7 @@ def run_side_by_side(dsn: str, statements: Sequence[Statement]) -> None:
 
 
 @contextmanager
-def only_our_narration() -> Iterator[None]:
+def without_step_logs() -> Iterator[None]:
     """Hides the migration's step-by-step lines, but not its warnings."""
     everything = logging.getLogger("aegis_migrate")
     ours = logging.getLogger("aegis_migrate.sandbox")

@@ -54,7 +54,7 @@ def install_postgres(version: int = DEFAULT_VERSION, *, extension: bool = True) 
     name = f"postgresql-{version}" if extension else f"postgresql-{version}-stock"
     installation = Installation(cache / name)
     with _locked(cache / f"{name}.lock"):
-        # Paths are compiled in, so it can't be made elsewhere and renamed: a marker ends the job.
+        # Paths are compiled in, so it is built in place, and a marker file shows that it is whole.
         complete = installation.prefix / ".complete"
         if not complete.exists():
             shutil.rmtree(installation.prefix, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server: on loopback, behind a random password, gone when we are."""
+"""A throwaway PostgreSQL server: on loopback, with a random password, removed when we exit."""
 
 import secrets
 import shlex
@@ -25,8 +25,8 @@ host all         all {HOST}/32 scram-sha-256
 host replication all {HOST}/32 scram-sha-256
 """
 
-# A process of its own cleans up when its input ends, so even `kill -9` leaves no server behind.
-_JANITOR = 'read order; [ "$order" = keep ] || exec /bin/sh "$0"'
+# A separate process cleans up when its stdin closes, so even `kill -9` leaves no server behind.
+_CLEAN_UP = 'read order; [ "$order" = keep ] || exec /bin/sh "$0"'
 
 
 class Server:
@@ -59,8 +59,8 @@ class Server:
     def __enter__(self) -> Self:
         self.folder = account.temporary_folder()
         self._write_stop_script()
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, self.folder / "stop.sh"],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEAN_UP, self.folder / "stop.sh"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -70,12 +70,12 @@ class Server:
             self._create()
             self.start()
         except BaseException:
-            self._janitor.communicate(b"remove\n")
+            self._cleaner.communicate(b"remove\n")
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._janitor.communicate(b"keep\n" if self.keep else b"remove\n")
+        self._cleaner.communicate(b"keep\n" if self.keep else b"remove\n")
 
     @property
     def data_directory(self) -> Path:

@@ -142,3 +142,31 @@ def test_the_dashboard_on_a_terminal_with_and_without_colour(filling, tmp_path):
 def test_a_wrong_connection_is_an_error_at_once(project, command):
     result = project.run(*command, "--dsn", project.db.server.dsn("absent"), expect=1)
     assert "Can't connect" in result.err
+
+
+def test_an_unfinished_rebuild_is_shown_in_place_of_the_back_fill(project):
+    create_player(project.db, 10)
+    project.to(5)
+    project.db.conn.execute(
+        "UPDATE player SET pii_aegis = overlay(pii_aegis PLACING 'damaged' FROM 30) WHERE id = 1"
+    )
+    project.run("rollback", "--to", 4, "--yes", expect=3)
+    seen = project.status()
+    assert (seen["job"], seen["rows_done"], seen["rows_rejected"]) == ("rebuild", 9, 1)
+    # This is what a kill leaves if it comes before the first row.
+    project.db.conn.execute("DELETE FROM aegis_migrate.runs WHERE job = 'rebuild'")
+    seen = project.status()
+    assert (seen["activity"], seen["job"], seen["rows_done"]) == ("rebuild", None, 0)
+    assert "Back-fill" not in project.run("status").out
+
+
+def test_it_names_the_lost_table_of_a_finished_migration(project):
+    create_player(project.db, 10)
+    project.to(5)
+    assert project.status()["missing_tables"] == []
+    project.db.conn.execute("CREATE TABLE gamer AS TABLE player; DROP TABLE player CASCADE")
+    assert project.status()["missing_tables"][0]["table"] == "public.player"
+    shown = project.run("status").out
+    assert "public.player was renamed or dropped" in shown and "keys locate" in shown
+    project.write({"table": "gamer", "new_column": "pii_aegis"}).run("keys", "locate", "--yes")
+    assert project.status()["missing_tables"] == []

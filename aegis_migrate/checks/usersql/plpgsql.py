@@ -29,11 +29,11 @@ class Body:
     """Statements are read in order, as if every branch were taken."""
 
     names: TableNames
-    functions: Mapping[str, list[Function]]  # those to follow a call into
+    functions: Mapping[str, list[Function]]  # the functions whose calls are followed
     schemas: list[str]
     usage: Usage = field(default_factory=Usage)
-    variables: dict[str, Row] = field(default_factory=dict)  # those that hold rows
-    texts: dict[str, str] = field(default_factory=dict)  # the others
+    variables: dict[str, Row] = field(default_factory=dict)  # the variables that hold rows
+    texts: dict[str, str] = field(default_factory=dict)  # the text of the other variables
     queries: dict[str, Row] = field(default_factory=dict)
     assigned: set[Column] = field(default_factory=set)  # in a row that is returned
     encrypted: set[Column] = field(default_factory=set)  # by an UPDATE

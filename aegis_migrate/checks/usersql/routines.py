@@ -94,8 +94,8 @@ def scan(db: Database, names: TableNames) -> list[Routine]:
         text = " ".join([function.source if function else "", *trigger.arguments])
         if trigger.table in names.tables or names.may_be_in(text):
             body, other = (Body(names, by_name, [trigger.table.schema]) for _ in range(2))
-            routine = _fire(body, trigger, function, ("new", "old"))
-            without_new = _fire(other, trigger, function, ("old",)).usage.copies
+            routine = _read_trigger(body, trigger, function, ("new", "old"))
+            without_new = _read_trigger(other, trigger, function, ("old",)).usage.copies
             routine.copies_of_new = list(Counter(routine.usage.copies) - Counter(without_new))
             found.append(routine)
             has_trigger.add(trigger.function_oid)
@@ -107,7 +107,7 @@ def scan(db: Database, names: TableNames) -> list[Routine]:
         if oid not in has_trigger and (has_row or names.may_be_in(function.source)):
             body = Body(names, {}, [])
             body.run(function)
-            if function.label in is_called:  # its trigger has shown which rows it is given
+            if function.label in is_called:  # it was already read as part of its trigger
                 body.usage.copies = [each for each in body.usage.copies if None not in each.source]
             found.append(Routine(function.label, body.usage))
     return found
@@ -123,7 +123,7 @@ def _triggers(db: Database, names: TableNames) -> Iterator[Trigger]:
             yield Trigger(table, arguments, catalog.decode_text(raw_definition), *facts)
 
 
-def _fire(
+def _read_trigger(
     body: Body, trigger: Trigger, function: Function | None, rows: tuple[str, ...]
 ) -> Routine:
     table, names = trigger.table, body.names

@@ -43,7 +43,8 @@ class Seen:
     statements: list[Statement]
     blind_spots: list[BlindSpot]  # why it may be missing statements at this moment
     calls: dict[str, int] = field(default_factory=dict, repr=False)  # of every statement
-    samples: dict[str, int] = field(default_factory=dict)  # of each role's rarest and commonest
+    # The calls of each role's rarest and commonest statement.
+    samples: dict[str, int] = field(default_factory=dict)
     reset_at: str = ""
     evictions: int = 0
 

@@ -22,7 +22,7 @@ Row = tuple[Relation | Value | None, ...]
 
 
 class Fit(Enum):
-    """What PostgreSQL asks of the number of values that a row is filled from."""
+    """How the number of values must match the number of columns that they fill."""
 
     EXACT = "as many as the row has columns"
     AT_MOST = "no more than the row has columns"

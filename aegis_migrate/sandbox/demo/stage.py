@@ -44,7 +44,7 @@ quiet = "{milliseconds}ms"   # in production, an hour or more
 
 @dataclass(frozen=True)
 class Footprint:
-    """Measured while nothing else runs."""
+    """The table's size and read speed, measured while nothing else runs."""
 
     rows: int
     value_bytes: float
@@ -68,7 +68,7 @@ class Stage:
 
     @property
     def printable_dsn(self) -> str:
-        """It leaves the password in a file."""
+        """A connection string without the password, which stays in a file."""
         address = f"{SUPERUSER}@{self.server.host}:{self.server.port}/{_DATABASE}"
         return f"postgresql://{address}?passfile={quote(str(self.folder / 'pgpass'))}"
 
