@@ -15,9 +15,9 @@ from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
 from aegis_migrate.database.reminder import Reminder
+from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.engine.jobs.verify import Verify
 from aegis_migrate.engine.throttle import Replicas
-from aegis_migrate. import Rebuild
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.locking.blockers import SESSION_FACTS, Blocker
 from aegis_migrate.migration import gates, watching
