@@ -74,8 +74,8 @@ def missing(found: Iterable[Use]) -> Iterator[Finding]:
             )
 
 
-def refuse_missing(db: Database, key: str) -> None:
-    enforce(missing(uses(db, key)), 5)
+def refuse_missing(found: Iterable[Use]) -> None:
+    enforce(missing(found), 5)
 
 
 def copies(db: Database, key: str, leave: Collection[str] = ()) -> list[Copy]:

@@ -4,7 +4,6 @@ from aegis_migrate.checks import finding
 from aegis_migrate.checks.locks import unfinished_step
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import GateError, UsageError
-from aegis_migrate.keyadmin import columns
 from aegis_migrate.locking import advisory
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import locating, state_store, tracking
@@ -26,10 +25,6 @@ def locate(db: Database, playbook: Playbook, state: State) -> State:
     found = resolve(db, playbook, state, confirmed=True)
     locating.record(db, state, found, History(db, playbook))
     return state_store.load(db, state.name)
-
-
-def refuse_missing(db: Database, state: State) -> None:
-    finding.enforce(columns.missing([columns.use_of(db, state, state.targets)]), 5)
 
 
 def follow_playbook(db: Database, playbook: Playbook, state: State) -> None:

@@ -94,7 +94,7 @@ def _targets(use: Use, copies: Sequence[Copy]) -> tuple[Target, ...]:
 
 
 def refuse_leftovers(db: Database, key: str, report: Report) -> None:
-    columns.refuse_missing(db, key)
+    columns.refuse_missing(columns.uses(db, key))
     if copies := report.copies_left:
         raise GateError(
             f"{columns.names_of([copy.target for copy in copies])} is in no migration, and "

@@ -56,7 +56,7 @@ def retire(
 
     def scan_and_retire(_: State) -> None:
         nonlocal changed
-        columns.refuse_missing(db, row.name)  # before the waits, which can be long
+        columns.refuse_missing(columns.uses(db, row.name))  # before the waits, which can be long
         newest = keyring.refresh(db).newest_row(row.name)
         modes = [use.state.mode for use in columns.uses(db, row.name)]
         waits.for_clients(db, newest, cut_off_too=any(mode.clients_cache_keys for mode in modes))
@@ -111,7 +111,7 @@ def _holders(db: Database, playbook: Playbook, row: KeyRow, leave: Sequence[str]
         (copy.target, columns.count_in_copy(db, copy, ids), columns.remedy_for(copy))
         for copy in columns.copies(db, row.name, leave)
     ]
-    columns.refuse_missing(db, row.name)
+    columns.refuse_missing(columns.uses(db, row.name))
     return {
         f"{count:,} values in {columns.name_of(target)}": remedy
         for target, count, remedy in counts

@@ -20,18 +20,15 @@ REFRESH_SECONDS = 5.0
 CUT_OFF_SECONDS = 35.0
 
 
-def known_to_all_at(newest: KeyRow, cut_off_too: bool = False) -> datetime:
-    """When every client has seen this version. `cut_off_too` counts the disconnected ones."""
+def known_to_all_at(newest: KeyRow) -> datetime:
     assert newest.created_at is not None
-    seconds = CUT_OFF_SECONDS if cut_off_too else REFRESH_SECONDS
-    return newest.created_at + timedelta(seconds=seconds)
+    return newest.created_at + timedelta(seconds=REFRESH_SECONDS)
 
 
 def for_clients(db: Database, newest: KeyRow, cut_off_too: bool = False) -> None:
     assert newest.created_at is not None
-    # A standby that was promoted may have a clock that is behind the version's timestamp.
-    now = max(clocks.now(db), newest.created_at.timestamp())
-    left = known_to_all_at(newest, cut_off_too).timestamp() - now
+    age = max(0.0, clocks.now(db) - newest.created_at.timestamp())
+    left = (CUT_OFF_SECONDS if cut_off_too else REFRESH_SECONDS) - age
     end = time.monotonic() + left
     clients = _obstacle(f"clients to see version {newest.version}, for {durations.show(left)}")
     pace = Pace(longest=0.05, log_after=0)

@@ -6,16 +6,24 @@ import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 from aegis_migrate.errors import AegisMigrateError, UsageError
-from aegis_migrate.keys import optional
-from aegis_migrate.keys.providers.master_key import MasterKey
 from aegis_migrate.playbook.model import Pkcs11, YubiHsm
 
 Hsm = Pkcs11 | YubiHsm
 
 MARK = b"aegis-root-v"
 _LINE = re.compile(rb"(aegis-root-v1:(pkcs11|yubihsm):[0-9a-f]{16}:)([A-Za-z0-9+/=]{80,400})")
+
+
+class MasterKey(Protocol):
+    """A key that never leaves its HSM. It binds what it wraps to an identity."""
+
+    def wrap(self, secret: bytes, identity: bytes) -> bytes: ...
+
+    def unwrap(self, wrapped: bytes, identity: bytes) -> bytes | None:
+        """None if another master key wrapped it, or if it or its identity was changed."""
 
 
 def describe(hsm: Hsm) -> str:
@@ -83,8 +91,20 @@ def _provider(hsm: Hsm) -> str:
 
 
 def _master_key(hsm: Hsm, create: bool) -> AbstractContextManager[MasterKey]:
+    """Each HSM's library is installed by the extra of the same name."""
     name = _provider(hsm)
-    with optional.extra(name, "The playbook's root key"):
+    try:
         provider = importlib.import_module(f"aegis_migrate.keys.providers.{name}")
+    except Exception as error:  # a broken package can raise anything while it loads
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise UsageError(
+                f"The playbook's root key needs the `{name}` extra, which is not installed.",
+                f'In the aegis-migrate source folder, run: pip install ".[{name}]"',
+            ) from None
+        raise UsageError(
+            f"The playbook's root key needs the `{name}` extra. The package {name} is installed, "
+            f"but is too old or broken: {error}.",
+            f'In the aegis-migrate source folder, run: pip install --force-reinstall ".[{name}]"',
+        ) from None
     opened: AbstractContextManager[MasterKey] = provider.master_key(hsm, create)
     return opened

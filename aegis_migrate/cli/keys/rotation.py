@@ -121,7 +121,7 @@ def locate_columns(
             for target in state.targets:
                 if not target.lost:
                     output.say(f"Done: {target.stable_name} is in {columns.name_of(target)}.")
-            locate.refuse_missing(db, state)
+            columns.refuse_missing([columns.use_of(db, state, state.targets)])
         else:
             missing = locate.missing_columns(db, dropped)
             names = columns.names_of([target for _, target in missing])

@@ -1,14 +1,17 @@
-"""Where secrets come from: a module for each kind of source."""
+"""Reads a secret from a file, a variable or a command. Each kind of HSM has a module here."""
 
 import codecs
+import os
+import subprocess
 
-from aegis_migrate.errors import UsageError
-from aegis_migrate.keys.providers import command, env, file
+from aegis_migrate.errors import AegisMigrateError, SecretUnavailable, UsageError
 from aegis_migrate.playbook.model import SecretSource
+
+_COMMAND_SECONDS = 60
 
 
 def read_exact(source: SecretSource) -> bytes:
-    return {"file": file.read, "env": env.read, "command": command.read}[source.kind](source)
+    return {"file": _read_file, "env": _read_env, "command": _read_command}[source.kind](source)
 
 
 def read(source: SecretSource) -> bytes:
@@ -31,3 +34,49 @@ def tidy(raw: bytes) -> bytes:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raw = raw.decode("utf-16", "replace").encode()
     return raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+
+
+def _read_file(source: SecretSource) -> bytes:
+    try:
+        return source.path.read_bytes()
+    except OSError as error:
+        raise SecretUnavailable(
+            f"Can't read {source}: {error.strerror}.",
+            "Paths in a playbook are relative to the playbook.",
+        ) from None
+
+
+def _read_env(source: SecretSource) -> bytes:
+    value = os.environ.get(str(source.value))
+    if not value:
+        raise SecretUnavailable(
+            f"The variable {source.value} is {'not set' if value is None else 'empty'}.",
+            "Export it, or name another source in the playbook.",
+        )
+    return os.fsencode(value)
+
+
+def _read_command(source: SecretSource) -> bytes:
+    try:
+        # Its stderr is dropped, since a failing command may echo the secret.
+        done = subprocess.run(
+            source.value,
+            shell=isinstance(source.value, str),
+            cwd=source.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=_COMMAND_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        problem = f"gave no answer in {_COMMAND_SECONDS} seconds"
+    except OSError as error:
+        problem = f"did not start ({error.strerror})"
+    else:
+        if done.returncode == 0:
+            return done.stdout
+        problem = f"exited with {done.returncode}"
+    raise AegisMigrateError(
+        f"No secret came from {source}: it {problem}.",
+        "Run it by hand in the playbook's folder: it must print the secret and exit with 0.",
+    )
