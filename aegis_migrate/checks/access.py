@@ -27,8 +27,8 @@ class TableUsers:
 
     readers: list[str]
     writers: list[str]  # those that can't also read
-    read_all: list[str]
-    is_public: bool
+    read_all: list[str]  # other members of pg_read_all_data
+    is_public: bool  # PUBLIC may read the column
 
 
 @dataclass(frozen=True)

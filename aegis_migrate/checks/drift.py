@@ -1,4 +1,4 @@
-"""Whether our objects are still as the state says: other tools rename, drop and disable things."""
+"""Whether our objects are still as the state says: another tool may have changed them."""
 
 from collections.abc import Iterator
 

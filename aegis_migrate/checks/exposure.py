@@ -1,17 +1,36 @@
-"""Where a legacy secret on the server gives away more than the grants suggest."""
+"""Where the keys and legacy secrets on the server expose more than the grants suggest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from aegis_migrate.checks.finding import Finding, warning
 from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database import roles
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import shown
 from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema.target import Target
 
+# What Supabase, PostgREST, PostGraphile and the like call the roles for all or anonymous users.
+_OPEN_NAMES = (
+    "(^|[^a-z])(anon|anonymous|unauthenticated|unauth|authenticated|guests?|visitors?|everyone"
+    "|everybody|nobody|all_?users)($|[^a-z])|^(web|api)_?(anon|public)|^public(_(user|role))?$"
+)
+# A key's grant passes to a role's members, so a group that has such a member is as open.
+_IS_OPEN = """r.rolname::text = ANY ($1) AND EXISTS (
+    SELECT FROM pg_roles o WHERE NOT o.rolsuper AND pg_has_role(o.oid, r.oid, 'MEMBER')
+    AND (o.rolname ~* $2 OR 'pgrst.db_anon_role=' || o.rolname IN (
+        SELECT unnest(setconfig) FROM pg_db_role_setting)))"""
+
+
+def open_roles(db: Database, names: Iterable[str]) -> list[str]:
+    """Those that stand for everyone, or for anyone who has not signed in."""
+    return roles.to_show(db, _IS_OPEN, list(names), _OPEN_NAMES)
+
 
 def findings(
-    columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
+    db: Database, columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
 ) -> Iterator[Finding]:
-    if pair := _unequal_sharers(columns, secrets):
+    if pair := _same_secret_other_roles(columns, secrets):
         yield warning(
             "shared-secret",
             f"{pair[0]} and {pair[1]} share a legacy secret but not their roles. Until `keys "
@@ -26,9 +45,18 @@ def findings(
                 "work plaintexts out from which crafted values the trigger converts.",
                 "Let only the key's roles write the table meanwhile.",
             )
+    for role in open_roles(
+        db, {role for column in columns.values() for role in column.roles or ()}
+    ):
+        yield warning(
+            "open-role",
+            f"The playbook grants a key to {shown(role)}. By its name or a member's, that role "
+            "stands for all users or for anonymous ones, who would read plaintext.",
+            "Unless that is meant, take it out of `roles`.",
+        )
 
 
-def _unequal_sharers(
+def _same_secret_other_roles(
     columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
 ) -> tuple[Target, Target] | None:
     """Two columns with a legacy secret in common, whose keys go to different roles."""

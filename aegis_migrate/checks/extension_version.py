@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import psycopg
 
 from aegis_migrate.checks.finding import Finding, blocker, run, warning
-from aegis_migrate.checks.replication import replica_name
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Unreachable, is_lost
+from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.playbook.model import Playbook
 
 NAME = "extension-version"

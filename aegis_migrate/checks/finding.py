@@ -89,11 +89,11 @@ note = partial(make, Severity.NOTE)
 
 def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:
     """Applies the playbook's `accept` and version, drops repeats, and sorts by severity."""
-    marked = [_under(playbook, each) for each in dict.fromkeys(findings)]
+    marked = [_as_in_playbook(playbook, each) for each in dict.fromkeys(findings)]
     return sorted(marked, key=lambda each: (list(Severity).index(each.severity), each.phase))
 
 
-def _under(playbook: Playbook, finding: Finding) -> Finding:
+def _as_in_playbook(playbook: Playbook, finding: Finding) -> Finding:
     if finding.severity is Severity.RISK and finding.name in playbook.accept:
         return replace(finding, severity=Severity.ACCEPTED, fix=Remedy())
     if finding.blocks and versions.only_warns(playbook.version, finding.name):

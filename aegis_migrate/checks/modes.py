@@ -8,7 +8,6 @@ from aegis_migrate.checks import (
     applications,
     exposure,
     extension_version,
-    open_roles,
     reader_path,
     replication,
     server,
@@ -95,9 +94,8 @@ class ByTrigger(Strategy):
     def replicas(self, playbook: Playbook, wanted: Collection[str]) -> Iterable[Finding]:
         return replication.can_serve_reads(playbook, wanted)
 
-    def exposure(self, db: Database, columns: Columns, secrets: Secrets) -> Iterator[Finding]:
-        yield from exposure.findings(columns, secrets)
-        yield from open_roles.findings(db, columns.values())
+    def exposure(self, db: Database, columns: Columns, secrets: Secrets) -> Iterable[Finding]:
+        return exposure.findings(db, columns, secrets)
 
     def search_path(self, db: Database, columns: Columns) -> Iterable[Finding]:
         return reader_path.findings(db, columns)

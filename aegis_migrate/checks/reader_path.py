@@ -12,7 +12,6 @@ from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema.names import folded
 from aegis_migrate.schema.target import Target
 
-NAME = "reader-path"
 # Settings apply to the role that logs in, so for a group we check its members.
 _LOGINS = """
     SELECT r.rolname::text, quote_ident(r.rolname), (
@@ -94,7 +93,7 @@ def findings(db: Database, columns: Mapping[Target, Column]) -> Iterator[Finding
 def _no_usage(db: Database, login: _Login, schema: str) -> Finding:
     name = catalog.quote_ident(db, schema)
     return warning(
-        NAME,
+        "reader-path",
         f"{login.sql} may not use the schema {name}, so it could not read or write the new way.",
         grant(
             f"GRANT USAGE ON SCHEMA {name} TO {login.sql};",
@@ -114,7 +113,7 @@ def _off_path(
     path = ", ".join(catalog.quote_ident(db, each) for each in (*login.path, *lacking))
     database = db.value("SELECT quote_ident(current_database())")
     return warning(
-        NAME,
+        "reader-path",
         f"The schema {name} is not on the search_path of {login.sql}, which would not find {what}.",
         run(
             f"Name the schema, as in {instead}; our Django and SQLAlchemy types do. Or, for its "

@@ -10,8 +10,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation, shown
-from aegis_migrate.locking.standbys import count_streaming
-from aegis_migrate.locking.standbys import replica_name as replica_name
+from aegis_migrate.locking.standbys import count_streaming, replica_name
 from aegis_migrate.playbook.model import Playbook
 
 

@@ -13,7 +13,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, ident, literal, shown
 from aegis_migrate.schema.target import TRIGGER_PREFIX, Target
 
-_THEIRS = f"t.tgrelid IN {TREE} AND NOT t.tgisinternal AND t.tgname NOT LIKE '{TRIGGER_PREFIX}%'"
+_BY_USER = f"t.tgrelid IN {TREE} AND NOT t.tgisinternal AND t.tgname NOT LIKE '{TRIGGER_PREFIX}%'"
 _EACH_ROW, _BEFORE, _ON_INSERT, _ON_UPDATE = 1, 2, 4, 16  # bits of tgtype
 _BEFORE_EACH_ROW, _ON_INSERT_OR_UPDATE = _BEFORE | _EACH_ROW, _ON_INSERT | _ON_UPDATE
 
@@ -28,7 +28,7 @@ def fired_by_workers(db: Database, targets: Sequence[Target]) -> Iterator[Findin
         f"""SELECT 'trigger', t.tgname, t.tgenabled::text, c.oid::regclass::text
         FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid
         LEFT JOIN pg_trigger parent ON parent.oid = t.tgparentid
-        WHERE {_THEIRS} AND t.tgtype & {_ON_UPDATE} <> 0
+        WHERE {_BY_USER} AND t.tgtype & {_ON_UPDATE} <> 0
           AND (c.relkind = 'r' OR t.tgtype & {_EACH_ROW} <> 0)
           AND t.tgenabled IS DISTINCT FROM parent.tgenabled
           AND (t.tgattr = '' OR EXISTS (
@@ -74,7 +74,7 @@ def row_security(db: Database, table: Relation) -> Iterator[Finding]:
 
 def fired_after_ours(db: Database, table: Relation) -> Iterator[Finding]:
     for name in db.column(
-        f"""SELECT DISTINCT t.tgname FROM pg_trigger t WHERE {_THEIRS} AND t.tgname > $2::name
+        f"""SELECT DISTINCT t.tgname FROM pg_trigger t WHERE {_BY_USER} AND t.tgname > $2::name
         AND t.tgtype & {_BEFORE_EACH_ROW} = {_BEFORE_EACH_ROW}
         AND t.tgtype & {_ON_INSERT_OR_UPDATE} <> 0""",
         table.sql,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from aegis_migrate.checks import access, open_roles
+from aegis_migrate.checks import access, exposure
 from aegis_migrate.checks.usersql import copies
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
@@ -66,7 +66,7 @@ def _placeholder(
 def _propose_roles(db: Database, found: Sampled, section: Section) -> None:
     notes = section.role_notes
     users = access.table_users(db, found.table, found.column)
-    too_wide = open_roles.among(db, [*users.readers, *users.writers])
+    too_wide = exposure.open_roles(db, [*users.readers, *users.writers])
     section.roles = [role for role in users.readers if role not in too_wide]
     if too_wide:
         notes.append(f"Left out, as open to all users or to anonymous ones: {', '.join(too_wide)}.")

@@ -23,11 +23,11 @@ from aegis_migrate.keys.keyring import Keyring
 log = logging.getLogger("aegis_migrate.integrations")
 
 # All in seconds. `drop` and the rebuild count on FRESH when they wait for the application.
-REFRESH = 1.0  # an older view is read again, while callers go on
-FRESH = 2.0  # for an older one they wait,
-PATIENCE = 1.0  # but no longer than this after the reading began
-USABLE = 30.0  # an older one is never used
-GIVE_UP = 15.0  # the longest wait for a reading; then the next takes a new connection
+REFRESH = 1.0  # a view older than this is read again in the background
+FRESH = 2.0  # callers wait for that reading if the view is older than this
+PATIENCE = 1.0  # they wait at most this long from the start of the reading
+USABLE = 30.0  # a view older than this is never used
+GIVE_UP = 15.0  # the longest wait for a reading; the next one then takes a new connection
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks import access, drift, extension_version, locks, replication, server
+from aegis_migrate.checks import access, drift, extension_version, locks, server
 from aegis_migrate.checks import modes as strategies
 from aegis_migrate.checks.finding import Finding, Severity, judged, warning
 from aegis_migrate.database import catalog, extension
@@ -15,6 +15,7 @@ from aegis_migrate.database.connection import Database, explain, is_lost
 from aegis_migrate.database.quoting import ident, shown
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.keys import rows
+from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reports import health
 from aegis_migrate.reports.health import at, ok, problem, skipped
@@ -193,7 +194,7 @@ def _replicas(
             yield problem("connection", cause, "Start it, or correct cutover.replicas.")
 
     for dsn in listed:
-        yield from at(f"replica {replication.replica_name(dsn)}", examine(dsn))
+        yield from at(f"replica {replica_name(dsn)}", examine(dsn))
 
 
 def _playbook(db: Database, playbook: Playbook) -> Iterator[Finding]:
