@@ -39,8 +39,8 @@ class Lock(Enum):
     )
     FENCE = Terms(
         "advisory, exclusive",
-        "the migration's workers",
-        _BEYOND_DEADLOCK_TIMEOUT,
+        "the migration's workers, who take it shared for each batch",
+        f"{_BEYOND_DEADLOCK_TIMEOUT}; 2 s in a task",
         "until the transaction commits",
         "our workers' writes",
     )
@@ -59,19 +59,26 @@ class Lock(Enum):
         "other DDL, for about 50 ms: we then give way and start again",
         "SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass, and it gives way to DDL.",
     )
+    CONNECTIONS = Terms(
+        "advisory, exclusive",
+        "the count of free connections",
+        "2 s an attempt",
+        "for an instant, whenever workers start",
+        "our commands on other hosts",
+    )
     READ = Terms(
         "ACCESS SHARE",
-        "one table or partition",
+        "one partition for a batch; a table and all its partitions for a scan",
         "2 s an attempt",
         "for one batch or one scan",
-        "DDL that needs an exclusive lock; a scan gives way to it",
+        "DDL that needs an exclusive lock; a scan gives way, if a connection is free to watch",
     )
     ROWS = Terms(
-        "FOR NO KEY UPDATE, with ROW EXCLUSIVE and the fence shared",
-        "a batch of rows",
-        "not at all for a row, which is skipped; 200 ms for one that is never free",
-        "for one statement of about 40 ms",
-        "writers of those rows",
+        "FOR NO KEY UPDATE, or FOR UPDATE if a unique index has the column or a generated one",
+        "a batch of rows, with ROW EXCLUSIVE on their partition and FENCE shared",
+        "not for a row, which is skipped; 200 ms for one that is never free; 1 s for the rest",
+        "for one statement, which is sized to take about 40 ms",
+        "writers of those rows, DDL, and our own steps",
         "A batch of rows, for one statement. Rows that others have locked are skipped.",
     )
     VACUUM = Terms(
@@ -87,5 +94,5 @@ class Lock(Enum):
 OF_STATE_CHANGE = (Lock.MIGRATION, Lock.FENCE)
 OF_DDL = (Lock.MIGRATION, Lock.WEAK, Lock.FENCE, Lock.EXCLUSIVE)
 # What the engine takes. It holds the fence for an instant when a run begins and after each sweep.
-OF_READING_JOB = (Lock.FENCE, Lock.READ)
-OF_WRITING_JOB = (Lock.FENCE, Lock.READ, Lock.ROWS, Lock.VACUUM)
+OF_READING_JOB = (Lock.FENCE, Lock.CONNECTIONS, Lock.READ)
+OF_WRITING_JOB = (*OF_READING_JOB, Lock.ROWS, Lock.VACUUM)
