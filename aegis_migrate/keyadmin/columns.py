@@ -11,6 +11,7 @@ from aegis_migrate.checks.drift import LOCATE
 from aegis_migrate.checks.finding import Finding, blocker, enforce
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import ROW, Relation, shown
+from aegis_migrate.engine import scans
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store, tracking
@@ -126,18 +127,19 @@ def count(db: Database, target: Target, key_ids: tuple[int, ...], otherwise: str
 
     `otherwise` is a second remedy for a table that can't be read.
     """
-    try:
+
+    def read(marker: str) -> int:
         with db.transaction(undo=False, **READ_SETTINGS):
-            found: int = db.value(
-                f"SELECT count(*) FROM {target.table.sql} AS {ROW}"
-                f" WHERE {target.sealed_under(key_ids)}"
-            )
+            source = f"{target.table.sql} AS {ROW} WHERE {target.sealed_under(key_ids)}"
+            return int(db.value(f"{marker} SELECT count(*) FROM {source}"))
+
+    try:
+        return scans.read_whole(db, target.table, read)
     except psycopg.errors.InsufficientPrivilege as error:
         raise AegisMigrateError(
             f"{name_of(target)} can't be checked: {error.diag.message_primary}.",
             f"Connect as a role that can read all its rows. {otherwise}".strip(),
         ) from None
-    return found
 
 
 def count_in_copy(db: Database, copy: Copy, key_ids: tuple[int, ...]) -> int:

@@ -1,8 +1,12 @@
 """A version is not retired from under anyone who still uses it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from aegis_migrate.keyadmin import waits
+from aegis_migrate.database.connection import Database
+from aegis_migrate.keyadmin import columns, waits
+from aegis_migrate.schema.target import Target
 from keys.helpers import READ, held_before_commit, key_events, printed, retired, rotate
 from support import wait_until
 from support.project import create_player
@@ -135,3 +139,19 @@ def test_the_playbooks_column_counts_in_a_database_that_was_never_migrated(ready
     ready.db.conn.execute("DELETE FROM aegis_migrate.migrations")
     rotate(ready)
     assert "1 values in public.player.pii_aegis" in ready.run(*RETIRE, expect=3).text
+
+
+def test_the_count_of_old_values_gives_way_to_ddl_and_starts_again(ready, monkeypatch):
+    db = ready.db
+    db.conn.execute(WRITE, (sealed(db),))
+    conditions = iter(["pg_sleep(600) IS NULL", "true"])
+    monkeypatch.setattr(Target, "sealed_under", lambda *_: next(conditions))
+    with Database(db.dsn) as ours, ThreadPoolExecutor(1) as thread:
+        (use,) = columns.uses(ours, "pii")
+        counting = thread.submit(columns.count, ours, use.targets[0], (1,))
+        wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
+        try:
+            db.conn.execute("SET lock_timeout = '5s'; ALTER TABLE player ADD extra int")
+            assert counting.result() == 1
+        finally:
+            ours.cancel()
