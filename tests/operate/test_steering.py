@@ -85,7 +85,7 @@ def test_ctrl_c_does_not_trip_a_worker_that_is_still_starting(filling):
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 pid, command = int(process.name), (process / "cmdline").read_bytes()
-                if os.getpgid(pid) == backfill.pid and b"backfill.worker" in command:
+                if os.getpgid(pid) == backfill.pid and b"engine.worker" in command:
                     return pid
         return None
 
