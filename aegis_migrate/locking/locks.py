@@ -23,6 +23,13 @@ _BEYOND_DEADLOCK_TIMEOUT = "`deadlock_timeout` + 2 s an attempt"
 
 
 class Lock(Enum):
+    SETUP = Terms(
+        "advisory, exclusive",
+        "our schema, and then `aegis.keys`",
+        "with no limit",
+        "for one short transaction",
+        "our other commands",
+    )
     MIGRATION = Terms(
         "advisory, exclusive",
         "the migration",
@@ -56,7 +63,7 @@ class Lock(Enum):
         "one table and its partitions",
         _BEYOND_DEADLOCK_TIMEOUT,
         "for one scan",
-        "other DDL, for about 50 ms: we then give way and start again",
+        "other DDL, for about 50 ms: we then give way and start again, up to ten times",
         "SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass, and it gives way to DDL.",
     )
     CONNECTIONS = Terms(

@@ -28,7 +28,7 @@ def check(session: Session) -> Task:
         finding.enforce(preflight.for_workers(db, session.playbook, state.targets), 5)
         key_setup.follow_renames(session)
 
-    return Task("Checking that the legacy columns can be rebuilt.", run)
+    return Task("Checking that the legacy columns can be rebuilt.", run, [locks.Lock.SETUP])
 
 
 def _require_keys(session: Session) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.locking.locks import Lock
 from aegis_migrate.migration import detached, key_setup, modes, orphans
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
@@ -36,7 +37,12 @@ def forward(
         key_setup.apply(session, secrets or {})
 
     return [
-        Task("Storing the wrapped keys (schemas aegis and aegis_migrate).", store_keys, sql=setup),
+        Task(
+            "Storing the wrapped keys (schemas aegis and aegis_migrate).",
+            store_keys,
+            [Lock.SETUP],
+            setup,
+        ),
         Change(
             Event.ADD_COLUMNS,
             "Adding the new columns.",
