@@ -125,13 +125,13 @@ def as_json(value: object) -> str:
 
 def retry(db: Database, name: str, action: Callable[[State], T]) -> T:
     """Runs an action that is safe to repeat, and again from fresh state if it was cut off."""
-    state = load(db, name)
+    seen = [State(name)]
 
-    def reload() -> None:
-        nonlocal state
-        state = load(db, name)
+    def attempt() -> T:
+        seen.append(load(db, name))
+        return action(seen[-1])
 
-    return retry_with(db, lambda: action(state), reload, lambda: state)
+    return retry_with(db, attempt, lambda: None, lambda: seen[-1])
 
 
 def retry_with(
