@@ -21,7 +21,7 @@ def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None
     else:
         prechecks.require_phase(session.state, phase - 1, PHASE_NAMES[phase])
         with progress.showing(session.playbook):
-            runner.advance(session, phase)
+            runner.advance(session, phase, repeats_warnings=True)
         output.conclude(session, happened)
 
 

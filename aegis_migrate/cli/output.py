@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -19,6 +20,8 @@ from aegis_migrate.reports import next_step
 log = logging.getLogger("aegis_migrate")
 stderr = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
 _LABELS = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "bold red")}
+_QUOTED_NAME = re.compile(r'"(?:[^"]|""){1,63}"')
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class _Handler(logging.Handler):
@@ -35,7 +38,9 @@ class _Handler(logging.Handler):
             }
             print(json.dumps(line), file=sys.stderr, flush=True)
         else:
-            stderr.print(Text.assemble(_LABELS.get(record.levelno, ""), record.getMessage()))
+            stderr.print(
+                Text.assemble(_LABELS.get(record.levelno, ""), printable(record.getMessage()))
+            )
 
 
 _handler = _Handler()
@@ -63,11 +68,17 @@ def fail(error: AegisMigrateError) -> None:
 
 
 def say(text: str = "") -> None:
-    print(text, flush=True)
+    print(printable(text), flush=True)
+
+
+def printable(text: str) -> str:
+    """A name from the database must not move the cursor, or pass for a line of ours."""
+    text = _QUOTED_NAME.sub(lambda name: name[0].replace("\n", "\\n"), text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say_json(report: object) -> None:
-    say(json.dumps(report, indent=2, default=_plain))
+    print(json.dumps(report, indent=2, default=_plain), flush=True)
 
 
 def _plain(value: object) -> str:
@@ -95,7 +106,8 @@ def confirm(yes: bool, question: str, typed: str | None = None) -> None:
     """Asks for a yes. The gravest steps pass `typed`, which the operator must type instead."""
     if yes:
         return
-    stderr.print(f"{question} " + (f"Type {typed} to go on: " if typed else "[y/N] "), end="")
+    prompt = f"Type {typed} to go on: " if typed else "[y/N] "
+    stderr.print(printable(f"{question} {prompt}"), end="")
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
         stderr.print()

@@ -1,6 +1,9 @@
 """`plan`: what a migration would do."""
 
 from dataclasses import asdict
+from typing import Annotated
+
+import typer
 
 from aegis_migrate.cli import output, plan_text
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath, open_session
@@ -8,8 +11,13 @@ from aegis_migrate.errors import GateError
 from aegis_migrate.reports.plan import build
 
 
-def plan(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", as_json: AsJson = False) -> None:
-    """Show each phase's SQL and locks, the time and space needed, and what is in the way.
+def plan(
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    sql: Annotated[bool, typer.Option("--sql", help="Add each step's locks and SQL.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is in the way, and each phase's locks, time and WAL.
 
     It changes nothing, and exits with 3 if anything blocks a phase.
     """
@@ -18,6 +26,6 @@ def plan(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", as_json: AsJs
     if as_json:
         output.say_json(asdict(report))
     else:
-        output.say("\n".join(plan_text.lines(report)))
+        output.say("\n".join(plan_text.lines(report, sql)))
     if not report.ready:
         raise SystemExit(GateError.exit_code)

@@ -1,43 +1,162 @@
-"""A plan as text. The SQL comes first, so that the findings and the verdict are read last."""
+"""A plan as text: the verdict, then what is in the way, then the phases, and details last."""
 
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
 from aegis_migrate.checks.access import Access
+from aegis_migrate.checks.finding import Severity
 from aegis_migrate.playbook import durations
 from aegis_migrate.reports.dashboard import counted
-from aegis_migrate.reports.plan import Plan, PlannedColumn
+from aegis_migrate.reports.grouping import FindingKind, by_kind
+from aegis_migrate.reports.plan import Phase, Plan
 from aegis_migrate.schema.position import PHASE_NAMES
 
+_MOST_TABLES = 5
+_MOST_NOTES_OF_A_KIND = 2
 
-def lines(report: Plan) -> Iterator[str]:
-    yield f"{report.name} is in {report.position}."
-    for column in report.columns:
-        legacy = column.legacy
-        yield (
-            f"  {column.column} ({legacy.form} in {legacy.storage}) moves to "
-            f"{column.new_column} ({column.cipher}, key {column.key})"
-        )
-    for phase in report.phases:
+
+def lines(report: Plan, with_sql: bool) -> Iterator[str]:
+    kinds = by_kind(report)
+    yield from _verdict(report, kinds)
+    yield from _findings("Findings", [k for k in kinds if k.severity is not Severity.NOTE])
+    if report.grants:
+        yield from _heading("Missing privileges")
+        yield from (f"    {grant}" for grant in report.grants)
+    yield from _phases(report)
+    yield from _size_of_the_work(report)
+    yield from _columns(report)
+    yield from _access(report.access)
+    yield from _findings("Notes", [k for k in kinds if k.severity is Severity.NOTE])
+    for phase in report.phases if with_sql else ():
         yield from _heading(f"Phase {phase.phase}: {phase.command}")
         for lock in phase.locks:
             yield from _wrapped(f"Lock: {lock}")
         yield ""
         yield from (textwrap.indent(statement, "    ") for statement in phase.sql)
-    yield from _estimates(report)
-    yield from _access(report.access)
-    yield from _application(report.columns)
-    yield from _findings(report)
-    yield from _verdict(report)
+
+
+def _verdict(report: Plan, kinds: list[FindingKind]) -> Iterator[str]:
+    if report.ready:
+        yield f"Ready. Next: {report.next}" if report.next else "Every phase is done."
+    else:
+        first = min(finding.blocks for finding in report.findings if finding.blocks)
+        earlier = " The phases before it can go ahead." if first > report.phase + 1 else ""
+        yield f"Blocked at phase {first} ({PHASE_NAMES[first]}).{earlier}"
+        yield f"Next: apply the remedies below, then run {report.next}"
+    names = {"risk": "unaccepted risk", "accepted": "accepted risk"}
+    counts = Counter(names.get(kind.severity, kind.severity) for kind in kinds)
+    found = ", ".join(counted(n, name) for name, n in counts.items()) or "No findings"
+    yield f"{report.name} is in {report.position}. {found}. Nothing was changed."
+
+
+def _findings(title: str, kinds: list[FindingKind]) -> Iterator[str]:
+    if kinds:
+        yield from _heading(title)
+    for kind in kinds:
+        if kind.severity is Severity.NOTE:
+            for case in kind.cases[:_MOST_NOTES_OF_A_KIND]:
+                others = f" The same holds for {len(case.others)} more." if case.others else ""
+                yield f"  {case.message}{others} {case.remedy}".rstrip()
+            if hidden := len(kind.cases[_MOST_NOTES_OF_A_KIND:]):
+                yield f"  `plan --json` has {hidden} more of that kind."
+            continue
+        phase = kind.blocks
+        blocks = f", blocks phase {phase} ({PHASE_NAMES[phase]})" if phase else ""
+        yield f"  {kind.severity.upper()} {kind.name}{blocks}"
+        # Not wrapped: these hold SQL and settings that get pasted.
+        for case, following in zip(kind.cases, [*kind.cases[1:], None], strict=True):
+            yield f"    {case.message}"
+            if case.others:
+                yield f"    The same holds for {', '.join(case.others)}."
+            if case.remedy and (following is None or following.remedy != case.remedy):
+                yield f"    Remedy: {case.remedy}"
+
+
+def _phases(report: Plan) -> Iterator[str]:
+    if not report.phases:
+        return
+    tables = report.estimates.tables
+    times = {
+        3: _time([table.backfill_seconds for table in tables]),
+        4: f"verify: {_time([table.verify_seconds for table in tables])}",
+        5: f"{durations.show(report.estimates.soak_seconds)} soak, then a scan",
+    }
+    wal = {3: f"about {_size(sum(table.wal_bytes for table in tables))}" if tables else "unknown"}
+    rows = [["", "Locks that queries wait for", "Time", "WAL"]]
+    rows += [
+        [
+            f"{p.phase} {p.command}",
+            _locks(p),
+            times.get(p.phase, "seconds"),
+            wal.get(p.phase, "little"),
+        ]
+        for p in report.phases
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from _heading("Phases (`plan --sql` has their SQL)")
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _locks(phase: Phase) -> str:
+    exclusive = phase.exclusive_locks
+    if not exclusive.times:
+        return "a batch of rows" if phase.phase == 3 else "none"
+    held = durations.show(max(0.01, exclusive.longest_seconds))
+    return f"ACCESS EXCLUSIVE, {exclusive.times} x {held}, {exclusive.lock_slots:,} slots"
+
+
+def _size_of_the_work(report: Plan) -> Iterator[str]:
+    estimates = report.estimates
+    tables = sorted(estimates.tables, key=lambda table: -table.table_bytes)
+    if not tables:
+        return
+    yield from _heading("Rows, time and space")
+    for table in tables[:_MOST_TABLES]:
+        rows, left = (_rows(n, table.is_counted) for n in (table.rows, table.rows_to_convert))
+        yield f"  {table.table}: {rows} rows in {_size(table.table_bytes)}; {left} to convert"
+    rows = _rows(sum(t.rows_to_convert for t in tables), all(t.is_counted for t in tables))
+    workers = counted(estimates.workers, "worker")
+    yield f"  Rows to convert, in all tables: {rows}, with {workers} on this host."
+    growth = _size(sum(table.growth_bytes for table in tables))
+    at_worst = _size(sum(table.growth_bytes_without_vacuum for table in tables))
+    yield f"  Disk: about {growth} more, or {at_worst} if a long transaction holds vacuum back."
+    yield from _wrapped(estimates.how_rough)
+
+
+def _columns(report: Plan) -> Iterator[str]:
+    yield from _heading("Columns, with the application's SQL from phase 2 on (p is the table)")
+    for column in report.columns:
+        source = f"{column.column} ({column.legacy.form} in {column.legacy.storage})"
+        line = f"  {source} moves to {column.new_column}, under the key {column.key}"
+        if usage := column.application:
+            line = f"  {source}: SELECT {usage.read}; SET {usage.write}"
+        yield line.replace("\n", "\\n")  # a default key holds the table's name, unquoted
+
+
+def _access(access: Access) -> Iterator[str]:
+    yield from _heading("Who can read plaintext")
+    yield from _wrapped(access.statement)
+    columns: dict[str, list[str]] = {}
+    for key in access.keys:
+        members = f"; through membership, {', '.join(key.members)}" if key.members else ""
+        columns.setdefault(f"{', '.join(key.granted) or 'no role'}{members}", []).extend(
+            key.columns
+        )
+    for roles, names in columns.items():
+        is_all = len(columns) == 1 and len(names) > 3
+        yield f"  {'Every column' if is_all else ', '.join(names)}: {roles}"
+    if access.superusers:
+        yield f"  Superusers: {', '.join(access.superusers)}"
 
 
 def _heading(title: str) -> list[str]:
     return ["", f"== {title}"]
 
 
-def _wrapped(text: str, indent: str = "  ") -> list[str]:
-    return [indent + line for line in textwrap.wrap(text, 96, break_on_hyphens=False)]
+def _wrapped(text: str) -> list[str]:
+    return [f"  {line}" for line in textwrap.wrap(text, 96, break_on_hyphens=False)]
 
 
 def _size(count: float) -> str:
@@ -53,86 +172,7 @@ def _rows(count: int, is_exact: bool) -> str:
 
 
 def _time(of_tables: list[float | None]) -> str:
-    if None in of_tables:
+    if None in of_tables or not of_tables:
         return "unknown until the sample decrypts"
     seconds = sum(filter(None, of_tables))
     return f"about {durations.show(seconds)}" if seconds >= 2 else "a few seconds"
-
-
-def _estimates(report: Plan) -> Iterator[str]:
-    estimates = report.estimates
-    tables = estimates.tables
-    if not tables:
-        if report.phase < 3:
-            yield from _heading("Rows, time and space")
-            yield "  Unknown until the findings below are cleared."
-        return
-    yield from _heading("Rows, time and space")
-    for table in tables:
-        left = _rows(table.rows_to_convert, table.is_counted)
-        yield (
-            f"  {table.table}: {_rows(table.rows, table.is_counted)} rows in "
-            f"{_size(table.table_bytes)}; {left} to convert"
-        )
-    workers = counted(estimates.workers, "worker")
-    growth = _size(sum(table.growth_bytes for table in tables))
-    at_worst = _size(sum(table.growth_bytes_without_vacuum for table in tables))
-    wal = _size(sum(table.wal_bytes for table in tables))
-    yield f"  Back-fill: {_time([t.backfill_seconds for t in tables])}, with {workers} on this host"
-    yield f"  Verify:    {_time([t.verify_seconds for t in tables])}"
-    yield f"  Soak:      {durations.show(estimates.soak_seconds)}"
-    yield f"  Disk:      about {growth} more; {at_worst} if a long transaction holds vacuum back"
-    yield f"  WAL:       about {wal}, which replicas and archives receive too"
-    yield from _wrapped(estimates.how_rough)
-
-
-def _access(access: Access) -> Iterator[str]:
-    yield from _heading("Who can read plaintext")
-    yield from _wrapped(access.statement)
-    for key in access.keys:
-        members = f"; through membership, {', '.join(key.members)}" if key.members else ""
-        granted = ", ".join(key.granted) or "no role"
-        yield from _wrapped(f"{', '.join(key.columns)}: {granted}{members}")
-    if access.superusers:
-        yield from _wrapped(f"Superusers: {', '.join(access.superusers)}")
-
-
-def _application(columns: list[PlannedColumn]) -> Iterator[str]:
-    if usages := {column.column: column.application for column in columns if column.application}:
-        yield from _heading("The application's SQL from phase 2 on, with the table's alias p")
-    for column, usage in usages.items():
-        yield from (f"  {column}", f"    SELECT {usage.read}", f"    SET {usage.write}")
-
-
-def _findings(report: Plan) -> Iterator[str]:
-    if report.findings:
-        yield from _heading("Findings, the gravest last")
-    for finding in reversed(report.findings):
-        phase = finding.blocks
-        blocks = f", blocks phase {phase} ({PHASE_NAMES[phase]})" if phase else ""
-        yield f"  {finding.severity.upper()} {finding.name}{blocks}"
-        # Not wrapped: these hold SQL and settings that get pasted.
-        yield f"    {finding.message}"
-        if finding.remedy:
-            yield f"    Remedy: {finding.remedy}"
-    if report.grants:
-        yield from _heading("Missing privileges")
-        yield from (f"    {grant}" for grant in report.grants)
-
-
-def _verdict(report: Plan) -> Iterator[str]:
-    yield from _heading("Summary")
-    counts = Counter(str(finding.severity) for finding in report.findings)
-    names = {"blocker": "blocker", "risk": "unaccepted risk", "accepted": "accepted risk"}
-    parts = [counted(n, names.get(name, name)) for name, n in counts.items()]
-    yield f"  {', '.join(parts) or 'No findings'}. Nothing was changed."
-    if tables := report.estimates.tables:
-        rows = _rows(sum(t.rows_to_convert for t in tables), all(t.is_counted for t in tables))
-        yield f"  Rows to convert: {rows}. Time: {_time([t.backfill_seconds for t in tables])}."
-    if report.ready:
-        yield f"  Ready. Next: {report.next}" if report.next else "  Every phase is done."
-        return
-    first = min(finding.blocks for finding in report.findings if finding.blocks)
-    earlier = " The phases before it can go ahead." if first > report.phase + 1 else ""
-    yield f"  Blocked at phase {first} ({PHASE_NAMES[first]}).{earlier}"
-    yield f"  Next: apply the remedies above, then run {report.next}"

@@ -46,7 +46,7 @@ class _Look:
 
 def _look(db: Database, state: State) -> _Look:
     seen = statements.application_statements(db, _names(db, state))
-    calls = {str(s): s.calls for s in seen.statements if s.usage.columns & _legacy_columns(state)}
+    calls = {s.label: s.calls for s in seen.statements if s.usage.columns & _legacy_columns(state)}
     return _Look(seen, calls, state.fact(LEGACY_READS))
 
 
@@ -92,7 +92,8 @@ def by_statements(db: Database, state: State, playbook: Playbook) -> Gate:
         return durations.show(left) if is_new or left > 0 else None
 
     if left := wait_left(bool(look.risen), look.last.risen_at):
-        users = ", ".join((look.risen or look.last.risen)[:3])
+        texts = {each.label: str(each) for each in look.seen.statements}
+        users = "; ".join(texts.get(label, label) for label in (look.risen or look.last.risen)[:3])
         return Gate(
             "readers",
             False,

@@ -7,6 +7,7 @@ from aegis_migrate.errors import GateError
 from aegis_migrate.migration import gates, key_setup, orphans
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
+from aegis_migrate.playbook import versions
 from aegis_migrate.schema import columns, erasure, state_store
 from aegis_migrate.schema.position import PHASE_NAMES, Position
 from aegis_migrate.schema.state import State
@@ -27,14 +28,20 @@ def require_no_unfinished_step(state: State) -> None:
     finding.enforce(locks.unfinished_step(state), 1)
 
 
-def before_first_step(session: Session) -> preflight.Inspection:
-    """Nothing is changed yet, so this is the time to hear of every warning."""
+def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Inspection:
+    """Nothing is changed yet, so this is the time to hear of what a later phase will refuse."""
     inspection = _preflight(session, 1)
+    left_out = set()
     for each in inspection.findings:
-        # Each step that takes an exclusive lock warns of the standbys itself.
-        if each.name != "standbys" and (each.blocks or each.severity is finding.Severity.WARNING):
-            later = f"Will block `{PHASE_NAMES[each.phase]}`: " if each.blocks else ""
-            log.warning("%s%s", later, each)
+        if each.blocks:
+            log.warning("Will block `%s`: %s", PHASE_NAMES[each.phase], each)
+        elif each.severity is finding.Severity.WARNING:
+            if repeats_warnings or versions.only_warns(session.playbook.version, each.name):
+                session.warn_once(str(each))
+            else:
+                left_out.add(each.name)
+    if left_out:
+        log.info("`aegis-migrate plan` explains these warnings: %s.", ", ".join(sorted(left_out)))
     return inspection
 
 

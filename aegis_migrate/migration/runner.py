@@ -41,8 +41,8 @@ _PLANNER_OF: dict[Event, Planner] = {
 }
 
 
-def advance(session: Session, to: int) -> None:
-    """Completes every phase up to `to`."""
+def advance(session: Session, to: int, repeats_warnings: bool = False) -> None:
+    """Completes every phase up to `to`. Unless asked, it only names the warnings of `plan`."""
     epoch = session.state.epoch
 
     def move() -> None:
@@ -54,7 +54,7 @@ def advance(session: Session, to: int) -> None:
                 steps.execute(session, _rest_of_step(session, session.state))
                 epoch = session.state.epoch  # that step may have been a rollback's
             else:
-                steps.execute(session, _checked_steps_forward(session))
+                steps.execute(session, _checked_steps_forward(session, repeats_warnings))
             session.reload()
         prechecks.apply_playbook_version(session)
 
@@ -123,10 +123,10 @@ def superseded(state: State, how: str) -> Superseded:
     )
 
 
-def _checked_steps_forward(session: Session) -> list[Step]:
+def _checked_steps_forward(session: Session, repeats_warnings: bool) -> list[Step]:
     phase = session.state.position.next_phase
     if phase == 1:
-        inspection = prechecks.before_first_step(session)
+        inspection = prechecks.before_first_step(session, repeats_warnings)
         return p1_add_columns.forward(session, session.state, inspection.secrets)
     prechecks.before_work(session, phase)
     return FORWARD[phase](session, session.state)

@@ -1,5 +1,6 @@
 """What a command that moves a migration works with: its playbook, connection, keys and state."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self, TypeVar
@@ -15,6 +16,7 @@ from aegis_migrate.schema.resolve import resolve
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -35,6 +37,7 @@ class Session:
         self.overrides = Overrides(overrides or {}, self.history)
         self._state = State(playbook.name)
         self._columns: dict[Target, Column] = {}
+        self._warnings: set[str] = set()
 
     def __enter__(self) -> Self:
         try:
@@ -76,6 +79,11 @@ class Session:
 
     def reload_state(self) -> None:
         self._state = state_store.load(self.db, self.playbook.name)
+
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
 
     def retry(self, action: Callable[[], T]) -> T:
         """Runs an action that is safe to repeat, and again from fresh state if it was cut off."""

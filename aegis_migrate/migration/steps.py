@@ -99,7 +99,7 @@ def _apply(session: Session, change: Change) -> None:
     if change.parts:
         mode = modes.of_playbook(session.playbook)
         for warning in mode.unlisted_standbys(session.db, session.playbook):
-            log.warning("%s", warning)
+            session.warn_once(str(warning))
     while True:
         batch, began = queue.next_batch(), time.monotonic()
         try:

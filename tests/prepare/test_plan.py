@@ -31,16 +31,16 @@ def test_it_changes_nothing_and_shows_what_is_left_in_every_phase(project):
     assert "Every phase is done" in text
 
 
-def test_the_sql_is_the_dry_runs_and_the_verdict_comes_last(project):
+def test_the_sql_is_the_dry_runs_and_the_verdict_comes_first(project):
     create_player(project.db)
     phases = plan(project)["phases"]
     script = "\n".join(line for phase in phases for line in phase["sql"])
     assert script == project.run("run", "--to", 5, "--dry-run").out.strip()
     locking = ["ACCESS EXCLUSIVE on public.player" in " ".join(each["locks"]) for each in phases]
     assert locking == [True, True, False, False, True]
-    text = project.run("plan").out
-    assert text.index("DROP COLUMN") < text.index("== Findings") < text.index("== Summary")
-    assert text.splitlines()[-1] == "  Ready. Next: aegis-migrate add-columns"
+    text = project.run("plan", "--sql").out
+    assert text.index("== Phases") < text.index("DROP COLUMN")
+    assert text.splitlines()[0] == "Ready. Next: aegis-migrate add-columns"
 
 
 def test_it_works_before_there_is_a_root_key(project):
@@ -161,3 +161,50 @@ def test_a_large_table_is_sampled_and_a_rate_limit_counts(project):
     assert not table["is_counted"]
     assert table["rows"] == pytest.approx(20_000, rel=0.2)
     assert table["backfill_seconds"] == table["rows_to_convert"] / 2
+
+
+def test_twelve_columns_fit_80_lines_with_the_verdict_first(project):
+    tables = [f"t{n}" for n in range(12)]
+    for rows, table in enumerate(tables, start=1):
+        create_player(project.db, rows, table=table)
+    project.write(*({"table": table, "key": None} for table in tables), version=2)
+    lines = project.run("plan").out.splitlines()
+    assert lines[0].startswith("Ready.")
+    assert len(lines) <= 80
+    assert "ALTER TABLE" not in "".join(lines)
+    assert project.run("plan", "--sql").out.count("ADD COLUMN") == 12
+
+
+def test_a_warning_is_shown_once_with_its_columns_and_run_only_names_it(project):
+    project.db.conn.execute(
+        f"""CREATE TABLE player AS SELECT n AS id, encrypt('x', '{PASSPHRASE}', 'aes') AS pii,
+        encrypt('y', '{PASSPHRASE}', 'aes') AS phone FROM generate_series(1, 20) n"""
+    )
+    project.write(*({"column": name, "legacy.form": "raw"} for name in ("pii", "phone")))
+    text = project.run("plan").out
+    assert text.count("has no integrity check") == 1
+    assert "The same holds for public.player.phone." in text
+    said = project.to(2).text
+    assert "padding-oracle" in said
+    assert "has no integrity check" not in said
+
+
+def test_a_statement_is_shown_with_its_constants_hidden(project):
+    db = project.db
+    create_player(db)
+    db.track_statements()
+    db.conn.execute("COPY (SELECT pii, 'hunter2' FROM player LIMIT 0) TO '/dev/null'")
+    db.conn.execute("SELECT /* hunter2 */ length(pii) FROM player WHERE id = 7")
+    text = project.run("plan").text
+    assert "`select length(pii) from player where id = $1`" in text
+    assert "hunter2" not in text
+
+
+def test_a_name_cannot_steer_the_terminal_or_fake_a_line(project):
+    name = '"x\x1b[2J\nReady. it\'s"'
+    create_player(project.db, table=name)
+    project.write({"table": name, "key": None})
+    for command in (["plan", "--sql"], ["run", "--yes"], ["status"], ["doctor"], ["history"]):
+        text = project.run(*command).text
+        assert "\x1b" not in text
+        assert "\nReady. it" not in text, command

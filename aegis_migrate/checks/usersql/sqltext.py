@@ -51,6 +51,17 @@ def tokens(text: str) -> Tokens:
     return tuple(levels[0][1])
 
 
+def without_constants(text: str) -> str:
+    """On one line, with a ? for each string and number, and no comment: any may hold a secret."""
+    words = []
+    for token in _flat(text):
+        if token.key == "'" or token.key[0].isdigit():
+            words.append("?")
+        else:
+            words.append(f'"{token.name}"' if token.key == '"' else token.key)
+    return re.sub(r"(?<=[(.:]) | (?=[),.:;])|(?<=\w) (?=\()", "", " ".join(words))
+
+
 def _flat(text: str) -> Iterator[Token]:
     position = 0
     while match := _TOKEN.match(text, position):

@@ -1,6 +1,7 @@
 """What pg_stat_statements has seen. Its texts can hold secrets: never show one."""
 
 import re
+import textwrap
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,11 +27,17 @@ class Statement:
     id: int
     role: str
     calls: int
+    text: str  # with its constants hidden
     usage: Usage = field(repr=False)
     returns: Row = field(repr=False)
 
-    def __str__(self) -> str:
+    @property
+    def label(self) -> str:
+        """What its count of calls is stored under."""
         return _label(self.id, self.role)
+
+    def __str__(self) -> str:
+        return f"`{textwrap.shorten(self.text, 120, placeholder=' ...')}`, {self.label}"
 
 
 class BlindSpot(NamedTuple):
@@ -87,7 +94,7 @@ def application_statements(db: Database, names: TableNames) -> Seen:
         spots.append(BlindSpot("other roles' statements need pg_read_all_stats", remedy))
     found = [row for row in found if row[0]]
     statements = [
-        Statement(number, user, calls, *_scan(names, text))
+        Statement(number, user, calls, sqltext.without_constants(text), *_scan(names, text))
         for number, user, calls, raw in found
         if names.may_be_in(text := catalog.decode_text(raw)) and not _OURS.search(text)
     ]
