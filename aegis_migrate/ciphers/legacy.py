@@ -10,6 +10,7 @@ from aegis_migrate.ciphers import _native, envelope, openpgp, storage
 
 FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv")
 UNENCRYPTED = ("reject", "blank", "any")
+IV_PREFIX = "prefix"  # each message starts with its own IV
 # For a stored value, and for what it decompresses to.
 MAX_VALUE_BYTES = envelope.MAX_PLAINTEXT_BYTES
 
@@ -39,8 +40,10 @@ class LegacyForm:
     form: str = "pgp_sym"
     storage: str = "bytea"
     options: str = ""
-    iv: str = ""  # in hex
+    iv: str = ""  # in hex, or IV_PREFIX
     unencrypted: str = "reject"
+    prefix: str = ""  # ASCII that the stored value starts with, outside its storage
+    secret_by: str = ""  # the column that chooses a row's secret
 
     @property
     def is_text(self) -> bool:

@@ -9,7 +9,9 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import DecryptionError, GateError
 from aegis_migrate.keys.root import fingerprint
 
+# Legacy records: with a fixed list of fields, which pg_aegis 1.0 reads, and with named fields.
 LEGACY_FORMAT = 128
+NAMED_LEGACY_FORMAT = 129
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class KeyRow:
 
     @property
     def is_data_key(self) -> bool:
-        return self.format != LEGACY_FORMAT
+        return self.format not in (LEGACY_FORMAT, NAMED_LEGACY_FORMAT)
 
     def wrap(self, root: bytes, payload: bytes) -> "KeyRow":
         wrapped = _wrapping_key(root).seal(payload, self._associated_data())
@@ -79,8 +81,8 @@ def store(db: Database, row: KeyRow) -> None:
     db.execute(
         "INSERT INTO aegis.keys (id, name, version, format, roles, root_fingerprint, wrapped)"
         " VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET"
-        " roles = excluded.roles, root_fingerprint = excluded.root_fingerprint,"
-        " wrapped = excluded.wrapped",
+        " format = excluded.format, roles = excluded.roles,"
+        " root_fingerprint = excluded.root_fingerprint, wrapped = excluded.wrapped",
         *(row.id, row.name, row.version, row.format, list(row.roles)),
         *(row.root_fingerprint, row.wrapped),
     )

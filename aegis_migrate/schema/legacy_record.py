@@ -4,16 +4,25 @@ The data key's name, the table and the legacy form are wrapped with the secrets,
 can't use them with another key or table. docs/formats.md lists the fields.
 """
 
+from dataclasses import replace
+from itertools import chain, repeat
+
 from aegis_migrate.ciphers import openpgp
 from aegis_migrate.ciphers.envelope import pack_fields, unpack_fields
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
 from aegis_migrate.keys import rows
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.keys.rows import LEGACY_FORMAT, KeyRow
+from aegis_migrate.keys.rows import LEGACY_FORMAT, NAMED_LEGACY_FORMAT, KeyRow
 from aegis_migrate.schema.target import Target
 
-_PASSWORD_FIELD = 10
+Fields = list[tuple[str, bytes]]
+
+# What the fixed layout holds, in its order. One or more fields named `secret` follow.
+_FIXED = (
+    *("key", "schema", "table", "oid", "form", "storage", "options", "iv", "unencrypted"),
+    *("public_key", "password"),
+)
 
 
 def find(keyring: Keyring, target: Target) -> KeyRow | None:
@@ -24,25 +33,52 @@ def load(keyring: Keyring, target: Target) -> LegacySecrets | None:
     row = find(keyring, target)
     if row is None:
         return None
-    fields = unpack_fields(keyring.payload(row))
-    return LegacySecrets(tuple(fields[_PASSWORD_FIELD + 1 :]), fields[_PASSWORD_FIELD])
+    fields = _unpack(row.format, keyring.payload(row))
+    named = dict(fields)
+    keys = tuple(value for name, value in fields if name == "secret")
+    return LegacySecrets(keys, named["password"])
 
 
 def store(db: Database, keyring: Keyring, target: Target, secrets: LegacySecrets) -> None:
     """Call it inside `editing.editing`."""
-    legacy = target.legacy
     oid = db.value("SELECT $1::pg_catalog.regclass::oid", target.table.sql)
+    layout, payload = _pack(_fields(target, oid, secrets))
+    row = find(keyring, target) or KeyRow(rows.new_id(keyring.rows), target.record, 1, layout, ())
+    rows.store(db, replace(row, format=layout).wrap(keyring.wrapping_root, payload))
+    keyring.refresh(db)
+
+
+def _fields(target: Target, oid: int, secrets: LegacySecrets) -> Fields:
+    legacy = target.legacy
     described = (target.key, target.table.schema, target.table.name, str(oid))
-    fields = [
+    fixed = [
         *(text.encode() for text in (*described, legacy.form, legacy.storage, legacy.options)),
         bytes.fromhex(legacy.iv),
         legacy.unencrypted.encode(),
         openpgp.public_key(secrets.keys[0]) if legacy.is_public else b"",
         secrets.password,
-        *secrets.keys,
     ]
-    row = find(keyring, target) or KeyRow(
-        rows.new_id(keyring.rows), target.record, 1, LEGACY_FORMAT, ()
-    )
-    rows.store(db, row.wrap(keyring.wrapping_root, pack_fields(fields)))
-    keyring.refresh(db)
+    # Each is left out if it is empty, so that a column that needs none keeps the fixed layout.
+    optional = {
+        "prefix": legacy.prefix.encode(),
+    }
+    return [
+        *zip(_FIXED, fixed, strict=True),
+        *((name, value) for name, value in optional.items() if value),
+        *(("secret", key) for key in secrets.keys),
+    ]
+
+
+def _pack(fields: Fields) -> tuple[int, bytes]:
+    """The row's format and payload: in the fixed layout if that can hold these fields."""
+    if {name for name, _ in fields} == {*_FIXED, "secret"}:
+        return LEGACY_FORMAT, pack_fields(value for _, value in fields)
+    pairs = ((name.encode(), value) for name, value in fields)
+    return NAMED_LEGACY_FORMAT, pack_fields(chain.from_iterable(pairs))
+
+
+def _unpack(layout: int, payload: bytes) -> Fields:
+    found = unpack_fields(payload)
+    if layout == LEGACY_FORMAT:
+        return list(zip(chain(_FIXED, repeat("secret")), found, strict=False))
+    return [(name.decode(), value) for name, value in zip(found[::2], found[1::2], strict=True)]

@@ -151,6 +151,8 @@ class Target:
                 "unencrypted": self.legacy.unencrypted,
             },
         }
+        rare = {"prefix": self.legacy.prefix, "secret_by": self.legacy.secret_by}
+        stored["legacy"] |= {name: value for name, value in rare.items() if value}
         optional = {
             "pinned_name": self.pinned_name,
             "former_tables": [_relation_to_json(table) for table in self.former_tables],
@@ -176,6 +178,8 @@ class Target:
                 options=legacy["options"],
                 iv=legacy["iv"],
                 unencrypted=legacy["unencrypted"],
+                prefix=legacy.get("prefix", ""),
+                secret_by=legacy.get("secret_by", ""),
             ),
             renamed=renamed,
             pinned_name=stored.get("pinned_name"),

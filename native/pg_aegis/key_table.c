@@ -137,7 +137,7 @@ unwrap(KeyRow *row, am_bytes wrapped)
 	if (am_envelope_parse(&envelope, wrapped) != AM_ENVELOPE_OK ||
 		envelope.format->id != AM_FORMAT_256 || envelope.key_id != 0)
 		return KEY_DAMAGED;
-	if (row->format != FORMAT_LEGACY_RECORD && (format == NULL || format->key_len != envelope.plain_len))
+	if (!IS_LEGACY_RECORD(row) && (format == NULL || format->key_len != envelope.plain_len))
 		return KEY_DAMAGED;
 
 	root = root_key_find(row->fingerprint);

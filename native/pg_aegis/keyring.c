@@ -151,7 +151,7 @@ newest_data_key(const Entry *entry)
 	{
 		const KeyRow *row = lfirst(cell);
 
-		if (row->format != FORMAT_LEGACY_RECORD && (newest == NULL || is_preferred(row, newest)))
+		if (!IS_LEGACY_RECORD(row) && (newest == NULL || is_preferred(row, newest)))
 			newest = row;
 	}
 
@@ -174,7 +174,7 @@ data_key_by_id(const Entry *entry, uint32 id)
 	{
 		const KeyRow *row = lfirst(cell);
 
-		if (row->id == id && row->format != FORMAT_LEGACY_RECORD)
+		if (row->id == id && !IS_LEGACY_RECORD(row))
 			return row;
 	}
 	return NULL;
@@ -225,7 +225,7 @@ keyring_record(Keyring *keyring, am_bytes name)
 	if (entry->record != NULL)
 		return entry->record;
 
-	if (row == NULL || row->format != FORMAT_LEGACY_RECORD)
+	if (row == NULL || !IS_LEGACY_RECORD(row))
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("no legacy record has the given name"),

@@ -28,6 +28,11 @@ static const LegacyForm forms[] = {
 static const char *const storage_names[] = {"bytea", "text", "hex", "base64", "armor", NULL};
 static const char *const unencrypted_names[] = {"reject", "blank", "any", NULL};
 
+/* The fixed layout has these fields without their names, and then one or more secrets. */
+static const char *const fixed_fields[] = {
+	"key", "schema", "table", "oid", "form", "storage", "options", "iv", "unencrypted", "public_key", "password",
+};
+
 typedef struct
 {
 	const char *record_name;
@@ -66,15 +71,14 @@ next_field(Reader *reader)
 }
 
 static char *
-next_name(Reader *reader)
+as_name(am_bytes field)
 {
-	return text_to_cstring(text_from_utf8(bytea_from(next_field(reader))));
+	return text_to_cstring(text_from_utf8(bytea_from(field)));
 }
 
 static bytea *
-next_secret(Reader *reader)
+as_secret(am_bytes field)
 {
-	am_bytes	field = next_field(reader);
 	bytea	   *secret = secret_alloc(VARHDRSZ + field.len);
 
 	SET_VARSIZE(secret, VARHDRSZ + field.len);
@@ -83,10 +87,8 @@ next_secret(Reader *reader)
 }
 
 static int
-next_choice(Reader *reader, const char *const *names)
+as_choice(const Reader *reader, am_bytes field, const char *const *names)
 {
-	am_bytes	field = next_field(reader);
-
 	for (int i = 0; names[i] != NULL; i++)
 		if (bytes_equal(field, bytes_of_string(names[i])))
 			return i;
@@ -95,15 +97,47 @@ next_choice(Reader *reader, const char *const *names)
 }
 
 static const LegacyForm *
-next_form(Reader *reader)
+as_form(const Reader *reader, am_bytes field)
 {
-	am_bytes	field = next_field(reader);
-
 	for (size_t i = 0; i < lengthof(forms); i++)
 		if (bytes_equal(field, bytes_of_string(forms[i].name)))
 			return &forms[i];
 	report_unreadable(reader);
 	pg_unreachable();
+}
+
+/* A field that we don't know may change how values are written, so it is refused. */
+static void
+set_field(LegacyRecord *record, const Reader *reader, const char *name, am_bytes field)
+{
+	if (strcmp(name, "key") == 0)
+		record->key_name = bytes_of_string(as_name(field));
+	else if (strcmp(name, "schema") == 0)
+		record->schema = as_name(field);
+	else if (strcmp(name, "table") == 0)
+		record->table = as_name(field);
+	else if (strcmp(name, "oid") == 0)
+		record->table_oid = atooid(as_name(field));
+	else if (strcmp(name, "form") == 0)
+		record->form = as_form(reader, field);
+	else if (strcmp(name, "storage") == 0)
+		record->storage = as_choice(reader, field, storage_names);
+	else if (strcmp(name, "options") == 0)
+		record->options = bytea_from(field);
+	else if (strcmp(name, "iv") == 0)
+		record->iv = as_secret(field);
+	else if (strcmp(name, "unencrypted") == 0)
+		record->unencrypted = as_choice(reader, field, unencrypted_names);
+	else if (strcmp(name, "public_key") == 0)
+		record->public_key = bytea_from(field);
+	else if (strcmp(name, "password") == 0)
+		record->password = as_secret(field);
+	else if (strcmp(name, "secret") == 0)
+		record->secrets = lappend(record->secrets, as_secret(field));
+	else if (strcmp(name, "prefix") == 0)
+		record->prefix = field;
+	else
+		report_unreadable(reader);
 }
 
 /* pgcrypto's options are name=number pairs, in any case and spacing. */
@@ -130,20 +164,21 @@ legacy_record_parse(const KeyRow *row)
 	Reader		reader = {row->name, row->payload};
 
 	record->name = row->name;
-	record->key_name = bytes_of_string(next_name(&reader));
-	record->schema = next_name(&reader);
-	record->table = next_name(&reader);
-	record->table_oid = atooid(next_name(&reader));
-	record->form = next_form(&reader);
-	record->storage = next_choice(&reader, storage_names);
-	record->options = bytea_from(next_field(&reader));
-	record->iv = next_secret(&reader);
-	record->unencrypted = next_choice(&reader, unencrypted_names);
-	record->public_key = bytea_from(next_field(&reader));
-	record->password = next_secret(&reader);
-	do
-		record->secrets = lappend(record->secrets, next_secret(&reader));
-	while (reader.rest.len > 0);
+	record->prefix = NO_BYTES;
+	for (size_t i = 0; reader.rest.len > 0; i++)
+	{
+		const char *name = i < lengthof(fixed_fields) ? fixed_fields[i] : "secret";
+
+		if (row->format == FORMAT_NAMED_RECORD)
+			name = as_name(next_field(&reader));
+		set_field(record, &reader, name, next_field(&reader));
+	}
+
+	/* Both layouts have all the fixed fields. Only the named one may have no secret. */
+	if (record->key_name.data == NULL || record->schema == NULL || record->table == NULL || record->form == NULL ||
+		record->options == NULL || record->iv == NULL || record->public_key == NULL || record->password == NULL ||
+		(row->format == FORMAT_FIXED_RECORD && record->secrets == NIL))
+		report_unreadable(&reader);
 
 	/* A compressed value would have its key derived twice: here, and then by pgcrypto. */
 	record->try_native = record->form->family == FAMILY_PGP_SYM &&

@@ -24,7 +24,9 @@
 
 #define ROOT_KEY_LEN 32
 #define FINGERPRINT_LEN 16
-#define FORMAT_LEGACY_RECORD 128
+#define FORMAT_FIXED_RECORD 128
+#define FORMAT_NAMED_RECORD 129
+#define IS_LEGACY_RECORD(row) ((row)->format == FORMAT_FIXED_RECORD || (row)->format == FORMAT_NAMED_RECORD)
 
 /* Everything that does not open raises pgcrypto's SQLSTATE, which applications already catch. */
 #define ERRCODE_DOES_NOT_OPEN ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION
@@ -176,6 +178,7 @@ struct LegacyRecord
 	bytea	   *public_key;
 	text	   *password;
 	List	   *secrets;		/* of bytea */
+	am_bytes	prefix;
 };
 
 extern LegacyRecord *legacy_record_parse(const KeyRow *row);
