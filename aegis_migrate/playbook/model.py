@@ -7,6 +7,7 @@ from pathlib import Path
 from aegis_migrate.ciphers.legacy import LegacyForm
 
 DEFAULT_PLAYBOOK = Path("aegis-migrate.toml")
+LOOKUPS = ("exact", "caseless")
 # The findings that only the user can judge; `accept` names them.
 RISKS = (
     "binary-plaintext",
@@ -79,6 +80,8 @@ class Column:
     cipher: str | None = None
     new_column: str | None = None
     reader: str | bool = True
+    lookup: str | None = None  # one of LOOKUPS
+    unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
 
 
 @dataclass(frozen=True)

@@ -198,7 +198,22 @@ def _column(fields: Fields) -> model.Column:
         cipher=fields.choice("cipher", CIPHERS, "") or None,
         new_column=fields.text("new_column") or None,
         reader=reader if isinstance(reader, bool) else fields.text("reader"),
+        lookup=fields.choice("lookup", model.LOOKUPS, "") or None,
+        unique=_unique(fields),
     )
+
+
+def _unique(fields: Fields) -> tuple[str, ...] | None:
+    value = fields.values.get("unique", False)
+    if value is False:
+        return None
+    if value is not True and not (isinstance(value, list) and value):
+        raise fields.wrong("unique", 'true, or the other columns of the key, as in ["tenant_id"]')
+    if "lookup" not in fields:
+        raise fields.error(
+            "unique", "`unique` needs a lookup.", 'Add lookup = "exact" or lookup = "caseless".'
+        )
+    return () if value is True else fields.texts("unique")
 
 
 def _form(legacy: Fields) -> LegacyForm:

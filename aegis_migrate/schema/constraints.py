@@ -17,10 +17,13 @@ def remove_proof(target: Target) -> list[str]:
 
 def format_test(target: Target) -> str:
     """True for what could be a sealed value."""
-    return (
-        f"pg_catalog.octet_length({target.new_sql}) >= 37"
-        f" AND pg_catalog.substr({target.new_sql}, 1, 1) <= pg_catalog.decode('03', 'hex')"
-    )
+    length = f"pg_catalog.octet_length({target.new_sql})"
+    first = f"pg_catalog.substr({target.new_sql}, 1, 1)"
+    if not target.lookup:
+        return f"{length} >= 37 AND {first} <= pg_catalog.decode('03', 'hex')"
+    # A value with no tag would escape searches and `unique`. Only a kept one (0x00) may lack it.
+    formats = ", ".join(f"pg_catalog.decode('{each}', 'hex')" for each in ("00", "11", "12", "13"))
+    return f"{length} >= 37 AND {first} IN ({formats})"
 
 
 def add_format_check(target: Target) -> list[str]:

@@ -18,6 +18,10 @@ def reader(legacy: str) -> str:
     return fitted("", legacy, "_plain")
 
 
+def matcher(legacy: str) -> str:
+    return fitted("", legacy, "_is")
+
+
 def key(table: Relation, legacy: str) -> str:
     return f"{table.schema}.{table.name}.{legacy}"
 

@@ -187,6 +187,8 @@ def _target(
     if not MODES[playbook.cutover.dual_write].uses_extension:
         target = replace(target, reader=None)
     _refuse_long(target.reader, target.new_column)
+    if target.lookup:
+        raise UsageError("This build can't make lookups.", "Take `lookup` out of the playbook.")
     if known and target.new_column in known.former_new_columns:
         return replace(target, new_column=known.new_column)
     return target
@@ -219,7 +221,7 @@ def _refuse_long(*given: str | None) -> None:
 def _difference(stored: Target, now: Target) -> str | None:
     def flat(target: Target) -> dict[str, object]:
         legacy = {f"legacy.{name}": value for name, value in asdict(target.legacy).items()}
-        fields = ("new_column", "reader", "key", "cipher")
+        fields = ("new_column", "reader", "key", "cipher", "lookup", "unique")
         return {**{name: getattr(target, name) for name in fields}, **legacy}
 
     before, after = flat(stored), flat(now)
@@ -232,7 +234,7 @@ def _refuse_clashes(targets: list[Target]) -> None:
     counts = Counter(
         (target.table, name)
         for target in targets
-        for name in (target.column, target.new_column, target.reader)
+        for name in (target.column, target.new_column, target.reader, target.matcher)
         if name
     )
     for (table, name), uses in counts.items():
@@ -246,4 +248,10 @@ def _refuse_clashes(targets: list[Target]) -> None:
         raise UsageError(
             "Columns that share a key name different ciphers.",
             "A key has one cipher: use the same one, or give each column its own key.",
+        )
+    lookups = {target.key: target.lookup for target in targets}
+    if any(lookups[target.key] != target.lookup for target in targets):
+        raise UsageError(
+            "Columns that share a key differ in `lookup`.",
+            "The lookup belongs to the key: use the same one, or give each column its own key.",
         )

@@ -24,6 +24,8 @@ class Target:
     cipher: str
     legacy: LegacyForm
     renamed: bool = False  # while a drop is rehearsed
+    lookup: str | None = None  # exact or caseless
+    unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
     # The rest differs from the default only after a finished migration's names have changed.
     pinned_name: str | None = field(default=None, compare=False)
     former_tables: tuple[Relation, ...] = field(default=(), compare=False)  # oldest first
@@ -44,6 +46,8 @@ class Target:
             reader=reader if column.reader else None,
             key=column.key or names.key(table, name),
             cipher=column.cipher or names.DEFAULT_CIPHER,
+            lookup=column.lookup,
+            unique=None if column.unique is None else tuple(map(unquoted, column.unique)),
             legacy=replace(column.legacy, storage=storage),
         )
 
@@ -98,6 +102,11 @@ class Target:
     def reader_signature(self) -> str:
         schema = self.reader_schema or self.table.schema
         return f"{ident(schema, self.reader or '')}({self.table.sql})"
+
+    @property
+    def matcher(self) -> str | None:
+        """The name of the function that searches it. A column with no reader has none."""
+        return names.matcher(self.column) if self.lookup and self.reader else None
 
     @property
     def proof_check(self) -> str:
@@ -159,6 +168,9 @@ class Target:
             "former_new_columns": list(self.former_new_columns),
             "reader_schema": self.reader_schema,
         }
+        if self.lookup:
+            stored["lookup"] = self.lookup
+            stored["unique"] = None if self.unique is None else list(self.unique)
         return stored | {name: value for name, value in optional.items() if value}
 
     @classmethod
@@ -182,6 +194,8 @@ class Target:
                 secret_by=legacy.get("secret_by", ""),
             ),
             renamed=renamed,
+            lookup=stored.get("lookup"),
+            unique=None if stored.get("unique") is None else tuple(stored["unique"]),
             pinned_name=stored.get("pinned_name"),
             former_tables=tuple(map(_relation_from_json, stored.get("former_tables", ()))),
             former_new_columns=tuple(stored.get("former_new_columns", ())),
