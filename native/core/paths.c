@@ -5,6 +5,7 @@
 #include "aes.h"
 #include "cpu.h"
 #include "s2k.h"
+#include "sha256.h"
 #include "util.h"
 
 /* Best first. The last one runs anywhere. */
@@ -35,6 +36,7 @@ am_init(void)
 	features = am_cpu_features();
 	aes_current = aes_available(0);
 	am_sha1_init(features);
+	am_sha256_choose(features);
 }
 
 const am_aes_path *
@@ -74,6 +76,10 @@ am_path_force(am_primitive primitive, const char *name)
 	if (primitive == AM_AES)
 		aes_current = aes_available(index);
 	else
+	{
 		am_sha1_force(name != NULL ? am_sha1_available(index) : NULL);
+		/* SHA-256 follows, so that its portable code is tested too. */
+		am_sha256_choose(name != NULL && strcmp(name, "portable") == 0 ? 0 : features);
+	}
 	return true;
 }
