@@ -1,6 +1,7 @@
 """What a process needs to work on a job: keys, and a reader, converters and a writer by table."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from uuid import UUID
@@ -10,6 +11,7 @@ from aegis_migrate.engine.convert import ColumnCrypto
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.reading import TableReader
 from aegis_migrate.engine.results import Converter
+from aegis_migrate.engine.shape import Shape
 from aegis_migrate.engine.writing import TableWriter
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.schema.target import by_table
@@ -24,6 +26,7 @@ class Assignment:
     job: Job
     run: UUID
     batch_rows: int
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of tables whose rows will grow
 
 
 class WorkerContext:
@@ -59,8 +62,9 @@ class WorkerContext:
             for table, targets in by_table(job.targets).items():
                 name = str(table)
                 self.readers[name] = TableReader(self.reading, job, table, targets)
+                shape = self._assignment.shapes.get(name)
                 self.writers[name] = TableWriter(
-                    self.writing, job, run, self._worker, targets, self._stop
+                    self.writing, job, run, self._worker, targets, self._stop, shape
                 )
                 self.converters[name] = [
                     partial(job.convert, ColumnCrypto(self.reading, target, keyring))

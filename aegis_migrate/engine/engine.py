@@ -13,7 +13,7 @@ import psycopg
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine import forecast, queue, runs, slots, throttle
+from aegis_migrate.engine import forecast, queue, runs, slots, throttle, wal
 from aegis_migrate.engine.context import Assignment
 from aegis_migrate.engine.in_process import InProcessWorker
 from aegis_migrate.engine.jobs.base import Job
@@ -59,7 +59,8 @@ def run(
     else:
         throttle.create_controls(db, state.name)
     run_id = runs.open_run(db, state, job)
-    assignment = Assignment(db.dsn, tuple(roots), job, run_id, playbook.backfill.batch_rows)
+    batch_rows = playbook.backfill.batch_rows
+    assignment = Assignment(db.dsn, tuple(roots), job, run_id, batch_rows, job.shapes(db))
     _Supervisor(db, assignment, playbook).run()
     done, rejected = db.rows(
         "SELECT sum(rows_done)::bigint, sum(rows_rejected)::bigint FROM aegis_migrate.tallies"
@@ -85,6 +86,8 @@ class _Supervisor:
         self._vacuum = PacedVacuum(db.dsn, self._run, by_table(job.targets))
         lag_limit = playbook.backfill.max_replica_lag if job.writes else 0
         self._lag = throttle.LagWatch(playbook.cutover.replicas, lag_limit)
+        self._archive = wal.ArchiveWatch(playbook.backfill.max_archive_lag if job.writes else 0)
+        self._counts_wal = wal.open_account(db, self._run, playbook.backfill.max_wal_per_second)
         self._began = time.monotonic()
         self._next_look = self._next_sample = self._next_round = 0.0
         self._hold: str | None = None
@@ -126,6 +129,7 @@ class _Supervisor:
     def _turn(self) -> bool:
         status = runs.status(self._db, self._run)
         if status.finished:
+            self._count_wal()
             self._show(throttle.Controls(is_over=True))
             return True
         self._release_exited()
@@ -153,6 +157,7 @@ class _Supervisor:
 
     def _check_throttles(self, now: float) -> None:
         self._lag.check(self._db, self._run)
+        self._archive.check(self._db, self._run)
         controls = throttle.read_controls(self._db, self._run)
         self._hold = controls.hold
         self._show(controls)
@@ -163,6 +168,11 @@ class _Supervisor:
         if now >= self._next_sample:
             self._next_sample = now + 0.9
             forecast.take_sample(self._db, self._run)
+            self._count_wal()
+
+    def _count_wal(self) -> None:
+        if self._counts_wal:
+            wal.settle(self._db, self._run)
 
     def _show(self, controls: throttle.Controls) -> None:
         if watch := watcher.get():

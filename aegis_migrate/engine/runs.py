@@ -161,8 +161,10 @@ def next_round(
         db.execute(
             """WITH gone AS (DELETE FROM aegis_migrate.chunks WHERE run = $1 RETURNING *)
             UPDATE aegis_migrate.tallies t
-            SET rows_done = t.rows_done + g.done, rows_rejected = t.rows_rejected + g.rejected
-            FROM (SELECT table_name, sum(rows_done) AS done, sum(rows_rejected) AS rejected
+            SET rows_done = t.rows_done + g.done, rows_rejected = t.rows_rejected + g.rejected,
+                vacuumed_at_rows = t.vacuumed_at_rows + g.in_passes
+            FROM (SELECT table_name, sum(rows_done) AS done, sum(rows_rejected) AS rejected,
+                      sum(rows_in_passes) AS in_passes
                   FROM gone GROUP BY 1) g
             WHERE t.run = $1 AND t.table_name = g.table_name""",
             run,

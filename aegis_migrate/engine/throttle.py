@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from uuid import UUID
 
 import psycopg
@@ -19,6 +20,16 @@ log = logging.getLogger(__name__)
 _RETRY_REPLICA_SECONDS = 15
 
 
+class Reason(StrEnum):
+    """The first words of a hold that ends by itself."""
+
+    REPLICA = "replica lag"
+    ARCHIVER = "WAL archiver"
+
+    def explains(self, hold: str | None) -> bool:
+        return bool(hold and hold.startswith(self))
+
+
 @dataclass(frozen=True)
 class Controls:
     """What holds back or ends a run's workers at this moment."""
@@ -26,6 +37,7 @@ class Controls:
     hold: str | None = None  # why they must wait
     rate_limit: float | None = None
     workers: int = 1
+    wal_limit: float | None = None  # in bytes a second
     is_over: bool = False  # finished, or rolled back
 
 
@@ -33,12 +45,23 @@ def read_controls(db: Database, run: UUID) -> Controls:
     found = db.rows(
         """SELECT CASE WHEN c.paused THEN 'paused' WHEN r.hold_until > now() THEN r.hold END,
                c.rate_limit, greatest(1, (SELECT count(*) FROM aegis_migrate.workers w
-                   WHERE w.run = r.id AND w.seen_at > now() - interval '3 seconds'))
+                   WHERE w.run = r.id AND w.seen_at > now() - interval '3 seconds')),
+               (SELECT bytes_per_second FROM aegis_migrate.wal WHERE run = r.id)
         FROM aegis_migrate.runs r JOIN aegis_migrate.controls c USING (migration)
         WHERE r.id = $1 AND r.finished_at IS NULL""",
         run,
     )
     return Controls(*found[0]) if found else Controls(is_over=True)
+
+
+def hold(db: Database, run: UUID, reason: Reason, detail: str) -> None:
+    """It lapses by itself, so a host that dies leaves no hold behind."""
+    db.execute(
+        "UPDATE aegis_migrate.runs SET hold = $2, hold_until = now() + interval '2 seconds'"
+        f" WHERE id = $1 AND {NO_FLUSH}",
+        run,
+        f"{reason}: {detail}",
+    )
 
 
 def reserve(db: Database, migration: str, rows: int) -> float:
@@ -184,13 +207,7 @@ class LagWatch:
         name = max(lags, key=lags.__getitem__)
         if lags[name] > self._limit:
             behind, limit = durations.show(lags[name]), durations.show(self._limit)
-            # It lapses by itself, so a host that dies leaves no hold behind.
-            db.execute(
-                "UPDATE aegis_migrate.runs SET hold = $2, hold_until = now() + interval '2 seconds'"
-                f" WHERE id = $1 AND {NO_FLUSH}",
-                run,
-                f"replica lag: {name} is {behind} behind (max_replica_lag is {limit})",
-            )
+            hold(db, run, Reason.REPLICA, f"{name} is {behind} behind (max_replica_lag is {limit})")
 
     def close(self) -> None:
         self._replicas.close()

@@ -35,11 +35,12 @@ class PacedVacuum:
     def start_if_due(self, db: Database) -> None:
         if self._thread and self._thread.is_alive():
             return
-        # Whichever host moves the mark does the vacuum.
+        # Whichever host moves the mark does the vacuum. Rows that were written in passes do not
+        # count, since they leave no room to reuse.
         due = db.column(
             f"""UPDATE aegis_migrate.tallies t SET vacuumed_at_rows = t.rows_done + c.rows_done
-            FROM (SELECT table_name, sum(rows_done) AS rows_done FROM aegis_migrate.chunks
-                  WHERE run = $1 GROUP BY 1) c
+            FROM (SELECT table_name, sum(rows_done - rows_in_passes) AS rows_done
+                  FROM aegis_migrate.chunks WHERE run = $1 GROUP BY 1) c
             WHERE t.run = $1 AND t.table_name = c.table_name AND {NO_FLUSH}
               AND t.rows_done + c.rows_done - t.vacuumed_at_rows
                   >= greatest({FEWEST_ROWS}, t.rows_total * {SHARE_OF_ROWS})

@@ -18,9 +18,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from uuid import UUID
 
 import psycopg
@@ -28,7 +28,8 @@ import psycopg
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine import queue, results, throttle
+from aegis_migrate.engine import queue, results, throttle, wal
+from aegis_migrate.engine.batch_size import FIRST_ROWS, BatchSize
 from aegis_migrate.engine.context import Assignment, WorkerContext
 from aegis_migrate.engine.reading import BATCH_BYTES, Batch, tid_text
 from aegis_migrate.errors import AegisMigrateError, Stale
@@ -36,9 +37,9 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.locking import retries
 
 HEARTBEAT_SECONDS = 0.5
-# The application may wait this long for a row that is in a batch.
-WRITE_SECONDS = 0.04
-FIRST_BATCH_ROWS = 512
+# A heartbeat takes four round trips, so a distant worker sends fewer.
+_ROUND_TRIPS_A_HEARTBEAT, _LONGEST_HEARTBEAT_SECONDS = 25, 1.25
+_FEWEST_ROWS_UNDER_A_WAL_LIMIT = 64
 # Small partitions are converted together, since each call of pgcrypto costs milliseconds.
 _GATHERED_CHUNKS, _GATHERING_SECONDS = 64, 0.25
 _LONGEST_MESSAGE = 600  # so that it crosses the pipe in one piece
@@ -57,12 +58,14 @@ class Worker:
         self._id = worker
         self._stop = stop
         self._keyring = Keyring(assignment.roots)
-        self._limit = min(FIRST_BATCH_ROWS, assignment.batch_rows)
+        self._size = BatchSize(assignment.batch_rows)
+        self._wal_per_row: float | None = None
         self._controls = throttle.Controls()
         self._claimed: deque[int] = deque(maxlen=4 * _GATHERED_CHUNKS)
         self._position: tuple[queue.Chunk, str] | None = None
         self._abort = threading.Event()
         self._doing = "starting"
+        self._waits_for_wal = False
         self._rows_done = 0
         self._blocked = Reminder()
 
@@ -79,7 +82,7 @@ class Worker:
                         raise
                     if self._stop.is_set():
                         return
-                    self._limit = max(1, self._limit // 4)
+                    self._size.after_failure()
                     cause = connection.explain(error).cause
                     failing.say(f"A batch failed, and is tried again in smaller parts. {cause}")
 
@@ -132,16 +135,20 @@ class Worker:
 
     def _gather(self, context: WorkerContext) -> list[Batch]:
         """One batch, or the batches of several chunks if those are small."""
-        limit = self._limit
+        limit = self._size.rows
         if self._controls.rate_limit:  # so that a changed limit takes effect soon
             limit = min(limit, max(1, int(self._controls.rate_limit / 4 / self._controls.workers)))
+        if self._controls.wal_limit:
+            share = self._controls.wal_limit * wal.BURST_SECONDS / self._controls.workers
+            fitting = share / self._wal_per_row if self._wal_per_row else 0
+            limit = min(limit, max(_FEWEST_ROWS_UNDER_A_WAL_LIMIT, int(fitting)))
         batches: list[Batch] = []
         rows = size = 0
         deadline = time.monotonic() + _GATHERING_SECONDS
         while batch := self._read(context, limit):
             batches.append(batch)
             rows, size = rows + len(batch.rows), size + batch.size
-            is_enough = rows * 4 >= min(limit, FIRST_BATCH_ROWS) * 3 or size * 4 >= BATCH_BYTES
+            is_enough = rows * 4 >= min(limit, FIRST_ROWS) * 3 or size * 4 >= BATCH_BYTES
             if is_enough or len(batches) == _GATHERED_CHUNKS or time.monotonic() > deadline:
                 break
         return batches
@@ -180,25 +187,39 @@ class Worker:
                 self._abort.wait(min(wait, 0.05) if wait > 0 else 0.05)
 
     def _write(self, context: WorkerContext, converted: results.Results) -> None:
-        began = time.monotonic()
+        writer = context.writers[converted.chunk.table_name]
         try:
-            self._rows_done += context.writers[converted.chunk.table_name].write(converted)
+            with self._keeping_to_wal_limit(context.writing, converted.rows):
+                self._rows_done += writer.write(converted)
         except BaseException:
             self._abort.set()  # the reader may be idle, with nothing to wake the pipeline
             raise
-        seconds = time.monotonic() - began
-        if converted.rows * 2 >= self._limit or seconds > WRITE_SECONDS:
-            fitting = converted.rows * WRITE_SECONDS / max(seconds, 1e-4)
-            # A slow network is no reason for tiny batches, and one slow write is not a trend.
-            wanted = max(64, self._limit // 2, min(fitting, self._limit * 2))
-            self._limit = int(min(wanted, self._assignment.batch_rows))
+        self._size.after_write(converted.rows, writer.server_seconds, writer.passes)
         if converted.is_last and self._doing == "idle" and converted.chunk.id == self._claimed[-1]:
             self._on_idle()
+
+    @contextmanager
+    def _keeping_to_wal_limit(self, db: Database, rows: int) -> Iterator[None]:
+        """Waits until the limit allows a write, and learns from that write what a row costs."""
+        if not (self._controls.wal_limit and rows):
+            yield
+            return
+        run = self._assignment.run
+        while (before := wal.settle(db, run)).wait > 0 and not self._is_ending():
+            self._waits_for_wal = True
+            self._abort.wait(min(before.wait, wal.BURST_SECONDS))
+        self._waits_for_wal = False
+        yield
+        # A checkpoint makes rows dearer at once, so a cheap batch counts for less than a dear one.
+        cost = max(1, wal.settle(db, run).bytes - before.bytes) / rows
+        self._wal_per_row = max(cost, 0.75 * (self._wal_per_row or 0))
 
     def _keep_beating(self, context: WorkerContext) -> None:
         """On whichever connection is free, so that neither a long write nor pgcrypto delays it."""
         try:
-            while not self._abort.wait(HEARTBEAT_SECONDS):
+            distant = _ROUND_TRIPS_A_HEARTBEAT * self._size.round_trip
+            pause = max(HEARTBEAT_SECONDS, min(distant, _LONGEST_HEARTBEAT_SECONDS))
+            while not self._abort.wait(pause):
                 either = itertools.cycle((context.reading, context.writing))
                 db = next(each for each in either if each.in_use.acquire(timeout=0.02))
                 try:
@@ -210,14 +231,17 @@ class Worker:
 
     def _beat(self, db: Database) -> None:
         run = self._assignment.run
+        doing = "keeping to the WAL limit" if self._waits_for_wal else self._doing
         db.execute(
             f"""INSERT INTO aegis_migrate.workers SELECT $1, $2, $3, $4, $5, $6, clock_timestamp()
             WHERE {queue.NO_FLUSH} ON CONFLICT (id) DO UPDATE
             SET pid = $4, doing = $5, rows_done = $6, seen_at = excluded.seen_at""",
-            *(self._id, run, socket.gethostname(), os.getpid(), self._doing, self._rows_done),
+            *(self._id, run, socket.gethostname(), os.getpid(), doing, self._rows_done),
         )
         queue.renew(db, run, self._id, tuple(self._claimed))
+        began = time.monotonic()
         self._controls = throttle.read_controls(db, run)
+        self._size.saw_round_trip(time.monotonic() - began)
         self._keyring.refresh(db)
 
 

@@ -1,7 +1,8 @@
-"""Writes a batch in one statement that waits for nobody and overwrites nothing newer."""
+"""Writes a batch in one message, which waits for nobody and overwrites nothing newer."""
 
 import struct
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from uuid import UUID
@@ -13,13 +14,28 @@ from psycopg.adapt import Dumper
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row, explain, is_contention
 from aegis_migrate.database.quoting import ROW, Relation
+from aegis_migrate.engine import cost, passes
+from aegis_migrate.engine.batch_size import WRITE_SECONDS
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.results import Reject, Results, Writes
+from aegis_migrate.engine.shape import Shape
 from aegis_migrate.errors import Stale
 from aegis_migrate.locking import retries
 from aegis_migrate.schema.target import Target
 
 _CALL = "SELECT aegis_migrate.write_batch($1, $2, $3, $4, $5::tid, $6, $7, $8, $9, $10, {})"
+_CALL_IN_PARTS = """CALL aegis_migrate.write_in_parts(
+    $1, $2, $3, $4, $5::tid, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16::xid8)"""
+# Row locks last until the commit, so a statement that runs slowly must stop taking rows. Once it
+# holds some, it also waits only briefly for any other lock. See write_in_parts.
+_IN_TIME = f"""CASE WHEN tid IS NULL THEN false
+    WHEN (SELECT pg_catalog.current_setting('aegis_migrate.stopped_at', true)
+          IS DISTINCT FROM 'none') THEN true
+    WHEN (SELECT pg_catalog.clock_timestamp() + interval '{WRITE_SECONDS} s'
+          WHERE pg_catalog.set_config('lock_timeout', '200ms', true) IS NOT NULL)
+        > pg_catalog.clock_timestamp() THEN true
+    WHEN pg_catalog.current_setting('aegis_migrate.stopped_at') = 'none'
+        THEN pg_catalog.set_config('aegis_migrate.stopped_at', n::text, true) IS NULL END"""
 # With a row trigger, PostgreSQL takes every generated column for changed. If one is in a unique
 # index, the UPDATE needs the stronger lock, and would wait for it unless we took it first.
 _NEEDS_KEY_LOCK = f"""SELECT EXISTS (
@@ -56,7 +72,11 @@ class TableWriter:
         worker: UUID,
         targets: Sequence[Target],
         stop: threading.Event,
+        shape: Shape | None = None,
     ) -> None:
+        self.server_seconds, self.passes = 0.0, 1  # of the last write
+        self._shape = shape
+        self._held_back: str | None = None  # a write whose old rows a snapshot still keeps
         self._stop = stop
         self._db = db
         self._job = job
@@ -126,11 +146,17 @@ class TableWriter:
         params = [self._run, chunk.round, chunk.id, self._worker]
         params += [results.last_tid if final else None, final and results.is_last, *tally]
         params += [self._as_replica, self.statement(chunk.leaf)]
-        arrays = self._arrays(writes)
+        arrays, in_passes = self._arrays(writes), self._assign_passes(writes)
+        self.passes = 1 + max(in_passes or [0])
 
         def send() -> int | None:
             with self._db.in_use:
-                return self._send(params, arrays, unlogged=bool(results.may_be_clear and writes))
+                if results.may_be_clear and writes:
+                    return self._send_unlogged(params, arrays)
+                rest = [chunk.leaf.sql, in_passes, self._held_back]
+                cursor = self._cursor().execute(_CALL_IN_PARTS, [*params, *arrays, *rest])
+                self._held_back, written, self.server_seconds = cursor.fetchall()[0]
+                return written  # type: ignore[no-any-return]
 
         def is_transient(error: Error) -> bool:
             # The worker takes smaller batches if one of several rows is cancelled.
@@ -146,18 +172,25 @@ class TableWriter:
             raise Stale
         return written if tally.done is None else tally.done
 
+    def _assign_passes(self, writes: Writes) -> bytes | None:
+        """The pass of each row, if passes save enough WAL on a table of this shape."""
+        if not (self._shape and writes):
+            return None
+        tids = writes.tids if len(self._targets) == 1 else list(dict.fromkeys(writes.tids))
+        value_bytes = sum(map(len, filter(None, writes.values))) / len(tids)
+        work = cost.Work(self._shape, self._shape.rows, value_bytes)
+        if cost.best_method(work) is cost.Method.BATCHES:
+            return None
+        return passes.assign(tids, self._shape.row_bytes, work.growth)
+
     def _why_waiting(self, error: Error) -> str:
         if isinstance(error, errors.LockNotAvailable):
             return retries.describe(self._db, [self._targets[0].table])
         return f"A write keeps failing, and is tried again. {explain(error).cause}"
 
-    def _send(self, params: list[object], arrays: list[_Array], unlogged: bool) -> int | None:
-        db = self._db
-        cursor = self._cursor()
-        if not unlogged:
-            cursor.execute(_CALL.format("$11, $12, $13"), [*params, *arrays])
-            return cursor.fetchall()[0][0]  # type: ignore[no-any-return]
-        # Kept bytes may be in the clear, and parameters can reach the server's log.
+    def _send_unlogged(self, params: list[object], arrays: list[_Array]) -> int | None:
+        """Kept bytes may be in the clear, and parameters can reach the server's log."""
+        db, cursor = self._db, self._cursor()
         with db.transaction(idle_in_transaction_session_timeout="1s"):
             db.execute(
                 "CREATE TEMP TABLE aegis_batch (t tid[], d bytea[], v bytea[]) ON COMMIT DROP"
@@ -165,7 +198,10 @@ class TableWriter:
             with cursor.copy("COPY pg_temp.aegis_batch FROM STDIN (FORMAT binary)") as copy:
                 copy.write_row(arrays)
             query = _CALL.format("t, d, v") + " FROM pg_temp.aegis_batch"
-            return db.value(query, *params)  # type: ignore[no-any-return]
+            began = time.monotonic()
+            written: int | None = db.value(query, *params)
+        self.server_seconds = time.monotonic() - began
+        return written
 
     def _arrays(self, writes: Writes) -> list[_Array]:
         """The rows' ctids; then their digests and values, one column after the other."""
@@ -181,7 +217,8 @@ class TableWriter:
 
     def statement(self, leaf: Relation) -> str:
         job, several = self._job, len(self._targets) > 1
-        fields, tests, assignments = ["pg_catalog.unnest($1) AS tid"], [], []
+        fields = ["pg_catalog.unnest($1) AS tid", "pg_catalog.generate_subscripts($1, 1) AS n"]
+        tests, assignments = [], []
         for n, target in enumerate(self._targets):
             count = "pg_catalog.cardinality($1)"
             part = f"[{n} * {count} + 1 : {n + 1} * {count}]" if several else ""
@@ -200,7 +237,8 @@ class TableWriter:
         verdicts = "".join(f", {test} AS ok{n}" for n, test in enumerate(tests)) if several else ""
         # A LATERAL lookup plans as one TID scan a row; `ctid IN (...)` would scan the table.
         return f"""UPDATE ONLY {leaf.sql} AS {ROW} SET {", ".join(assignments)}
-            FROM (SELECT {", ".join(fields)}) batch, LATERAL (
+            FROM (SELECT * FROM (SELECT {", ".join(fields)} OFFSET 0) sent
+                  WHERE {_IN_TIME} OFFSET 0) batch, LATERAL (
                 SELECT {ROW}.ctid AS tid{verdicts} FROM ONLY {leaf.sql} AS {ROW}
                 WHERE {ROW}.ctid = batch.tid AND ({" OR ".join(tests)}) {self._lock} SKIP LOCKED
             ) locked WHERE {ROW}.ctid = locked.tid"""

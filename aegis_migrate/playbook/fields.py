@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aegis_migrate.errors import UsageError
-from aegis_migrate.playbook import durations
+from aegis_migrate.playbook import durations, sizes
 
 # Each table's fields, by the prefix that errors give them.
 KNOWN = {
@@ -27,7 +27,14 @@ KNOWN = {
         "legacy",
     ),
     "columns.legacy.": ("secret", "password", "form", "storage", "options", "iv", "unencrypted"),
-    "backfill.": ("workers", "batch_rows", "max_rows_per_second", "max_replica_lag"),
+    "backfill.": (
+        "workers",
+        "batch_rows",
+        "max_rows_per_second",
+        "max_replica_lag",
+        "max_wal_per_second",
+        "max_archive_lag",
+    ),
     "cutover.": ("soak", "quiet", "lock_timeout", "lock_wait", "replicas", "dual_write"),
 }
 _SEARCHED_CHARACTERS = 1000  # of each line, when looking for a field
@@ -126,6 +133,18 @@ class Fields:
         if seconds is None:
             raise self.wrong(name, 'a duration with its unit, such as "200ms", "24h" or "1d"')
         return seconds
+
+    def size(self, name: str) -> int | None:
+        """In bytes. As with a duration, 0 needs no unit."""
+        if name not in self:
+            return None
+        value = self.values[name]
+        if type(value) in (int, str) and str(value) == "0":
+            return 0
+        size = sizes.parse(value) if isinstance(value, str) else None
+        if size is None or not 1024 <= size <= 2**50:
+            raise self.wrong(name, '0, or a size with its unit, such as "500kB", "20MB" or "4GB"')
+        return size
 
     def _line(self, name: str) -> int:
         """tomllib keeps no positions, so look for the name from this table's start."""

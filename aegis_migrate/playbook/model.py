@@ -90,6 +90,8 @@ class Backfill:
     batch_rows: int = 10_000
     max_rows_per_second: float | None = None
     max_replica_lag: float = 10.0
+    max_wal_per_second: int | None = None  # in bytes
+    max_archive_lag: int | None = None  # in bytes; None is max_wal_size, and 0 is no limit
 
 
 @dataclass(frozen=True)

@@ -245,6 +245,8 @@ def _backfill(fields: Fields) -> model.Backfill:
         batch_rows=fields.whole("batch_rows", default.batch_rows, 1, 1_000_000),
         max_rows_per_second=fields.positive("max_rows_per_second"),
         max_replica_lag=fields.duration("max_replica_lag", default.max_replica_lag),
+        max_wal_per_second=fields.size("max_wal_per_second") or None,
+        max_archive_lag=fields.size("max_archive_lag"),
     )
 
 

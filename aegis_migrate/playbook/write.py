@@ -17,6 +17,7 @@ _TUNING = """
 [backfill]
 # workers = 4                     # on each host; by default, one a core
 # max_rows_per_second = 5000      # over all hosts; by default, no limit
+# max_wal_per_second = "20MB"     # workers wait while the server writes more WAL than this
 # max_replica_lag = "10s"         # workers wait for a replica that is further behind
 
 [cutover]

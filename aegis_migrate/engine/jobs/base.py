@@ -11,6 +11,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, literal
 from aegis_migrate.engine import pages
 from aegis_migrate.engine.convert import ColumnCrypto, Outcome, Values
+from aegis_migrate.engine.shape import Shape
 from aegis_migrate.schema.target import Target
 
 if TYPE_CHECKING:
@@ -130,6 +131,10 @@ class Job(ABC):
     @abstractmethod
     def tally(self, rows: int, rejected: int, also_written: int) -> Tally:
         """For a batch. Of the `rejected` rows, `also_written` have a write for another target."""
+
+    def shapes(self, db: Database) -> dict[str, Shape]:
+        """By table, for a job whose rows may be written in passes."""
+        return {}
 
     def first_round(self, db: Database) -> pages.Round:
         return pages.of_changed_partitions(db, self.targets, {})

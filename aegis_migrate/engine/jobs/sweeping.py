@@ -3,19 +3,20 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import ClassVar
 from uuid import uuid4
 
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.database.reminder import Reminder
-from aegis_migrate.engine import results, runs
+from aegis_migrate.engine import results, runs, shape
 from aegis_migrate.engine.context import Assignment, WorkerContext
 from aegis_migrate.engine.jobs.base import EndRound, Job, Tally
 from aegis_migrate.engine.queue import Chunk, PageRange
 from aegis_migrate.errors import GateError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.locking import blockers
+from aegis_migrate.locking import blockers, retries
 from aegis_migrate.locking.waiting import show_in_status
 from aegis_migrate.schema.target import Target, by_table
 
@@ -62,6 +63,13 @@ class FillingJob(SweepingJob):
 
     def known_done(self, count: runs.Count) -> int:
         return count.converted
+
+    def shapes(self, db: Database) -> dict[str, shape.Shape]:
+        found = {}
+        for table, targets in by_table(self.targets).items():
+            read = partial(shape.read, db, table, [self.destination.column(t) for t in targets])
+            found[str(table)] = retries.until_unlocked(db, [table], read)
+        return found
 
 
 class _Sweeper:

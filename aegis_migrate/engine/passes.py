@@ -1,0 +1,58 @@
+"""Which rows of a page to update in which pass, so that most of them stay on that page.
+
+A row that moves to another page gets a new entry in every index, and one that stays gets none.
+The first pass moves just enough rows away to make room for the growth of all the others. Each
+later pass updates as many rows as fit into the room that pruning has freed since the last one.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from math import ceil
+from operator import itemgetter
+
+from aegis_migrate.engine.shape import ROOM_ON_A_PAGE
+
+MOST_PASSES = 12  # each is a transaction, and waits for older snapshots to end
+_TOAST_THRESHOLD, _TOAST_POINTER = 2032, 18
+_LINE_POINTER, _HEADER_AND_PADDING = 4, 8
+_page_of = itemgetter(slice(0, 4))
+
+
+def growth_on_page(row_bytes: float, value_bytes: float) -> int:
+    """What new values of this size add to a row on its page. Large ones go to the TOAST table."""
+    inline = value_bytes if row_bytes + value_bytes < _TOAST_THRESHOLD else _TOAST_POINTER
+    return ceil(inline) + _HEADER_AND_PADDING + _LINE_POINTER
+
+
+@lru_cache(maxsize=1024)
+def sizes(rows: int, row_bytes: int, growth: int) -> tuple[int, ...]:
+    """The number of rows in each pass, for a page with this many rows to update."""
+    old = min(row_bytes, ROOM_ON_A_PAGE // rows)
+    new = old + growth
+    for moving in range(ceil((rows * growth + old) / new), rows):
+        found, room, left = [moving], moving * old, rows - moving
+        while left and room >= new and len(found) < MOST_PASSES:
+            found.append(min(left, room // new))
+            room, left = room - found[-1] * growth, left - found[-1]
+        if not left:
+            return tuple(found)
+    return (rows,)
+
+
+def moving_share(row_bytes: float, growth: int) -> float:
+    """The share of the rows of a full page that move all the same."""
+    rows = max(1, round(ROOM_ON_A_PAGE / max(1.0, row_bytes)))
+    return sizes(rows, round(row_bytes), growth)[0] / rows
+
+
+def assign(tids: Iterable[bytes], row_bytes: float, growth: int) -> bytes:
+    """The number of each row's pass. The rows come in page order."""
+    pages = Counter(map(_page_of, tids)).values()
+    return b"".join([_numbers(rows, round(row_bytes), growth) for rows in pages])
+
+
+@lru_cache(maxsize=1024)
+def _numbers(rows: int, row_bytes: int, growth: int) -> bytes:
+    counts = sizes(rows, row_bytes, growth)
+    return b"".join(bytes([number]) * count for number, count in enumerate(counts))
