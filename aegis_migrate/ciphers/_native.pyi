@@ -10,6 +10,7 @@ def aegis_encrypt(key: bytes, nonce: bytes, plain: bytes, ad: bytes, tag_len: in
 def aegis_decrypt(
     key: bytes, nonce: bytes, sealed: bytes, ad: bytes, tag_len: int, /
 ) -> bytes | None: ...
+def lookup_tag(lookup_key: bytes, plaintext: bytes, /) -> bytes: ...
 def pgp_open(messages: Sequence[bytes], passphrase: bytes, /) -> tuple[bytes, list[bytes]]:
     """Each message's kind (one byte of `am_pgp_kind`) and its data, empty if unopened."""
 

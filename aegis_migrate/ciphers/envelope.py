@@ -1,14 +1,17 @@
 """Sealed values: format (1 byte) | key id (4, big-endian) | nonce | ciphertext | tag.
 
+A key with a lookup puts the plaintext's lookup tag (16) after the key id.
 These run on pyaegis, while the server runs our own C, so each checks the other.
 """
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import pyaegis
 
+from aegis_migrate.ciphers import lookup
 from aegis_migrate.errors import DecryptionError, UsageError
 
 HEADER_LEN = 5
@@ -16,6 +19,7 @@ HEADER_LEN = 5
 MAX_PLAINTEXT_BYTES = 128 * 1024 * 1024
 # Goes before an envelope that holds stored bytes which no secret opened.
 KEPT = b"\x00"
+_WITH_LOOKUP = 0x10
 
 
 @dataclass(frozen=True)
@@ -26,17 +30,31 @@ class Format:
     tag_len: int
 
     @property
+    def has_lookup(self) -> bool:
+        return bool(self.id & _WITH_LOOKUP)
+
+    @property
+    def with_lookup(self) -> "Format":
+        return replace(self, id=self.id | _WITH_LOOKUP)
+
+    @cached_property
+    def header_len(self) -> int:
+        """The bytes before the nonce, which are associated data."""
+        return HEADER_LEN + (lookup.TAG_LEN if self.has_lookup else 0)
+
+    @cached_property
     def overhead(self) -> int:
-        return HEADER_LEN + self.key_len + self.tag_len
+        return self.header_len + self.key_len + self.tag_len
 
 
-FORMATS = {
-    1: Format(1, "aegis-128l", 16, 32),
-    2: Format(2, "aegis-128l-compact", 16, 16),
-    3: Format(3, "aegis-256", 32, 32),
+CIPHERS = {
+    "aegis-128l": Format(1, "aegis-128l", 16, 32),
+    "aegis-128l-compact": Format(2, "aegis-128l-compact", 16, 16),
+    "aegis-256": Format(3, "aegis-256", 32, 32),
 }
+FORMATS = {each.id: each for plain in CIPHERS.values() for each in (plain, plain.with_lookup)}
+LOOKUP_FORMATS = frozenset(each.id for each in FORMATS.values() if each.has_lookup)
 MAX_SEALED_BYTES = len(KEPT) + MAX_PLAINTEXT_BYTES + max(each.overhead for each in FORMATS.values())
-CIPHERS = {each.cipher: each for each in FORMATS.values()}
 _ENGINES = {
     each.id: (pyaegis.Aegis128L if each.key_len == 16 else pyaegis.Aegis256)(each.tag_len)
     for each in FORMATS.values()
@@ -48,6 +66,40 @@ class SealingKey:
     id: int
     format: Format
     secret: bytes = field(repr=False)
+    lookup_key: bytes = field(default=b"", repr=False)
+
+    @staticmethod
+    def generate(key_id: int, cipher: Format, lookup_key: bytes = b"") -> "SealingKey":
+        chosen = cipher.with_lookup if lookup_key else CIPHERS[cipher.cipher]
+        return SealingKey(key_id, chosen, os.urandom(cipher.key_len), lookup_key)
+
+    @staticmethod
+    def from_payload(key_id: int, cipher: Format, payload: bytes) -> "SealingKey":
+        return SealingKey(key_id, cipher, payload[: cipher.key_len], payload[cipher.key_len :])
+
+    @property
+    def payload(self) -> bytes:
+        """What a row of `aegis.keys` wraps."""
+        return self.secret + self.lookup_key
+
+    @cached_property
+    def without_lookup(self) -> "SealingKey":
+        """For kept values: they have no plaintext, so they must neither match nor collide."""
+        return SealingKey(self.id, CIPHERS[self.format.cipher], self.secret)
+
+    def lookup(self, plaintext: bytes) -> bytes:
+        if not self.lookup_key:
+            raise UsageError(
+                "This key has no lookup.",
+                "A key gets one when it is made: by the playbook's `lookup`, or by "
+                "`aegis-migrate keys create --lookup`.",
+            )
+        return lookup.tag(self.lookup_key, plaintext)
+
+    def has_right_lookup(self, sealed: bytes, plaintext: bytes) -> bool:
+        """For a value that opened. Only a holder of the key can have sealed a wrong tag."""
+        stored = sealed[HEADER_LEN : self.format.header_len]
+        return not self.lookup_key or stored == lookup.tag(self.lookup_key, plaintext)
 
     @property
     def header(self) -> bytes:
@@ -57,6 +109,8 @@ class SealingKey:
         if len(plaintext) > MAX_PLAINTEXT_BYTES:
             raise UsageError("The value is larger than the 128 MB limit.", "Split the value.")
         header, nonce = self.header, os.urandom(self.format.key_len)
+        if self.lookup_key:
+            header += lookup.tag(self.lookup_key, plaintext)
         engine = _ENGINES[self.format.id]
         return header + nonce + engine.encrypt(self.secret, nonce, plaintext, header + aad)
 
@@ -64,9 +118,10 @@ class SealingKey:
         return BatchSealer(self, count)
 
     def open(self, sealed: bytes, aad: bytes = b"") -> bytes:
-        header, body_at = sealed[:HEADER_LEN], HEADER_LEN + self.format.key_len
+        nonce_at = self.format.header_len
+        header, body_at = sealed[:nonce_at], nonce_at + self.format.key_len
         if len(sealed) >= self.format.overhead and sealed[0] == self.format.id:
-            engine, nonce = _ENGINES[self.format.id], sealed[HEADER_LEN:body_at]
+            engine, nonce = _ENGINES[self.format.id], sealed[nonce_at:body_at]
             try:
                 return engine.decrypt(self.secret, nonce, sealed[body_at:], header + aad)
             except pyaegis.DecryptionError:
@@ -90,9 +145,12 @@ class BatchSealer:
         self._encrypt = _ENGINES[key.format.id].encrypt
         self._secret = key.secret
         self._header = key.header
+        self._lookup_key = key.lookup_key
 
     def seal(self, plaintext: bytes) -> bytes:
         header, nonce = self._header, next(self._nonces)
+        if self._lookup_key:
+            header += lookup.tag(self._lookup_key, plaintext)
         return header + nonce + self._encrypt(self._secret, nonce, plaintext, header)
 
 

@@ -15,6 +15,7 @@ from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
+WRONG_LOOKUP = "the lookup tag is wrong"
 TOO_LARGE = Failure(Cause.TOO_LARGE)
 
 
@@ -74,17 +75,29 @@ class ColumnCrypto:
     def sealer(self, count: int) -> Callable[[bytes], bytes]:
         return self._keyring.newest(self.target.key).sealer(count).seal
 
+    def keep(self, stored: bytes) -> bytes:
+        """The kept value that holds these stored bytes."""
+        key = self._keyring.newest(self.target.key).without_lookup
+        return envelope.KEPT + key.sealer(1).seal(stored)
+
+    def has_right_lookup(self, sealed: bytes, plaintext: bytes) -> bool:
+        """For a value that `unseal` opened."""
+        return sealed[0] not in envelope.LOOKUP_FORMATS or self._keyring.key_of(
+            sealed, self.target.key
+        ).has_right_lookup(sealed, plaintext)
+
     def unseal(self, sealed: bytes) -> bytes | None:
         """The plaintext, or the stored bytes inside a kept value; None if it does not open."""
-        inner = sealed[1:] if sealed[:1] == envelope.KEPT else sealed
+        is_kept = sealed[:1] == envelope.KEPT
+        inner = sealed[1:] if is_kept else sealed
         try:
-            return self._keyring.open(inner, self.target.key)
-        except DecryptionError:
-            pass
-        try:
-            if self._keyring.knows(envelope.key_id(inner)):
-                return None
-            # The key may have been rotated a moment ago.
-            return self._keyring.refresh(self.db).open(inner, self.target.key)
+            try:
+                key = self._keyring.key_of(inner, self.target.key)
+            except DecryptionError:
+                if self._keyring.is_settled(envelope.key_id(inner)):
+                    return None
+                # The key may have been rotated a moment ago.
+                key = self._keyring.refresh(self.db).key_of(inner, self.target.key)
+            return (key.without_lookup if is_kept else key).open(inner)
         except DecryptionError:
             return None

@@ -67,13 +67,7 @@ class Client:
         """Seals text under the newest version of the data key with this name."""
         if not isinstance(plaintext, str):
             raise TypeError(f"encrypt takes a str, not {type(plaintext).__name__}")
-        try:
-            encoded = plaintext.encode()
-        except UnicodeEncodeError:
-            encoded = None  # raised below, since this error holds the plaintext
-        if encoded is None:
-            raise UsageError("The text holds a lone surrogate.", "Mend it, or use `encrypt_bytes`.")
-        return self.encrypt_bytes(encoded, key, aad)
+        return self.encrypt_bytes(_encoded(plaintext), key, aad)
 
     def encrypt_bytes(self, plaintext: bytes | memoryview, key: str, aad: bytes = b"") -> bytes:
         data, bound = _as_bytes(plaintext), _as_bytes(aad)
@@ -85,7 +79,7 @@ class Client:
         try:
             return opened.decode()
         except UnicodeDecodeError:
-            pass  # as above
+            pass  # raised below, since this error holds the plaintext
         raise DecryptionError("The plaintext is not UTF-8 text.", "Use `decrypt_bytes`.")
 
     def decrypt_bytes(self, sealed: bytes | memoryview, key: str, aad: bytes = b"") -> bytes:
@@ -93,6 +87,16 @@ class Client:
         return self._with_keys(
             lambda keyring: keyring.open(data, key, bound), envelope.key_id(data)
         )
+
+    def lookup(self, plaintext: str | bytes | memoryview, key: str) -> bytes:
+        """The tag that `encrypt` gives this plaintext, as `aegis_lookup` returns it."""
+        data = _encoded(plaintext)
+        return self._with_keys(lambda keyring: keyring.newest(key)).lookup(data)
+
+    def lookups(self, plaintext: str | bytes | memoryview, key: str) -> list[bytes]:
+        """Every tag that a stored value of this plaintext may have. Search with these."""
+        data = _encoded(plaintext)
+        return self._with_keys(lambda keyring: keyring.lookups(key, data))
 
     def close(self) -> None:
         """Closes this process's connection. A later call opens another."""
@@ -114,7 +118,7 @@ class Client:
     def _with_keys(self, use: Callable[[Keyring], T], key_id: int | None = None) -> T:
         process, asked_at = self._process(), time.monotonic()
         keyring = process.watch.view().keyring
-        if key_id is not None and not keyring.knows(key_id):
+        if key_id is not None and not keyring.is_settled(key_id):
             keyring = process.watch.view(asked_at).keyring
         try:
             return use(keyring)
@@ -139,6 +143,16 @@ class Client:
         if not isinstance(given, bytes):
             raise TypeError(f"root_key must be bytes or a str, not {type(given).__name__}")
         return [given] if len(given) == root.ROOT_KEY_LEN else root.parse(given, "`root_key`")
+
+
+def _encoded(value: str | bytes | memoryview) -> bytes:
+    if not isinstance(value, str):
+        return _as_bytes(value)
+    try:
+        return value.encode()
+    except UnicodeEncodeError:
+        pass  # raised below, since this error holds the plaintext
+    raise UsageError("The text holds a lone surrogate.", "Mend it, or use `encrypt_bytes`.")
 
 
 def _as_bytes(value: bytes | memoryview) -> bytes:

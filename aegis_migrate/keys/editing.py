@@ -1,11 +1,10 @@
 """Changes to `aegis.keys`."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from aegis_migrate.ciphers.envelope import Format
+from aegis_migrate.ciphers.envelope import Format, SealingKey
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import sql_file
 from aegis_migrate.keys import rows
@@ -29,12 +28,18 @@ def editing(db: Database, keyring: Keyring) -> Iterator[None]:
 
 
 def add_version(
-    db: Database, keyring: Keyring, name: str, cipher: Format, roles: Iterable[str]
+    db: Database,
+    keyring: Keyring,
+    name: str,
+    cipher: Format,
+    roles: Iterable[str],
+    lookup_key: bytes = b"",
 ) -> KeyRow:
     """Makes a key, or its next version. Call it inside `editing`."""
     version = max((row.version for row in keyring.versions(name)), default=0) + 1
-    row = KeyRow(rows.new_id(keyring.rows), name, version, cipher.id, tuple(sorted(set(roles))))
-    row = row.wrap(keyring.wrapping_root, os.urandom(cipher.key_len))
+    key = SealingKey.generate(rows.new_id(keyring.rows), cipher, lookup_key)
+    row = KeyRow(key.id, name, version, key.format.id, tuple(sorted(set(roles))))
+    row = row.wrap(keyring.wrapping_root, key.payload)
     rows.store(db, row)
     keyring.refresh(db)
     return row

@@ -75,17 +75,37 @@ class Keyring:
     def newest(self, name: str) -> SealingKey:
         return self.key(self.newest_row(name))
 
+    def lookups(self, name: str, plaintext: bytes) -> list[bytes]:
+        """The tag under each lookup key that values may have, the oldest first."""
+        self.newest_row(name)
+        wanted = [
+            row for row in self.versions(name) if row.retired_at is None or self._is_announced(row)
+        ]
+        return list(dict.fromkeys(self.key(row).lookup(plaintext) for row in wanted))
+
     def key(self, row: KeyRow) -> SealingKey:
         if (row.id, row.name) not in self._unwrapped:
-            secret = self.payload(row)
-            self._unwrapped[row.id, row.name] = SealingKey(row.id, FORMATS[row.format], secret)
+            payload = self.payload(row)
+            key = SealingKey.from_payload(row.id, FORMATS[row.format], payload)
+            self._unwrapped[row.id, row.name] = key
         return self._unwrapped[row.id, row.name]
 
-    def knows(self, key_id: int) -> bool:
-        return key_id in self._by_id
+    def is_settled(self, key_id: int) -> bool:
+        """False if a refresh may make this version usable: it is unknown, or only announced."""
+        row = self._by_id.get(key_id)
+        return row is not None and not self._is_announced(row)
+
+    def _is_announced(self, row: KeyRow) -> bool:
+        """A new lookup key is stored as retired at first, so that all search by it in time."""
+        return row.retired_at is not None and all(
+            each.version < row.version for each in self.active_versions(row.name)
+        )
 
     def open(self, sealed: bytes, name: str, aad: bytes = b"") -> bytes:
         """Opens a value sealed under any active version of this key, and of no other."""
+        return self.key_of(sealed, name).open(sealed, aad)
+
+    def key_of(self, sealed: bytes, name: str) -> SealingKey:
         row = self._by_id.get(envelope.key_id(sealed))
         if row is None or row.name != name or not row.is_data_key:
             raise DecryptionError(
@@ -96,7 +116,7 @@ class Keyring:
                 f"The value was sealed under version {row.version} of its key, which is retired.",
                 f"Bring it back with `aegis-migrate keys retire NAME {row.version} --undo`.",
             )
-        return self.key(row).open(sealed, aad)
+        return self.key(row)
 
     def _wrong_root(self, wanted: str) -> GateError:
         return GateError(

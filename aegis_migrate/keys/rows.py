@@ -4,7 +4,8 @@ import secrets
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey, pack_fields
+from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS, SealingKey, pack_fields
+from aegis_migrate.ciphers.lookup import normaliser_by_length
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import DecryptionError, GateError
 from aegis_migrate.keys.root import fingerprint
@@ -12,6 +13,7 @@ from aegis_migrate.keys.root import fingerprint
 # Legacy records: with a fixed list of fields, which pg_aegis 1.0 reads, and with named fields.
 LEGACY_FORMAT = 128
 NAMED_LEGACY_FORMAT = 129
+_WRAP = CIPHERS["aegis-256"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class KeyRow:
     @property
     def is_data_key(self) -> bool:
         return self.format not in (LEGACY_FORMAT, NAMED_LEGACY_FORMAT)
+
+    @property
+    def lookup(self) -> str | None:
+        """The normaliser of the key's lookup, if it has one. It needs no root key."""
+        if (cipher := FORMATS.get(self.format)) is None or not cipher.has_lookup:
+            return None
+        return normaliser_by_length(len(self.wrapped) - _WRAP.overhead - cipher.key_len)
 
     def wrap(self, root: bytes, payload: bytes) -> "KeyRow":
         wrapped = _wrapping_key(root).seal(payload, self._associated_data())
@@ -57,7 +66,7 @@ class KeyRow:
 
 
 def _wrapping_key(root: bytes) -> SealingKey:
-    return SealingKey(0, CIPHERS["aegis-256"], root)
+    return SealingKey(0, _WRAP, root)
 
 
 def new_id(taken: list[KeyRow]) -> int:

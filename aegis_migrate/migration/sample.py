@@ -6,7 +6,7 @@ import psycopg
 
 from aegis_migrate.checks import values
 from aegis_migrate.ciphers import _native
-from aegis_migrate.ciphers.envelope import HEADER_LEN, SealingKey
+from aegis_migrate.ciphers.envelope import SealingKey
 from aegis_migrate.ciphers.legacy import Failure, LegacySecrets
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database import opener as legacy_opener
@@ -81,7 +81,8 @@ def _by_key(
 
 
 def _open(key: SealingKey, sealed: bytes) -> Opened:
-    body_at = HEADER_LEN + key.format.key_len
-    header, nonce, body = sealed[:HEADER_LEN], sealed[HEADER_LEN:body_at], sealed[body_at:]
+    nonce_at = key.format.header_len
+    body_at = nonce_at + key.format.key_len
+    header, nonce, body = sealed[:nonce_at], sealed[nonce_at:body_at], sealed[body_at:]
     plaintext = _native.aegis_decrypt(key.secret, nonce, body, header, key.format.tag_len)
     return Failure("bad tag") if plaintext is None else plaintext

@@ -24,7 +24,7 @@ compile_arm = $(ARM_CC) -O2
 compile_constant-time = $(CC) -O3 -gdwarf-4 -DAM_CHECK_CONSTANT_TIME
 # Sanitized rounds take minutes to compile if unrolled, and their coverage tells the fuzzer nothing.
 compile_fuzz = $(CLANG) $(SANITIZE) -DAM_NO_UNROLL \
-	$(if $(filter aes_% sha1_% paths,$*),,-fsanitize=fuzzer-no-link)
+	$(if $(filter aes_% sha1_% sha256 paths,$*),,-fsanitize=fuzzer-no-link)
 
 objects = $(patsubst %,$(BUILD)/$(1)/%.o,$(CORE) $(2))
 

@@ -6,6 +6,7 @@
 
 #include "aes.h"
 #include "check.h"
+#include "lookup.h"
 #include "paths.h"
 
 #define MAX_LEN 300
@@ -37,6 +38,18 @@ check_aegis(size_t key_len, size_t tag_len, size_t len)
 	CHECK(!am_aegis_decrypt(&params, out, sealed, len));
 }
 
+static void
+check_exact_lookup(size_t len)
+{
+	uint8_t		lookup_key[AM_LOOKUP_SECRET_LEN + 5];
+	uint8_t		tag[AM_LOOKUP_TAG_LEN];
+
+	memcpy(lookup_key, key, AM_LOOKUP_SECRET_LEN);
+	memcpy(lookup_key + AM_LOOKUP_SECRET_LEN, "exact", 5);
+	am_lookup_tag(tag, (am_bytes) {lookup_key, sizeof(lookup_key)}, (am_bytes) {plain, len});
+	check_tainted(tag);
+}
+
 int
 main(void)
 {
@@ -52,6 +65,8 @@ main(void)
 			check_aegis(16, tag_len, len);
 			check_aegis(32, tag_len, len);
 		}
+	for (size_t len = 0; len < MAX_LEN; len += 8)
+		check_exact_lookup(len);
 	for (size_t key_len = 16; key_len <= 32; key_len += 8)
 	{
 		uint8_t		data[MAX_LEN] = {0};
@@ -59,6 +74,6 @@ main(void)
 		am_aes_current()->cfb_decrypt((am_bytes) {key, key_len}, data, sizeof(data));
 		check_tainted(data);
 	}
-	puts("bitsliced AEGIS and AES-CFB ran on secret keys");
+	puts("bitsliced AEGIS, AES-CFB and exact lookup tags ran on secret keys");
 	return 0;
 }

@@ -1,9 +1,35 @@
-/* Fuzzes the envelope's parser, and AEGIS behind it. */
+/* Fuzzes the envelope's parser, and AEGIS and the lookup tags behind it. */
 #include "envelope.h"
 #include "fuzz.h"
 
 static const uint8_t key[32] = {1, 2, 3};
 static const uint8_t nonce[32] = {4, 5, 6};
+
+#define LOOKUP_KEY(normaliser) \
+	(am_bytes) {(const uint8_t *) "0123456789abcdef0123456789abcdef" normaliser, 31 + sizeof(normaliser)}
+
+/* Swapping the case of ASCII letters leaves a caseless tag alone, and changes an exact one. */
+static void
+check_case(am_bytes plain)
+{
+	uint8_t    *swapped = duplicate(plain);
+	bool		has_letter = false;
+	uint8_t		tags[4][AM_LOOKUP_TAG_LEN];
+
+	for (size_t i = 0; i < plain.len; i++)
+		if ((plain.data[i] | 0x20) >= 'a' && (plain.data[i] | 0x20) <= 'z')
+		{
+			swapped[i] ^= 0x20;
+			has_letter = true;
+		}
+	am_lookup_tag(tags[0], LOOKUP_KEY("caseless"), plain);
+	am_lookup_tag(tags[1], LOOKUP_KEY("caseless"), (am_bytes) {swapped, plain.len});
+	am_lookup_tag(tags[2], LOOKUP_KEY("exact"), plain);
+	am_lookup_tag(tags[3], LOOKUP_KEY("exact"), (am_bytes) {swapped, plain.len});
+	CHECK(memcmp(tags[0], tags[1], AM_LOOKUP_TAG_LEN) == 0);
+	CHECK((memcmp(tags[2], tags[3], AM_LOOKUP_TAG_LEN) != 0) == has_letter);
+	free(swapped);
+}
 
 /* Bytes that we did not seal never open, and leave nothing in the output. */
 static void
@@ -24,7 +50,9 @@ check_refused(am_bytes sealed, am_bytes aad)
 static void
 check_round_trip(am_bytes input, am_bytes aad)
 {
-	const am_format *format = am_format_by_id(1 + take_byte(&input) % 3);
+	const uint8_t kind = take_byte(&input);
+	const am_format *format = am_format_by_id((1 + kind % 3) | (kind & AM_WITH_LOOKUP));
+	const am_bytes lookup_key = kind & 0x20 ? LOOKUP_KEY("caseless") : LOOKUP_KEY("exact");
 	const uint8_t opening_path = take_byte(&input);
 	const uint32_t choice = take_byte(&input) * 0x01010101u;
 	const size_t len = input.len + format->overhead;
@@ -32,11 +60,14 @@ check_round_trip(am_bytes input, am_bytes aad)
 	uint8_t    *out = allocate(input.len);
 	am_envelope envelope;
 
+	if (format->has_lookup)
+		am_lookup_tag(sealed + AM_HEADER_LEN, lookup_key, input);
 	am_envelope_seal(sealed, format, choice, key, nonce, input, aad);
 	choose_paths(opening_path);
 	CHECK(am_envelope_parse(&envelope, (am_bytes) {sealed, len}) == AM_ENVELOPE_OK);
 	CHECK(envelope.format == format && envelope.key_id == choice && envelope.plain_len == input.len);
 	CHECK(am_envelope_open(out, &envelope, key, aad) && memcmp(out, input.data, input.len) == 0);
+	CHECK(am_envelope_has_right_lookup(&envelope, lookup_key, input));
 
 	sealed[choice % len] ^= 1 << choice % 8;
 	check_refused((am_bytes) {sealed, len}, aad);
@@ -56,6 +87,9 @@ LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	aad.data = aad_copy = duplicate(aad);
 	check_refused(input, aad);
 	check_round_trip(input, aad);
+	check_case(input);
+	if (am_lookup_key_is_valid(aad))
+		CHECK(aad.len > AM_LOOKUP_SECRET_LEN);
 	free(aad_copy);
 	return 0;
 }

@@ -2,12 +2,17 @@
 
 #include "util.h"
 
-#define FORMAT(id, key_len, tag_len) {id, key_len, tag_len, AM_HEADER_LEN + (key_len) + (tag_len)}
+#define HEADER_LEN(id) (AM_HEADER_LEN + ((id) & AM_WITH_LOOKUP ? AM_LOOKUP_TAG_LEN : 0))
+#define FORMAT(id, key_len, tag_len) \
+	{id, key_len, tag_len, ((id) & AM_WITH_LOOKUP) != 0, HEADER_LEN(id), HEADER_LEN(id) + (key_len) + (tag_len)}
 
 static const am_format formats[] = {
 	FORMAT(AM_FORMAT_128L, 16, 32),
 	FORMAT(AM_FORMAT_128L_COMPACT, 16, 16),
 	FORMAT(AM_FORMAT_256, 32, 32),
+	FORMAT(AM_WITH_LOOKUP | AM_FORMAT_128L, 16, 32),
+	FORMAT(AM_WITH_LOOKUP | AM_FORMAT_128L_COMPACT, 16, 16),
+	FORMAT(AM_WITH_LOOKUP | AM_FORMAT_256, 32, 32),
 };
 
 const am_format *
@@ -37,7 +42,7 @@ am_envelope_parse(am_envelope *envelope, am_bytes sealed)
 
 	envelope->key_id = am_load_be32(sealed.data + 1);
 	envelope->start = sealed.data;
-	envelope->nonce = sealed.data + AM_HEADER_LEN;
+	envelope->nonce = sealed.data + format->header_len;
 	envelope->plain_len = sealed.len - format->overhead;
 	return AM_ENVELOPE_OK;
 }
@@ -50,8 +55,8 @@ cipher_params(const am_format *format, const uint8_t *start, const uint8_t *key,
 		.key_len = format->key_len,
 		.tag_len = format->tag_len,
 		.key = key,
-		.nonce = start + AM_HEADER_LEN,
-		.ad = {{start, AM_HEADER_LEN}, aad},
+		.nonce = start + format->header_len,
+		.ad = {{start, format->header_len}, aad},
 	};
 }
 
@@ -63,8 +68,8 @@ am_envelope_seal(uint8_t *out, const am_format *format, uint32_t key_id, const u
 
 	out[0] = format->id;
 	am_store_be32(out + 1, key_id);
-	memmove(out + AM_HEADER_LEN, nonce, format->key_len);
-	am_aegis_encrypt(&params, out + AM_HEADER_LEN + format->key_len, plain.data, plain.len);
+	memmove(out + format->header_len, nonce, format->key_len);
+	am_aegis_encrypt(&params, out + format->header_len + format->key_len, plain.data, plain.len);
 }
 
 bool
@@ -73,4 +78,15 @@ am_envelope_open(uint8_t *out, const am_envelope *envelope, const uint8_t *key, 
 	const am_aegis_params params = cipher_params(envelope->format, envelope->start, key, aad);
 
 	return am_aegis_decrypt(&params, out, envelope->nonce + params.key_len, envelope->plain_len);
+}
+
+bool
+am_envelope_has_right_lookup(const am_envelope *envelope, am_bytes lookup_key, am_bytes plain)
+{
+	uint8_t		tag[AM_LOOKUP_TAG_LEN];
+
+	if (!envelope->format->has_lookup)
+		return true;
+	am_lookup_tag(tag, lookup_key, plain);
+	return am_equal(tag, envelope->start + AM_HEADER_LEN, sizeof(tag));
 }

@@ -81,8 +81,8 @@ plaintext_of(DualWrite *state, const Column *column, Datum value)
 		check_length(value_length(value), storage_limit(record->storage));
 		return legacy_open(record, DatumGetByteaPP(value));
 	}
-	check_length(value_length(value), MAX_PLAINTEXT_LEN + am_format_by_id(AM_FORMAT_256)->overhead);
-	return open_by_name(state->keyring, record->key_name, bytes_of(DatumGetByteaPP(value)), NO_BYTES);
+	check_length(value_length(value), MAX_PLAINTEXT_LEN + am_format_by_id(AM_WITH_LOOKUP | AM_FORMAT_256)->overhead);
+	return open_for_column(state->keyring, record->key_name, bytes_of(DatumGetByteaPP(value)));
 }
 
 static void

@@ -137,7 +137,9 @@ unwrap(KeyRow *row, am_bytes wrapped)
 	if (am_envelope_parse(&envelope, wrapped) != AM_ENVELOPE_OK ||
 		envelope.format->id != AM_FORMAT_256 || envelope.key_id != 0)
 		return KEY_DAMAGED;
-	if (!IS_LEGACY_RECORD(row) && (format == NULL || format->key_len != envelope.plain_len))
+	if (!IS_LEGACY_RECORD(row) &&
+		(format == NULL || envelope.plain_len < format->key_len ||
+		 (envelope.plain_len > format->key_len) != format->has_lookup))
 		return KEY_DAMAGED;
 
 	root = root_key_find(row->fingerprint);
@@ -148,7 +150,12 @@ unwrap(KeyRow *row, am_bytes wrapped)
 	if (!am_envelope_open(payload, &envelope, root, associated_data(row)))
 		return KEY_DAMAGED;
 	row->payload = (am_bytes) {payload, envelope.plain_len};
-	return KEY_USABLE;
+	if (format == NULL || !format->has_lookup)
+		return KEY_USABLE;
+
+	row->payload.len = format->key_len;
+	row->lookup_key = (am_bytes) {payload + format->key_len, envelope.plain_len - format->key_len};
+	return am_lookup_key_is_valid(row->lookup_key) ? KEY_USABLE : KEY_DAMAGED;
 }
 
 static bool

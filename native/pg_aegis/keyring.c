@@ -189,6 +189,26 @@ keyring_newest(Keyring *keyring, am_bytes name)
 	return row;
 }
 
+/* The versions that are not retired, the newest first. There is at least one. */
+List *
+keyring_active(Keyring *keyring, am_bytes name)
+{
+	const KeyRow *newest = keyring_newest(keyring, name);
+	List	   *active = list_make1((KeyRow *) newest);
+	ListCell   *cell;
+
+	foreach(cell, find_entry(keyring, name)->rows)
+	{
+		KeyRow	   *row = lfirst(cell);
+
+		if (row == newest || IS_LEGACY_RECORD(row) || row->state == KEY_RETIRED)
+			continue;
+		key_row_require_usable(row);
+		active = lappend(active, row);
+	}
+	return active;
+}
+
 const KeyRow *
 keyring_version(Keyring *keyring, am_bytes name, uint32 id)
 {

@@ -4,3 +4,17 @@
 -- aegis_encrypt(aegis_decrypt($1, ...), ...) from an erasure. Both still give NULL for any NULL.
 ALTER FUNCTION aegis_decrypt(bytea, text) CALLED ON NULL INPUT;
 ALTER FUNCTION aegis_decrypt_bytea(bytea, text) CALLED ON NULL INPUT;
+
+-- Lookup tags: under the newest version, and under each lookup key that is not retired.
+
+CREATE FUNCTION aegis_lookup(plaintext text, key_name text) RETURNS bytea
+	AS 'MODULE_PATHNAME', 'aegis_lookup_text' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION aegis_lookup_bytea(plaintext bytea, key_name text) RETURNS bytea
+	AS 'MODULE_PATHNAME', 'aegis_lookup_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION aegis_lookups(plaintext text, key_name text) RETURNS bytea[]
+	AS 'MODULE_PATHNAME', 'aegis_lookups_text' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION aegis_lookups_bytea(plaintext bytea, key_name text) RETURNS bytea[]
+	AS 'MODULE_PATHNAME', 'aegis_lookups_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE;

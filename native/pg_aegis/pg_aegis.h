@@ -100,7 +100,8 @@ typedef struct
 	char	   *fingerprint;
 	KeyState	state;
 	bool		granted;		/* to the current user */
-	am_bytes	payload;		/* if usable */
+	am_bytes	payload;		/* if usable: the data key, or the legacy record */
+	am_bytes	lookup_key;		/* empty if it has none */
 } KeyRow;
 
 extern List *key_table_read(am_bytes name);
@@ -114,6 +115,7 @@ typedef struct LegacyRecord LegacyRecord;
 extern Keyring *keyring_create(MemoryContext parent);
 extern Keyring *keyring_of_call(FunctionCallInfo fcinfo);
 extern const KeyRow *keyring_newest(Keyring *keyring, am_bytes name);
+extern List *keyring_active(Keyring *keyring, am_bytes name);
 extern const KeyRow *keyring_version(Keyring *keyring, am_bytes name, uint32 id);
 extern const LegacyRecord *keyring_record(Keyring *keyring, am_bytes name);
 
@@ -126,6 +128,7 @@ extern bytea *seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad);
 extern void parse_value(am_envelope *envelope, am_bytes sealed);
 extern bytea *open_value(const am_envelope *envelope, am_bytes key, am_bytes aad);
 extern bytea *open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad);
+extern bytea *open_for_column(Keyring *keyring, am_bytes key_name, am_bytes sealed);
 extern void report_not_authentic(void);
 
 /* legacy_record.c */

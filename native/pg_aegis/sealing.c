@@ -49,8 +49,9 @@ check_length(size_t len, size_t limit)
 				 errhidestmt(true)));
 }
 
-bytea *
-seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce, am_bytes plain, am_bytes aad)
+static bytea *
+seal(const am_format *format, uint32 key_id, const uint8 *key, am_bytes lookup_key, const uint8 *nonce,
+	 am_bytes plain, am_bytes aad)
 {
 	bytea	   *sealed;
 
@@ -58,15 +59,24 @@ seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8
 	sealed = bytea_alloc(plain.len + format->overhead);
 	if (nonce == NULL)
 		nonce = random_nonce(format->key_len);
+	if (format->has_lookup)
+		am_lookup_tag((uint8 *) VARDATA(sealed) + AM_HEADER_LEN, lookup_key, plain);
 	am_envelope_seal((uint8 *) VARDATA(sealed), format, key_id, key, nonce, plain, aad);
 	return sealed;
+}
+
+/* For a format with no lookup. */
+bytea *
+seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce, am_bytes plain, am_bytes aad)
+{
+	return seal(format, key_id, key, NO_BYTES, nonce, plain, aad);
 }
 
 /* The caller decides whether a grant is needed. */
 bytea *
 seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad)
 {
-	return seal_value(am_format_by_id(key->format), key->id, key->payload.data, NULL, plain, aad);
+	return seal(am_format_by_id(key->format), key->id, key->payload.data, key->lookup_key, NULL, plain, aad);
 }
 
 void
@@ -121,4 +131,22 @@ open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad)
 	if (envelope.format->id != key->format)
 		report_not_authentic();
 	return open_value(&envelope, key->payload, aad);
+}
+
+/* A column takes no value with a wrong lookup tag: searches would miss it, and so would a unique index. */
+bytea *
+open_for_column(Keyring *keyring, am_bytes key_name, am_bytes sealed)
+{
+	bytea	   *plain = open_by_name(keyring, key_name, sealed, NO_BYTES);
+	am_envelope envelope;
+
+	parse_value(&envelope, sealed);
+	if (envelope.format->has_lookup &&
+		!am_envelope_has_right_lookup(&envelope, keyring_version(keyring, key_name, envelope.key_id)->lookup_key,
+									  bytes_of(plain)))
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("the value's lookup tag is not that of its plaintext"),
+				 errhint("Compare the tags of the client that sealed it with those of aegis_lookup.")));
+	return plain;
 }

@@ -76,6 +76,7 @@ static PyMethodDef methods[] = {
 	{"force_path", force_path, METH_VARARGS, "Use this path in the whole process, or with None the best."},
 	{"aegis_encrypt", am_py_aegis_encrypt, METH_VARARGS, "The ciphertext, then the tag."},
 	{"aegis_decrypt", am_py_aegis_decrypt, METH_VARARGS, "The plaintext, or None if the tag is wrong."},
+	{"lookup_tag", am_py_lookup_tag, METH_VARARGS, "A plaintext's tag under a lookup key."},
 	{"pgp_open", am_py_pgp_open, METH_VARARGS, "Each message's kind and its data, empty if unopened."},
 	{"pgp_literal", am_py_pgp_literal, METH_VARARGS, "The kind and data of an inflated literal packet."},
 	{"time_s2k", am_py_time_s2k, METH_VARARGS, "Seconds that deriving these messages' keys takes."},

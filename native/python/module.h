@@ -14,6 +14,7 @@
 extern PyObject *am_py_aegis_encrypt(PyObject *module, PyObject *args);
 extern PyObject *am_py_aegis_decrypt(PyObject *module, PyObject *args);
 extern PyObject *am_py_time_aegis(PyObject *module, PyObject *args);
+extern PyObject *am_py_lookup_tag(PyObject *module, PyObject *args);
 extern PyObject *am_py_pgp_open(PyObject *module, PyObject *args);
 extern PyObject *am_py_pgp_literal(PyObject *module, PyObject *args);
 extern PyObject *am_py_time_s2k(PyObject *module, PyObject *args);

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from aegis_migrate.ciphers.envelope import KEPT
 from aegis_migrate.ciphers.legacy import Failure
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import pages
@@ -27,7 +26,6 @@ class Keep(SweepingJob):
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         """A value that opens by now is converted as usual."""
-        seal = crypto.sealer(len(values.sources))
         for value, outcome in zip(values.sources, Fill.convert(crypto, values), strict=True):
             is_reject = isinstance(outcome, Failure)
-            yield Kept(KEPT + seal(value)) if value is not None and is_reject else outcome
+            yield Kept(crypto.keep(value)) if value is not None and is_reject else outcome

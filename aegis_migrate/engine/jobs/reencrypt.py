@@ -35,4 +35,4 @@ class Reencrypt(SweepingJob):
             elif (plaintext := crypto.unseal(sealed)) is None:
                 yield Failure(BAD_SEAL)
             else:
-                yield (KEPT if sealed[:1] == KEPT else b"") + seal(plaintext)
+                yield crypto.keep(plaintext) if sealed[:1] == KEPT else seal(plaintext)

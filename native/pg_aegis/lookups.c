@@ -1,0 +1,69 @@
+/* The SQL functions that give a plaintext's lookup tag. */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "utils/array.h"
+
+#include "pg_aegis.h"
+
+static bytea *
+tag_under(const KeyRow *key, bytea *plain)
+{
+	bytea	   *tag = bytea_alloc(AM_LOOKUP_TAG_LEN);
+
+	key_row_require_grant(key);
+	if (key->lookup_key.len == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("key \"%s\" has no lookup", key->name),
+				 errhint("A key gets one when it is made: by the playbook's lookup, or by \"aegis-migrate keys create --lookup\"."),
+				 errhidestmt(true)));
+	am_lookup_tag((uint8 *) VARDATA(tag), key->lookup_key, bytes_of(plain));
+	return tag;
+}
+
+static Datum
+newest_tag(FunctionCallInfo fcinfo, bytea *plain)
+{
+	PG_RETURN_BYTEA_P(tag_under(keyring_newest(keyring_of_call(fcinfo), bytes_of(PG_GETARG_TEXT_PP(1))), plain));
+}
+
+static bool
+shares_lookup_key(const KeyRow *key, const KeyRow *other)
+{
+	return key->lookup_key.len > 0 && bytes_equal(key->lookup_key, other->lookup_key);
+}
+
+/* A version that can't be used raises: leaving its tag out would hide rows. */
+static Datum
+all_tags(FunctionCallInfo fcinfo, bytea *plain)
+{
+	List	   *keys = keyring_active(keyring_of_call(fcinfo), bytes_of(PG_GETARG_TEXT_PP(1)));
+	Datum	   *tags = palloc(list_length(keys) * sizeof(Datum));
+	int			count = 0;
+
+	for (int i = 0; i < list_length(keys); i++)
+	{
+		bool		is_new = true;
+
+		for (int earlier = 0; earlier < i && is_new; earlier++)
+			is_new = !shares_lookup_key(list_nth(keys, i), list_nth(keys, earlier));
+		if (is_new)
+			tags[count++] = PointerGetDatum(tag_under(list_nth(keys, i), plain));
+	}
+	PG_RETURN_ARRAYTYPE_P(construct_array(tags, count, BYTEAOID, -1, false, TYPALIGN_INT));
+}
+
+#define STRICT_FUNCTION(name, result) \
+	PG_FUNCTION_INFO_V1(name); \
+	Datum \
+	name(PG_FUNCTION_ARGS) \
+	{ \
+		return result; \
+	} \
+	extern int no_such_variable
+
+STRICT_FUNCTION(aegis_lookup_text, newest_tag(fcinfo, text_to_utf8(PG_GETARG_TEXT_PP(0))));
+STRICT_FUNCTION(aegis_lookup_bytea, newest_tag(fcinfo, PG_GETARG_BYTEA_PP(0)));
+STRICT_FUNCTION(aegis_lookups_text, all_tags(fcinfo, text_to_utf8(PG_GETARG_TEXT_PP(0))));
+STRICT_FUNCTION(aegis_lookups_bytea, all_tags(fcinfo, PG_GETARG_BYTEA_PP(0)));
