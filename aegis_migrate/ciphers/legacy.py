@@ -62,7 +62,7 @@ class LegacyForm:
         return bool(re.search(r"convert-crlf\s*=\s*0*[1-9]", self.options, re.IGNORECASE))
 
     def looks_encrypted(self, stored: bytes) -> bool:
-        """The trigger draws the same line, so both treat a stray value alike."""
+        """The trigger applies the same test, so both treat an unencrypted value alike."""
         return self.is_ciphertext(stored, storage.decode(self.storage, stored))
 
     def is_ciphertext(self, stored: bytes, message: bytes | None) -> bool:

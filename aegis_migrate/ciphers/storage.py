@@ -36,7 +36,7 @@ def decode(storage: str, stored: bytes) -> bytes | None:
 
 
 def _from_hex(digits: bytes) -> bytes:
-    if b"\v" in digits or b"\f" in digits:  # white space to Python alone
+    if b"\v" in digits or b"\f" in digits:  # Python skips these, but PostgreSQL does not
         raise ValueError
     return bytes.fromhex(digits.decode("ascii"))
 

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Self
 
 import psycopg
@@ -138,6 +138,10 @@ class Database:
             with self.connection.transaction(force_rollback=undo):
                 self.execute("; ".join(statements))
                 yield
+
+    def table_read(self, **settings: str) -> AbstractContextManager[None]:
+        """A transaction with the settings for reading a user's table."""
+        return self.transaction(undo=False, **READ_SETTINGS, **settings)
 
 
 def _connect(dsn: str) -> psycopg.Connection[Row]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from aegis_migrate.ciphers import openpgp
 from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Cause, Failure, LegacyForm, LegacySecrets
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import Database
+from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import body, ident, sql_file
 from aegis_migrate.errors import GateError
 
@@ -83,11 +83,11 @@ class Pgcrypto:
         return self._each("convert(value, unicode, encoding)", texts, [b""])
 
     def decode(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        """Undoes the storage alone."""
+        """Decodes hex, base64 or armor, and does not decrypt."""
         return self._each(_DECODE[self._form.storage], stored, [b""])
 
     def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | Failure]:
-        """The extension's answer with a caller's key, for a role that has no grant."""
+        """Opens values with pg_aegis and a key that we supply, for a role that has no grant."""
         call = "@.aegis_decrypt_bytea(value, secret, NULL::bytea)"
         return self._each(call, sealed, [key], "pg_aegis", limit=2**30)
 
@@ -102,13 +102,13 @@ class Pgcrypto:
         done = 0
         while done < len(values):
             # No transaction stays open while the caller works on the results.
-            for result, cause in self._some(call, values[done:], keys, extension, limit):
+            for result, cause in self._next_results(call, values[done:], keys, extension, limit):
                 done += 1
-                yield Failure(_CAUSES.get(cause, cause)) if result is None else result
+                yield Failure(_CAUSES.get(cause) or cause) if result is None else result
 
-    def _some(
+    def _next_results(
         self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str, limit: int
-    ) -> list[tuple[bytes | None, str]]:
+    ) -> list[Row]:
         db, form = self._db, self._form
         schema = catalog.extension_schema(db, extension)
         if schema is None:
@@ -127,5 +127,4 @@ class Pgcrypto:
             expression = call.replace("@", ident(schema))
             code = _CODE.replace("{limit}", str(limit)).replace("{expression}", expression)
             db.execute(_FUNCTION + body(code))
-            found = db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True)
-        return [(result, cause) for result, cause in found]
+            return db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True)

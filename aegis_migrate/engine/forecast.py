@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import READ_SETTINGS, Database
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import queue
 from aegis_migrate.engine.jobs.base import Job
@@ -21,7 +21,7 @@ def rows(db: Database, job: Job, targets: Sequence[Target], marker: str) -> int:
     table = targets[0].table
     pages = sum(leaf.pages for leaf in catalog.leaves(db, table))
     share = min(1.0, _SAMPLE_PAGES / max(1, pages))
-    with db.transaction(undo=False, **READ_SETTINGS):
+    with db.table_read():
         found = db.value(
             f"{marker} SELECT count(*) FROM {table.sql} AS {ROW}"
             f" TABLESAMPLE SYSTEM ({100 * share})"
@@ -39,7 +39,7 @@ def closing_seconds(db: Database, job: Job, targets: Sequence[Target]) -> float:
     pages = sum(leaf.pages for leaf in leaves)
     probe = f"""SELECT {ROW}.tableoid, count(*) FROM ONLY {largest.relation.sql} AS {ROW}
         WHERE {ROW}.ctid < '({_PROBE_PAGES},0)' AND {job.has_value(targets[0])} GROUP BY 1"""
-    with db.transaction(undo=False, max_parallel_workers_per_gather="0", **READ_SETTINGS):
+    with db.table_read(max_parallel_workers_per_gather="0"):
         db.execute(probe)  # a first read also sets hint bits, which the sweeps need not
         began = time.monotonic()
         db.execute(probe)

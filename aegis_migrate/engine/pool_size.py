@@ -26,7 +26,7 @@ class PoolSizer:
         self._wanted = wanted
         self._vacuums = vacuums
         self._next_look = self._next_start = 0.0
-        self._short_at: int | None = None  # the number of workers that we last reported
+        self._reported_size: int | None = None  # when we last warned of too few workers
         self._had_no_room = False
         self.spare = 0
 
@@ -43,8 +43,10 @@ class PoolSizer:
         if now < self._next_look and not may_start:
             return
         self._next_look = now + _LOOK_SECONDS
-        limit = self._start_workers(db, missing) if may_start else slots.tightest(db)
-        if not may_start:
+        if may_start:
+            limit = self._start_workers(db, missing)
+        else:
+            limit = slots.tightest(db)
             self.spare = limit.spare
         if self.spare < 0 and self._pool.size and not self._pool.is_shrinking:
             self._pool.shrink(ceil(-self.spare / slots.PER_WORKER))
@@ -53,8 +55,8 @@ class PoolSizer:
         elif may_start and self._pool.size < min(self._wanted, chunks_waiting):
             self._next_start = now + _LOOK_SECONDS
             self._report(limit)
-        elif self._short_at is not None and self._pool.size == self._wanted:
-            self._short_at = None
+        elif self._reported_size is not None and self._pool.size == self._wanted:
+            self._reported_size = None
             log.info("There are connections for every worker again.")
 
     def _start_workers(self, db: Database, missing: int) -> slots.Limit:
@@ -84,9 +86,9 @@ class PoolSizer:
     def _report(self, limit: slots.Limit) -> None:
         size = self._pool.size
         self._had_no_room = not size
-        if size == self._short_at:
+        if size == self._reported_size:
             return
-        self._short_at = size
+        self._reported_size = size
         message = slots.shortage(limit, size, self._wanted)
         if self._vacuums and not size and limit.spare < slots.PER_VACUUM:
             message += " It leaves vacuuming to autovacuum, so the table may grow more."

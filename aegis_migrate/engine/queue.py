@@ -38,7 +38,7 @@ class Chunk:
 
 
 def pages_per_chunk(pages: int) -> int:
-    """Enough chunks to share out a small table, and few enough to sum up often for a huge one."""
+    """A small table gets enough chunks to share, and a huge one few enough to add up often."""
     return max(1, min(512, pages // 24), pages // 20_000)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
+from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine.convert import Values
 from aegis_migrate.engine.jobs.base import Job
@@ -19,6 +19,7 @@ _RECENT_BATCH_ROWS = 512
 _PAST_THE_LAST_PAGE = 2**32 - 1
 # Only a TID range scan returns rows in page order, which resuming relies on.
 _IN_PAGE_ORDER = {
+    "lock_timeout": LOCK_TIMEOUT,
     "enable_tidscan": "on",
     "enable_seqscan": "off",
     "enable_indexscan": "off",
@@ -90,10 +91,10 @@ class TableReader:
         self._untried = " OR ".join(job.untried(target) for target in targets)
 
     def read(self, chunk: Chunk, after_tid: str, limit: int) -> Batch:
-        settings = {**READ_SETTINGS, **_IN_PAGE_ORDER}
+        settings = dict(_IN_PAGE_ORDER)
         # A frozen worker must not hold its table lock for long.
         settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
-        with self._db.transaction(undo=False, lock_timeout=LOCK_TIMEOUT, **settings):
+        with self._db.table_read(**settings):
             return self._read(chunk, after_tid, chunk.end_page, limit)
 
     def _read(
@@ -130,7 +131,7 @@ class TableReader:
 
     def leftovers(self, chunk: Chunk, limit: int) -> Iterator[tuple[Batch, str]]:
         """Rows still to do, wherever they lie by now: each as a batch of one, with its key."""
-        with self._db.transaction(undo=False, lock_timeout=LOCK_TIMEOUT, **READ_SETTINGS):
+        with self._db.table_read(lock_timeout=LOCK_TIMEOUT):
             found = self._db.rows(self._query(chunk, self._key, self._untried), limit, binary=True)
         for row in found:
             rows, size = self._transpose([row])
@@ -142,10 +143,9 @@ class TableReader:
         self, chunks: Iterable[Chunk], xid: str, marker: str = ""
     ) -> Iterator[Iterator[Batch]]:
         """Every row of these partitions written since `xid`, all in one snapshot."""
-        settings = {**READ_SETTINGS, **_IN_PAGE_ORDER, "lock_timeout": LOCK_TIMEOUT}
         # The caller converts each batch while the transaction is open.
-        settings["idle_in_transaction_session_timeout"] = "10min"
-        with self._db.transaction(undo=False, isolation="REPEATABLE READ", **settings):
+        settings = {**_IN_PAGE_ORDER, "idle_in_transaction_session_timeout": "10min"}
+        with self._db.table_read(isolation="REPEATABLE READ", **settings):
             now = int(self._db.value("SELECT pg_snapshot_xmax(pg_current_snapshot())::text"))
             # A frozen row keeps its xmin, whose age turns negative after 2^31 transactions.
             recent = f"age({ROW}.xmin) BETWEEN 0 AND age('{int(xid) % 2**32}'::xid)"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import READ_SETTINGS, Database
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import scans
 from aegis_migrate.engine.jobs.base import Job
@@ -52,7 +52,7 @@ def _unconverted_in(
             SELECT {catalog.row_key_sql(db, target.table)} AS key, {job.reject_cause(target)}
             FROM {target.table.sql} AS {ROW} WHERE {job.pending(target)} OFFSET 0) found
         WHERE {untried_too} OR cause IS NOT NULL"""
-    with db.transaction(undo=False, **READ_SETTINGS):
+    with db.table_read():
         for row, cause in db.connection.cursor().stream(query):
             listing.causes[cause] += 1
             if limit is None or len(listing.rows) < limit:
@@ -68,9 +68,7 @@ def differences(db: Database, job: Job, limit: int) -> Listing:
     causes = db.rows(f"SELECT cause, count(*) {source} GROUP BY 1", job.migration, job.name)
     rows = db.rows(
         f"SELECT target, row_key, cause {source} ORDER BY 1, length(row_key), 2 LIMIT $3",
-        job.migration,
-        job.name,
-        limit,
+        *(job.migration, job.name, limit),
     )
     return Listing(
         Counter(dict(causes)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
-from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
+from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import forecast, pages, queue
 from aegis_migrate.engine.jobs.base import Job
@@ -124,7 +124,7 @@ def _count_by_chunk(
     db: Database, job: Job, targets: Sequence[Target], size: int, marker: str
 ) -> list[Row]:
     """Counts the rows still to do by partition and chunk, and the others in two totals."""
-    with db.transaction(undo=False, work_mem="64MB", enable_sort="off", **READ_SETTINGS):
+    with db.table_read(work_mem="64MB", enable_sort="off"):
         return db.rows(
             f"""{marker} SELECT CASE WHEN chunk >= 0 THEN leaf END, chunk, count(*) FROM (
                 SELECT {ROW}.tableoid AS leaf, CASE

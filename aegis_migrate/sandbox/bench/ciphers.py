@@ -58,7 +58,7 @@ def _on_path(primitive: "_native.Primitive", path: str | None) -> Iterator[None]
 
 
 def _calibrated(timer: Timer, size: int, seconds: float) -> Callable[[], float]:
-    """A measure of the seconds for one message, which runs for about this long."""
+    """Gives a function that times one message, and takes about this long to run."""
     repeats = 1
     # The better of two, since a first call can be slow.
     while (took := min(timer(size, repeats), timer(size, repeats))) < seconds / 10:
@@ -167,7 +167,7 @@ def _against_libaegis(report: Report, runs: int, seconds: float) -> None:
 
 
 def _message(number: int) -> bytes:
-    """As far as key derivation reads, one of pgcrypto's: its default counts are 96 to 127."""
+    """A message whose key derivation is like pgcrypto's, with a count byte from 96 to 127."""
     key_packet = b"\xc3\x0d\x04\x07\x03\x02" + os.urandom(8) + bytes([96 + number % 32])
     return key_packet + b"\xd2\x40\x01" + os.urandom(63)
 

@@ -86,7 +86,7 @@ class Report:
 
 
 def turns(names: Sequence[str], runs: int) -> Iterator[tuple[int, str]]:
-    """Every side once a run, and each run begins with another."""
+    """Measures every side once in each run, and rotates which side goes first."""
     for run in range(runs):
         first = run % len(names)
         yield from ((run + 1, name) for name in (*names[first:], *names[:first]))

@@ -1,4 +1,4 @@
-"""The benchmarks' scratch schema. In a user's database, we leave as we came."""
+"""The benchmarks' scratch schema. All that we add to a user's database is removed again."""
 
 import json
 import logging
