@@ -11,8 +11,13 @@ def aegis_decrypt(
     key: bytes, nonce: bytes, sealed: bytes, ad: bytes, tag_len: int, /
 ) -> bytes | None: ...
 def lookup_tag(lookup_key: bytes, plaintext: bytes, /) -> bytes: ...
-def pgp_open(messages: Sequence[bytes], passphrase: bytes, /) -> tuple[bytes, list[bytes]]:
-    """Each message's kind (one byte of `am_pgp_kind`) and its data, empty if unopened."""
+def pgp_open(
+    messages: Sequence[bytes], passphrase: bytes, own: Sequence[bytes] = ..., /
+) -> tuple[bytes, list[bytes]]:
+    """Each message's kind (one byte of `am_pgp_kind`) and its data, empty if unopened.
+
+    `own` has a passphrase for each message, which is used instead unless it is empty.
+    """
 
 def pgp_literal(packet: bytes, /) -> tuple[int, bytes]:
     """The kind and data of an inflated literal packet."""

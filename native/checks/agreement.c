@@ -75,7 +75,7 @@ static void
 check_batch(const char *aes, const char *s2k, size_t count, am_bytes passphrase)
 {
 	uint8_t		literal[8 + 180] = {0xcb, 6 + 180, 'b'};
-	am_pgp_item items[BATCH];
+	am_pgp_item items[BATCH] = {0};
 
 	memcpy(literal + 8, counting, 180);
 	use_paths("bitsliced", "portable");
@@ -84,7 +84,11 @@ check_batch(const char *aes, const char *s2k, size_t count, am_bytes passphrase)
 		const message_options options = {7 + i % 3, i % 2 ? 9 : 0, 3, i * 5 % 16, i, false};
 		am_bytes   *message = &items[i].message;
 
-		message->data = write_message(options, passphrase, (am_bytes) {literal, sizeof(literal)}, &message->len);
+		/* Two in three have a passphrase of their own, of one of two lengths. */
+		if (i % 3 > 0)
+			items[i].passphrase = (am_bytes) {counting + i, 20 + i % 3};
+		message->data = write_message(options, i % 3 > 0 ? items[i].passphrase : passphrase,
+									  (am_bytes) {literal, sizeof(literal)}, &message->len);
 		items[i].out = allocate(message->len);
 	}
 	use_paths(aes, s2k);

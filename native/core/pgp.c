@@ -166,8 +166,14 @@ static void
 process_with(am_s2k *keys, layout *layouts, am_pgp_item *items, size_t count, am_bytes passphrase, bool keys_only)
 {
 	for (size_t i = 0; i < count; i++)
-		read_layout(items[i].message, &keys[i], &layouts[i]);
-	am_s2k_derive(keys, count, passphrase);
+	{
+		const am_bytes own = items[i].passphrase.len > 0 ? items[i].passphrase : passphrase;
+
+		/* pgcrypto refuses an empty passphrase, and so it is left with no message to open. */
+		read_layout((am_bytes) {items[i].message.data, own.len > 0 ? items[i].message.len : 0}, &keys[i], &layouts[i]);
+		keys[i].passphrase = own;
+	}
+	am_s2k_derive(keys, count);
 	for (size_t i = 0; i < count && !keys_only; i++)
 		open_item(&items[i], &keys[i], &layouts[i]);
 	am_wipe(keys, count * sizeof(*keys));
@@ -186,8 +192,6 @@ process(am_pgp_item *items, size_t count, am_bytes passphrase, bool keys_only)
 		items[i].kind = AM_PGP_UNOPENED;
 		items[i].out_len = 0;
 	}
-	if (passphrase.len == 0)	/* pgcrypto refuses an empty passphrase */
-		return;
 
 	/* If memory is short, open the messages one at a time. */
 	keys = count > 1 ? calloc(count, sizeof(*keys)) : NULL;

@@ -26,6 +26,7 @@ typedef struct
 	uint8_t    *out;			/* the caller's, message.len bytes; holds no plaintext if unopened */
 	size_t		out_len;
 	am_pgp_kind kind;
+	am_bytes	passphrase;		/* if not empty, it is used instead of the batch's */
 } am_pgp_item;
 
 /* Thread-safe. A batch of one is as fast as one stream can be, and needs no calibration. */

@@ -31,7 +31,6 @@ typedef struct
 
 typedef struct
 {
-	am_bytes	passphrase;
 	size_t		period;			/* blocks until the salted input repeats */
 	uint32_t   *table;			/* NULL: expand every block as it comes */
 	size_t		table_bytes;
@@ -50,8 +49,9 @@ typedef struct
 
 /* Writes len bytes of the job's input, from offset on. */
 static void
-read_input(uint8_t *out, const hash_job *job, am_bytes passphrase, size_t offset, size_t len)
+read_input(uint8_t *out, const hash_job *job, size_t offset, size_t len)
 {
+	const am_bytes passphrase = job->key->passphrase;
 	const size_t salt_len = job->key->salt_len;
 	size_t		at;
 
@@ -72,34 +72,34 @@ read_input(uint8_t *out, const hash_job *job, am_bytes passphrase, size_t offset
 
 /* Hashes the input from `done` on, as one stream, and stores the job's part of the key. */
 static void
-finish_job(const hash_job *job, am_bytes passphrase, uint32_t *state, size_t done)
+finish_job(const hash_job *job, uint32_t *state, size_t done)
 {
 	uint8_t		block[AM_SHA1_BLOCK];
 
 	for (; job->len - done >= AM_SHA1_BLOCK; done += AM_SHA1_BLOCK)
 	{
-		read_input(block, job, passphrase, done, AM_SHA1_BLOCK);
+		read_input(block, job, done, AM_SHA1_BLOCK);
 		am_sha1_compressor() (state, block, 1);
 	}
-	read_input(block, job, passphrase, done, job->len - done);
+	read_input(block, job, done, job->len - done);
 	am_sha1_finish(job->key->key + job->zeros * AM_SHA1_DIGEST, state, (am_bytes) {block, job->len - done}, job->len);
 	am_wipe(block, sizeof(block));
 }
 
 static void
-run_alone(const hash_job *job, am_bytes passphrase)
+run_alone(const hash_job *job)
 {
 	uint32_t	state[AM_SHA1_WORDS];
 
 	memcpy(state, am_sha1_initial, sizeof(state));
-	finish_job(job, passphrase, state, 0);
+	finish_job(job, state, 0);
 }
 
 static void
-expand_block(group *g, am_bytes passphrase, size_t index, uint32_t *schedule)
+expand_block(group *g, size_t index, uint32_t *schedule)
 {
 	for (size_t lane = 0; lane < g->count; lane++)
-		read_input(g->blocks + lane * AM_SHA1_BLOCK, &g->jobs[lane], passphrase, index * AM_SHA1_BLOCK, AM_SHA1_BLOCK);
+		read_input(g->blocks + lane * AM_SHA1_BLOCK, &g->jobs[lane], index * AM_SHA1_BLOCK, AM_SHA1_BLOCK);
 	g->kernel->expand(schedule, g->blocks);
 }
 
@@ -117,7 +117,7 @@ advance(group *g, const batch *b, size_t from, size_t to)
 		size_t		run = 1;
 
 		if (from <= b->period || b->table == NULL)
-			expand_block(g, b->passphrase, from, schedule);
+			expand_block(g, from, schedule);
 		else
 			run = AM_MIN(b->period - slot, to - from);
 		g->kernel->run(g->state, schedule, run);
@@ -149,7 +149,7 @@ run_group(const batch *b, const am_sha1_kernel *kernel, const hash_job *jobs, si
 		done = whole_blocks;
 		for (size_t word = 0; word < AM_SHA1_WORDS; word++)
 			state[word] = g.state[word * lanes + lane];
-		finish_job(&jobs[lane], b->passphrase, state, done * AM_SHA1_BLOCK);
+		finish_job(&jobs[lane], state, done * AM_SHA1_BLOCK);
 	}
 	am_wipe(g.state, lanes * sizeof(am_sha1_initial));
 	am_wipe(g.schedule, lanes * AM_SHA1_ROUNDS * sizeof(uint32_t));
@@ -167,12 +167,12 @@ kernel_for(const am_sha1_path *path, size_t jobs)
 	return path->kernels[i];
 }
 
-/* The jobs are salted, and sorted longest first. */
+/* The jobs are salted, sorted longest first, and their passphrases are equally long. */
 static void
-run_jobs(const am_sha1_path *path, const hash_job *jobs, size_t count, am_bytes passphrase)
+run_jobs(const am_sha1_path *path, const hash_job *jobs, size_t count)
 {
 	const size_t schedule_bytes = kernel_for(path, count)->lanes * AM_SHA1_ROUNDS * sizeof(uint32_t);
-	batch		b = {.passphrase = passphrase, .period = AM_S2K_SALT + passphrase.len};
+	batch		b = {.period = AM_S2K_SALT + jobs->key->passphrase.len};
 
 	/* Divide by the greatest common divisor with the block size. */
 	for (size_t factor = 1; factor < AM_SHA1_BLOCK && b.period % 2 == 0; factor *= 2)
@@ -198,47 +198,52 @@ run_jobs(const am_sha1_path *path, const hash_job *jobs, size_t count, am_bytes 
 }
 
 static int
-longest_first(const void *left, const void *right)
+by_period_then_longest(const void *left, const void *right)
 {
-	const size_t a = ((const hash_job *) left)->len;
-	const size_t b = ((const hash_job *) right)->len;
+	const hash_job *a = left;
+	const hash_job *b = right;
 
-	return (a < b) - (a > b);
+	if (a->key->passphrase.len != b->key->passphrase.len)
+		return a->key->passphrase.len < b->key->passphrase.len ? -1 : 1;
+	return (a->len < b->len) - (a->len > b->len);
 }
 
 /* `jobs` must have room for two jobs for each key. */
 static void
-derive(am_s2k *keys, size_t count, am_bytes passphrase, hash_job *jobs)
+derive(am_s2k *keys, size_t count, hash_job *jobs)
 {
 	size_t		queued = 0;
 
 	for (am_s2k *key = keys; key < keys + count; key++)
 		for (size_t zeros = 0; zeros * AM_SHA1_DIGEST < key->key_len; zeros++)
 		{
-			const size_t once = key->salt_len + passphrase.len;
+			const size_t once = key->salt_len + key->passphrase.len;
 
 			if (key->count > once)
 				jobs[queued++] = (hash_job) {key, zeros, zeros + key->count};
 			else
-				run_alone(&(hash_job) {key, zeros, zeros + once}, passphrase);
+				run_alone(&(hash_job) {key, zeros, zeros + once});
 		}
-	if (queued == 0)
-		return;
-	qsort(jobs, queued, sizeof(*jobs), longest_first);
-	run_jobs(queued <= 2 ? am_sha1_for_few() : am_s2k_batch_path(), jobs, queued, passphrase);
+	qsort(jobs, queued, sizeof(*jobs), by_period_then_longest);
+	for (size_t first = 0, end = 0; first < queued; first = end)
+	{
+		while (end < queued && jobs[end].key->passphrase.len == jobs[first].key->passphrase.len)
+			end++;
+		run_jobs(end - first <= 2 ? am_sha1_for_few() : am_s2k_batch_path(), jobs + first, end - first);
+	}
 }
 
 void
-am_s2k_derive(am_s2k *keys, size_t count, am_bytes passphrase)
+am_s2k_derive(am_s2k *keys, size_t count)
 {
 	hash_job   *jobs = count > 1 ? calloc(count, 2 * sizeof(*jobs)) : NULL;
 	hash_job	for_one[2];
 
 	if (jobs != NULL)
-		derive(keys, count, passphrase, jobs);
+		derive(keys, count, jobs);
 	else
 		for (size_t i = 0; i < count; i++)
-			derive(&keys[i], 1, passphrase, for_one);
+			derive(&keys[i], 1, for_one);
 	free(jobs);
 }
 
@@ -248,7 +253,7 @@ measure(const am_sha1_path *path)
 {
 	static const uint8_t passphrase[32];
 	const size_t lanes = kernel_for(path, AM_SHA1_MAX_LANES)->lanes;
-	am_s2k		key = {.salt_len = AM_S2K_SALT};
+	am_s2k		key = {.passphrase = {passphrase, sizeof(passphrase)}, .salt_len = AM_S2K_SALT};
 	hash_job	jobs[AM_SHA1_MAX_LANES];
 	struct timespec start;
 	struct timespec end;
@@ -256,7 +261,7 @@ measure(const am_sha1_path *path)
 	for (size_t lane = 0; lane < lanes; lane++)
 		jobs[lane] = (hash_job) {&key, 0, 65536};
 	timespec_get(&start, TIME_UTC);
-	run_jobs(path, jobs, lanes, (am_bytes) {passphrase, sizeof(passphrase)});
+	run_jobs(path, jobs, lanes);
 	timespec_get(&end, TIME_UTC);
 	return ((double) (end.tv_sec - start.tv_sec) + (double) (end.tv_nsec - start.tv_nsec) / 1e9) / (double) lanes;
 }

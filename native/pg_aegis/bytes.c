@@ -38,6 +38,22 @@ bytea_from(am_bytes bytes)
 	return result;
 }
 
+/* It may return its argument. */
+bytea *
+bytea_insert(bytea *value, size_t offset, am_bytes inserted)
+{
+	am_bytes	bytes = bytes_of(value);
+	bytea	   *result;
+
+	if (inserted.len == 0)
+		return value;
+	result = bytea_alloc(bytes.len + inserted.len);
+	memcpy(VARDATA(result), bytes.data, offset);
+	memcpy(VARDATA(result) + offset, inserted.data, inserted.len);
+	memcpy(VARDATA(result) + offset + inserted.len, bytes.data + offset, bytes.len - offset);
+	return result;
+}
+
 static void
 wipe_secret(void *arg)
 {

@@ -46,7 +46,7 @@ require_record(DualWrite *state)
 }
 
 /* PostgreSQL checks a value against its column's type only before triggers run, so we check what we assign. */
-static void
+void
 check_fits(const Column *column, bytea *value)
 {
 	am_bytes	bytes = bytes_of(value);
@@ -79,7 +79,7 @@ plaintext_of(DualWrite *state, const Column *column, Datum value)
 	if (column == &state->legacy)
 	{
 		check_length(value_length(value), storage_limit(record->storage));
-		return legacy_open(record, DatumGetByteaPP(value));
+		return legacy_open(record_of_row(state), DatumGetByteaPP(value));
 	}
 	check_length(value_length(value), MAX_PLAINTEXT_LEN + am_format_by_id(AM_WITH_LOOKUP | AM_FORMAT_256)->overhead);
 	return open_for_column(state->keyring, record->key_name, bytes_of(DatumGetByteaPP(value)));
@@ -100,7 +100,7 @@ convert(void *arg)
 		to = seal_with_row(key, bytes_of(plaintext_of(state, &state->legacy, conversion->value)), NO_BYTES);
 	}
 	else
-		to = legacy_write(record, plaintext_of(state, &state->sealed, conversion->value));
+		to = legacy_write(record_of_row(state), plaintext_of(state, &state->sealed, conversion->value));
 
 	check_fits(conversion->to, to);
 	conversion->value = PointerGetDatum(to);

@@ -21,6 +21,8 @@ typedef struct
 	const char *record_name;
 	Column		legacy;
 	Column		sealed;
+	AttrNumber	tenant;			/* the column that chooses a row's secret, if any */
+	HeapTuple	tenant_row;		/* the row whose tenant counts at the moment */
 	Column	   *source;
 	Column	   *copy;
 	Assignment *assignment;
@@ -41,9 +43,15 @@ typedef struct
 
 /* conversion.c */
 extern const LegacyRecord *require_record(DualWrite *state);
+extern void check_fits(const Column *column, bytea *value);
 extern bytea *plaintext_of(DualWrite *state, const Column *column, Datum value);
 extern HeapTuple copy_follows(DualWrite *state, HeapTuple row, const Cell *source);
 extern HeapTuple source_follows(DualWrite *state, HeapTuple row, const Cell *copy);
+
+/* tenants.c */
+extern const LegacyRecord *record_of_row(DualWrite *state);
+extern bool changes_tenant(const DualWrite *state, HeapTuple before, HeapTuple row);
+extern HeapTuple follow_tenant(DualWrite *state, HeapTuple before, HeapTuple row, const Cell *legacy, const Cell *sealed);
 
 #pragma GCC visibility pop
 

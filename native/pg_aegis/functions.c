@@ -108,7 +108,7 @@ decrypt_legacy(FunctionCallInfo fcinfo, bytea *stored)
 	const LegacyRecord *record = keyring_record(keyring, bytes_of(PG_GETARG_TEXT_PP(1)));
 
 	key_row_require_grant(keyring_newest(keyring, record->key_name));
-	return legacy_open(record, stored);
+	return legacy_open(PG_NARGS() > 2 ? legacy_record_of_tenant(record, PG_GETARG_TEXT_PP(2)) : record, stored);
 }
 
 /* The length is checked before the value is detoasted. */

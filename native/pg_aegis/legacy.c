@@ -24,7 +24,7 @@ is_blank(am_bytes stored)
 static bool
 starts_with(am_bytes bytes, const char *prefix)
 {
-	return bytes.len >= strlen(prefix) && memcmp(bytes.data, prefix, strlen(prefix)) == 0;
+	return bytes_start_with(bytes, bytes_of_string(prefix));
 }
 
 static bool
@@ -62,6 +62,8 @@ looks_like_ciphertext(const LegacyRecord *record, am_bytes stored, bytea *messag
 {
 	am_bytes	decoded = message != NULL ? bytes_of(message) : NO_BYTES;
 
+	if (record->prefix.len > 0 && bytes_start_with(stored, record->prefix))
+		return true;
 	if (is_raw(record))
 		return decoded.len > 0 && decoded.len % 8 == 0;
 	return starts_with_session_key(decoded) || starts_with(stored, "-----BEGIN PGP") ||
@@ -104,6 +106,7 @@ open_message(const LegacyRecord *record, bytea *message, const char **cause)
 {
 	ListCell   *cell;
 
+	*cause = "the row's tenant has no secret in legacy.secret";
 	if (record->try_native)
 	{
 		foreach(cell, record->secrets)
@@ -140,7 +143,7 @@ legacy_open(const LegacyRecord *record, bytea *stored)
 	if (record->unencrypted != UNENCRYPTED_REJECT && is_blank(bytes_of(stored)))
 		return stored;
 
-	message = storage_decode(record->storage, stored);
+	message = storage_decode(record, stored);
 	if (message != NULL)
 		plain = open_message(record, message, &cause);
 	if (plain == NULL && record->unencrypted == UNENCRYPTED_ANY &&
@@ -171,11 +174,16 @@ legacy_write(const LegacyRecord *record, bytea *plain)
 	bytea	   *message;
 
 	check_length(bytes_of(plain).len, MAX_PLAINTEXT_LEN);
+	if (record->tenant_key.len > 0 && record->secrets == NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("a legacy value of \"%s\" cannot be written: the row's tenant has no secret", record->name),
+				 errhint("Add the tenant to the playbook's legacy.secret, and run \"aegis-migrate keys store-legacy\".")));
 	message = pgcrypto_encrypt(record, record->form->is_text ? text_from_utf8(plain) : plain, &cause);
 	if (message == NULL || (is_raw(record) && !reads_back(record, message, plain, &cause)))
 		ereport(ERROR,
 				(errcode(ERRCODE_DOES_NOT_OPEN),
 				 errmsg("pgcrypto could not write a legacy value of \"%s\": %s", record->name, cause),
 				 errhint("Check legacy.form and legacy.options in the playbook.")));
-	return storage_encode(record->storage, message);
+	return storage_encode(record, message);
 }

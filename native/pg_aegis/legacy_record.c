@@ -136,6 +136,14 @@ set_field(LegacyRecord *record, const Reader *reader, const char *name, am_bytes
 		record->secrets = lappend(record->secrets, as_secret(field));
 	else if (strcmp(name, "prefix") == 0)
 		record->prefix = field;
+	else if (strcmp(name, "iv_prefix") == 0)
+		record->iv_prefix_len = (size_t) atoi(as_name(field));
+	else if (strcmp(name, "armor_headers") == 0)
+		record->armor_headers = field;
+	else if (strcmp(name, "one_line") == 0)
+		record->one_line = true;
+	else if (strcmp(name, "tenant_key") == 0)
+		record->tenant_key = field;
 	else
 		report_unreadable(reader);
 }
@@ -184,6 +192,19 @@ legacy_record_parse(const KeyRow *row)
 	record->try_native = record->form->family == FAMILY_PGP_SYM &&
 		!option_is_on(record->options, "convert-crlf") && !option_is_on(record->options, "compress-algo");
 	return record;
+}
+
+/* A row of aegis.tenant_secrets holds the tenant, and then its secrets. */
+List *
+legacy_record_parse_secrets(const LegacyRecord *record, am_bytes fields)
+{
+	Reader		reader = {record->name, fields};
+	List	   *secrets = NIL;
+
+	next_field(&reader);
+	while (reader.rest.len > 0)
+		secrets = lappend(secrets, as_secret(next_field(&reader)));
+	return secrets;
 }
 
 /* The table's oldest trigger that names the record, if any. It takes no lock on the table. */

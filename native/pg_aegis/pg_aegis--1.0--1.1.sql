@@ -18,3 +18,17 @@ CREATE FUNCTION aegis_lookups(plaintext text, key_name text) RETURNS bytea[]
 
 CREATE FUNCTION aegis_lookups_bytea(plaintext bytea, key_name text) RETURNS bytea[]
 	AS 'MODULE_PATHNAME', 'aegis_lookups_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+
+-- For a column that has a secret for each tenant
+
+CREATE FUNCTION aegis_legacy_decrypt(stored bytea, record text, tenant text) RETURNS text
+	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_text' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;
+
+CREATE FUNCTION aegis_legacy_decrypt(stored text, record text, tenant text) RETURNS text
+	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_text' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;
+
+CREATE FUNCTION aegis_legacy_decrypt_bytea(stored bytea, record text, tenant text) RETURNS bytea
+	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;
+
+CREATE FUNCTION aegis_legacy_decrypt_bytea(stored text, record text, tenant text) RETURNS bytea
+	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;

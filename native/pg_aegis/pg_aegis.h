@@ -39,6 +39,7 @@
 /* bytes.c */
 extern bytea *bytea_alloc(size_t len);
 extern bytea *bytea_from(am_bytes bytes);
+extern bytea *bytea_insert(bytea *value, size_t offset, am_bytes inserted);
 extern void *secret_alloc(size_t len);
 
 static inline am_bytes
@@ -57,6 +58,12 @@ static inline bool
 bytes_equal(am_bytes a, am_bytes b)
 {
 	return a.len == b.len && memcmp(a.data, b.data, a.len) == 0;
+}
+
+static inline bool
+bytes_start_with(am_bytes bytes, am_bytes start)
+{
+	return bytes.len >= start.len && memcmp(bytes.data, start.data, start.len) == 0;
 }
 
 /* encoding.c: each may return its argument; errors never show the value */
@@ -182,10 +189,18 @@ struct LegacyRecord
 	text	   *password;
 	List	   *secrets;		/* of bytea */
 	am_bytes	prefix;
+	size_t		iv_prefix_len;	/* if each message starts with its own IV */
+	am_bytes	armor_headers;	/* whole lines */
+	bool		one_line;		/* base64 is written without line breaks */
+	am_bytes	tenant_key;		/* if the secrets are in aegis.tenant_secrets */
 };
 
 extern LegacyRecord *legacy_record_parse(const KeyRow *row);
+extern List *legacy_record_parse_secrets(const LegacyRecord *record, am_bytes fields);
 extern bool legacy_record_covers(const LegacyRecord *record, Relation relation);
+
+/* tenant_secrets.c: the record with that tenant's secrets, or with none if it has none */
+extern const LegacyRecord *legacy_record_of_tenant(const LegacyRecord *record, text *tenant);
 
 /* pgcrypto.c: NULL on failure, with a cause that shows nothing of the value */
 extern PGFunction pgcrypto_function(const char *symbol);
@@ -194,8 +209,8 @@ extern bytea *pgcrypto_encrypt(const LegacyRecord *record, bytea *plain, const c
 
 /* storage.c: decoding gives NULL for what the storage could not hold */
 extern size_t storage_limit(LegacyStorage storage);
-extern bytea *storage_decode(LegacyStorage storage, bytea *stored);
-extern bytea *storage_encode(LegacyStorage storage, bytea *message);
+extern bytea *storage_decode(const LegacyRecord *record, bytea *stored);
+extern bytea *storage_encode(const LegacyRecord *record, bytea *message);
 
 /* legacy.c: a plaintext here is the bytes that we seal, so text is in UTF-8 */
 extern bytea *legacy_open(const LegacyRecord *record, bytea *stored);

@@ -67,7 +67,15 @@ pgcrypto_decrypt(const LegacyRecord *record, bytea *message, bytea *secret, cons
 {
 	bytea	   *extra = NULL;
 
-	if (record->form->family == FAMILY_RAW_IV)
+	if (record->iv_prefix_len > 0)
+	{
+		am_bytes	whole = bytes_of(message);
+		size_t		iv_len = Min(record->iv_prefix_len, whole.len);
+
+		extra = bytea_from((am_bytes) {whole.data, iv_len});
+		message = bytea_from((am_bytes) {whole.data + iv_len, whole.len - iv_len});
+	}
+	else if (record->form->family == FAMILY_RAW_IV)
 		extra = record->iv;
 	else if (record->form->family == FAMILY_PGP_PUB)
 		extra = record->password;
@@ -79,6 +87,17 @@ pgcrypto_encrypt(const LegacyRecord *record, bytea *plain, const char **cause)
 {
 	bytea	   *key = record->form->family == FAMILY_PGP_PUB ? record->public_key : linitial(record->secrets);
 	bytea	   *extra = record->form->family == FAMILY_RAW_IV ? record->iv : NULL;
+	bytea	   *message;
 
-	return call(record, record->form->encrypt_symbol, plain, key, extra, cause);
+	if (record->iv_prefix_len == 0)
+		return call(record, record->form->encrypt_symbol, plain, key, extra, cause);
+
+	extra = bytea_alloc(record->iv_prefix_len);
+	if (!pg_strong_random(VARDATA(extra), record->iv_prefix_len))
+	{
+		*cause = "no random IV could be drawn";
+		return NULL;
+	}
+	message = call(record, record->form->encrypt_symbol, plain, key, extra, cause);
+	return message != NULL ? bytea_insert(message, 0, bytes_of(extra)) : NULL;
 }

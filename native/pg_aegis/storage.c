@@ -7,6 +7,7 @@
 
 #define HEX_PREFIX "\\x"
 #define HEX_PREFIX_LEN 2
+#define ARMOR_START "-----BEGIN PGP MESSAGE-----\n"
 
 static bytea *
 decode_with(PGFunction function, const void *stored, const char *format)
@@ -39,8 +40,8 @@ storage_limit(LegacyStorage storage)
 	return storage == STORAGE_BASE64 || storage == STORAGE_ARMOR ? message / 5 * 7 : message * 2;
 }
 
-bytea *
-storage_decode(LegacyStorage storage, bytea *stored)
+static bytea *
+decode(LegacyStorage storage, bytea *stored)
 {
 	/* The decoders' own errors assume valid text. */
 	if (storage != STORAGE_BYTEA && !is_server_text(bytes_of(stored)))
@@ -62,16 +63,49 @@ storage_decode(LegacyStorage storage, bytea *stored)
 	pg_unreachable();
 }
 
+bytea *
+storage_decode(const LegacyRecord *record, bytea *stored)
+{
+	am_bytes	bytes = bytes_of(stored);
+	size_t		skip = record->prefix.len;
+
+	if (!bytes_start_with(bytes, record->prefix))
+		return NULL;
+	return decode(record->storage, skip > 0 ? bytea_from((am_bytes) {bytes.data + skip, bytes.len - skip}) : stored);
+}
+
 static bytea *
 encode_as(bytea *message, const char *format)
 {
 	return DatumGetByteaPP(DirectFunctionCall2(binary_encode, PointerGetDatum(message), CStringGetTextDatum(format)));
 }
 
-bytea *
-storage_encode(LegacyStorage storage, bytea *message)
+static bytea *
+without_line_breaks(bytea *encoded)
 {
-	switch (storage)
+	char	   *digits = VARDATA(encoded);
+	size_t		len = 0;
+
+	for (size_t i = 0; i < bytes_of(encoded).len; i++)
+		if (digits[i] != '\n')
+			digits[len++] = digits[i];
+	SET_VARSIZE(encoded, VARHDRSZ + len);
+	return encoded;
+}
+
+/* The headers follow the first line. */
+static bytea *
+armor(bytea *message, am_bytes headers)
+{
+	bytea	   *armored = DatumGetByteaPP(DirectFunctionCall1(pgcrypto_function("pg_armor"), PointerGetDatum(message)));
+
+	return bytea_insert(armored, strlen(ARMOR_START), headers);
+}
+
+static bytea *
+encode(const LegacyRecord *record, bytea *message)
+{
+	switch (record->storage)
 	{
 		case STORAGE_BYTEA:
 			return message;
@@ -82,9 +116,15 @@ storage_encode(LegacyStorage storage, bytea *message)
 		case STORAGE_HEX:
 			return encode_as(message, "hex");
 		case STORAGE_BASE64:
-			return encode_as(message, "base64");
+			return record->one_line ? without_line_breaks(encode_as(message, "base64")) : encode_as(message, "base64");
 		case STORAGE_ARMOR:
-			return DatumGetByteaPP(DirectFunctionCall1(pgcrypto_function("pg_armor"), PointerGetDatum(message)));
+			return armor(message, record->armor_headers);
 	}
 	pg_unreachable();
+}
+
+bytea *
+storage_encode(const LegacyRecord *record, bytea *message)
+{
+	return bytea_insert(encode(record, message), 0, record->prefix);
 }

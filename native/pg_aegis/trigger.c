@@ -64,7 +64,7 @@ set_up(const TriggerData *data, MemoryContext context)
 	List	   *vars = trigger->tgqual != NULL ? pull_var_clause(stringToNode(trigger->tgqual), 0) : NIL;
 	bool		forward;
 
-	if (trigger->tgnargs != 4 || list_length(vars) != 2)
+	if (trigger->tgnargs != 4 || list_length(vars) < 2 || list_length(vars) > 3)
 		report_misuse();
 	forward = strcmp(trigger->tgargs[1], "forward") == 0;
 	if (!forward && strcmp(trigger->tgargs[1], "rebuild") != 0)
@@ -75,6 +75,9 @@ set_up(const TriggerData *data, MemoryContext context)
 	describe_column(&state->legacy, state->relation, linitial(vars), trigger->tgargs[2]);
 	describe_column(&state->sealed, state->relation, lsecond(vars), trigger->tgargs[3]);
 	if (state->sealed.base_type != BYTEAOID || state->sealed.number == state->legacy.number)
+		report_misuse();
+
+	if (list_length(vars) == 3 && (state->tenant = ((Var *) lthird(vars))->varattno) <= 0)
 		report_misuse();
 
 	state->source = forward ? &state->legacy : &state->sealed;
@@ -202,6 +205,7 @@ keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTu
 	bool		may_write_copy = copy.changed || (copy.is_null && before != NULL && !source.is_null);
 	Intent		intent = INTENT_KEEP;
 
+	state->tenant_row = row;
 	if (may_write_copy && (!source.changed || assignment_is_to_copy_alone(state->assignment, data)))
 		intent = before == NULL || (copy.is_null && source.is_null) ? INTENT_WRITE : checked_intent(data, state, &copy);
 
@@ -220,6 +224,12 @@ keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTu
 	/* A NULL copy beside a new value is an ORM saving what it loaded, not a write to both. */
 	if (source.changed && (!copy.changed || (copy.is_null && !source.is_null)))
 		note_write(state, state->source);
+	if (!source.changed && !source.is_null && changes_tenant(state, before, row))
+	{
+		if (state->source == &state->legacy)
+			return follow_tenant(state, before, row, &source, &copy);
+		return copy.is_null ? row : copy_follows(state, row, &source);
+	}
 	return source.changed || intent == INTENT_RECOMPUTE ? copy_follows(state, row, &source) : row;
 }
 

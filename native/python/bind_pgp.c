@@ -9,6 +9,7 @@
 typedef struct
 {
 	Py_buffer	passphrase;
+	PyObject   *own;			/* a tuple with each message's passphrase, or NULL */
 	Py_buffer  *views;
 	am_pgp_item *items;
 	size_t		count;
@@ -24,6 +25,7 @@ release_batch(batch *b)
 		PyBuffer_Release(&b->views[i]);
 	}
 	PyBuffer_Release(&b->passphrase);
+	Py_XDECREF(b->own);
 	PyMem_Free(b->views);
 	PyMem_Free(b->items);
 	PyMem_Free(b->output);
@@ -57,19 +59,42 @@ view_messages(batch *b, PyObject *messages)
 	return true;
 }
 
+static bool
+view_own_passphrases(batch *b, PyObject *passphrases)
+{
+	if ((b->own = PySequence_Tuple(passphrases)) == NULL)
+		return false;
+	if ((size_t) PyTuple_Size(b->own) != b->count)
+	{
+		PyErr_SetString(PyExc_ValueError, "each message needs one passphrase");
+		return false;
+	}
+	for (size_t i = 0; i < b->count; i++)
+	{
+		char	   *data;
+		Py_ssize_t	len;
+
+		if (PyBytes_AsStringAndSize(PyTuple_GetItem(b->own, (Py_ssize_t) i), &data, &len) < 0)
+			return false;
+		b->items[i].passphrase = (am_bytes) {(const uint8_t *) data, (size_t) len};
+	}
+	return true;
+}
+
 /* On failure, an exception is set and there is nothing to release. */
 static bool
 parse_batch(batch *b, PyObject *args, const char *format)
 {
 	PyObject   *sequence;
+	PyObject   *own = NULL;
 	PyObject   *messages;
 	bool		viewed;
 
 	*b = (batch) {0};
-	if (!PyArg_ParseTuple(args, format, &sequence, &b->passphrase))
+	if (!PyArg_ParseTuple(args, format, &sequence, &b->passphrase, &own))
 		return false;
 	messages = PySequence_Tuple(sequence);
-	viewed = messages != NULL && view_messages(b, messages);
+	viewed = messages != NULL && view_messages(b, messages) && (own == NULL || view_own_passphrases(b, own));
 	Py_XDECREF(messages);
 	if (!viewed)
 		release_batch(b);
@@ -104,7 +129,7 @@ am_py_pgp_open(PyObject *Py_UNUSED(module), PyObject *args)
 	batch		b;
 	PyObject   *result;
 
-	if (!parse_batch(&b, args, "Oy*:pgp_open"))
+	if (!parse_batch(&b, args, "Oy*|O:pgp_open"))
 		return NULL;
 	Py_BEGIN_ALLOW_THREADS
 	am_pgp_open(b.items, b.count, bytes_of(&b.passphrase));
