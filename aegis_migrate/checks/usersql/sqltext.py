@@ -63,24 +63,32 @@ def without_constants(text: str) -> str:
 
 
 def _flat(text: str) -> Iterator[Token]:
+    return (token for token, _, _ in spans(text))
+
+
+def spans(text: str) -> Iterator[tuple[Token, int, int]]:
+    """Each token with where it starts and ends. Brackets are not paired."""
     position = 0
     while match := _TOKEN.match(text, position):
-        position, kind = match.end(), match.lastgroup
-        value = match[kind] if kind else ""
-        if kind == "comment":
+        position = match.end()
+        if match.lastgroup == "comment":
             depth = 1
             while depth and (mark := _COMMENT_MARK.search(text, position)):
                 position, depth = mark.end(), depth + (1 if mark[0] == "/*" else -1)
-        elif kind == "word":
-            yield Token(value.translate(_FOLD), value.translate(_FOLD))
-        elif kind == "quoted":
-            yield Token('"', value.replace('""', '"'))
-        elif kind == "symbol":
-            yield Token(value)
-        elif kind == "escaped":
-            yield Token("'", string=re.sub(r"\\[nrt]", " ", value).replace("\\'", "'"))
-        elif kind:
-            yield Token("'", string=value.replace("''", "'") if kind == "string" else value)
+        elif kind := match.lastgroup:
+            yield _token(kind, match[kind]), match.start(), position
+
+
+def _token(kind: str, value: str) -> Token:
+    if kind == "word":
+        return Token(value.translate(_FOLD), value.translate(_FOLD))
+    if kind == "quoted":
+        return Token('"', value.replace('""', '"'))
+    if kind == "symbol":
+        return Token(value)
+    if kind == "escaped":
+        return Token("'", string=re.sub(r"\\[nrt]", " ", value).replace("\\'", "'"))
+    return Token("'", string=value.replace("''", "'") if kind == "string" else value)
 
 
 def statements(text: str) -> Iterator[Tokens]:

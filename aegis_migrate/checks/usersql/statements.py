@@ -28,6 +28,7 @@ class Statement:
     role: str
     calls: int
     text: str  # with its constants hidden
+    sql: str = field(repr=False)  # as it was recorded
     usage: Usage = field(repr=False)
     returns: Row = field(repr=False)
 
@@ -94,7 +95,7 @@ def application_statements(db: Database, names: TableNames) -> Seen:
         spots.append(BlindSpot("other roles' statements need pg_read_all_stats", remedy))
     found = [row for row in found if row[0]]
     statements = [
-        Statement(number, user, calls, sqltext.without_constants(text), *_scan(names, text))
+        Statement(number, user, calls, sqltext.without_constants(text), text, *_scan(names, text))
         for number, user, calls, raw in found
         if names.may_be_in(text := catalog.decode_text(raw)) and not _OURS.search(text)
     ]
