@@ -12,6 +12,7 @@ from functools import cache
 from aegis_migrate.checks import (
     dependents,
     drift,
+    inheritance,
     locks,
     modes,
     replication,
@@ -108,6 +109,7 @@ def _of_column(
     else:
         yield from tables.names_are_free(db, target)
     if state.has_legacy_column:
+        yield from inheritance.findings(db, target)
         yield from tables.legacy_column(db, target)
         if target.legacy_column in depended_on:
             yield from dependents.findings(db, target)

@@ -14,14 +14,10 @@ _MAX_COLUMNS = 1600
 
 
 def shape(db: Database, table: Relation) -> Iterator[Finding]:
-    kind, root, is_typed, relatives, foreign = db.rows(
+    kind, root, is_typed, foreign = db.rows(
         f"""SELECT c.relkind::text,
                CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::text END,
                c.reloftype <> 0,
-               ARRAY(SELECT (CASE WHEN inhrelid = c.oid THEN inhparent
-                             ELSE inhrelid END)::regclass::text
-                     FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent)
-                       AND c.relkind = 'r' AND NOT c.relispartition),
                ARRAY(SELECT oid::regclass::text FROM pg_class WHERE oid IN {TREE} AND relkind = 'f')
         FROM pg_class c WHERE c.oid = $1::regclass""",
         table.sql,
@@ -46,14 +42,6 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
             "typed-table",
             f"{table} is a typed table.",
             run("Run:", f"ALTER TABLE {catalog.quote_table(db, table)} NOT OF;"),
-        )
-    if relatives:
-        yield blocker(
-            "inherits",
-            f"{table} is joined to {', '.join(relatives)} by INHERITS: a child would get the new "
-            "column, but no trigger.",
-            "Convert them to declarative partitions. Or separate them with ALTER TABLE ... NO "
-            "INHERIT and list each table, but queries on the parent then miss the child's rows.",
         )
     for name in db.column(
         f"""SELECT DISTINCT conname FROM pg_constraint WHERE conrelid IN {TREE}
@@ -142,8 +130,8 @@ def _ungenerate(db: Database, target: Target, column: str) -> Remedy:
 
 def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
     columns, has_function, used = db.rows(
-        """SELECT ARRAY(SELECT attname::text FROM pg_attribute
-                        WHERE attrelid = c.oid AND attnum > 0 AND attname IN ($2, $3)),
+        f"""SELECT ARRAY(SELECT attname::text FROM pg_attribute
+                        WHERE attrelid IN {TREE} AND attnum > 0 AND attname IN ($2, $3)),
                to_regprocedure($4) IS NOT NULL, relnatts
         FROM pg_class c WHERE oid = $1::regclass""",
         target.table.sql,

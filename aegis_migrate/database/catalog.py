@@ -10,8 +10,9 @@ import psycopg
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, Relation, ident, literal, sql_file
 
-# The table $1 and all its partitions, as a subquery.
-TREE = "(SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass))"
+# The table $1, with all its partitions or INHERITS children, as a subquery. It takes no lock.
+TREE = """(WITH RECURSIVE tree (oid) AS (SELECT $1::regclass
+    UNION SELECT inhrelid::regclass FROM tree JOIN pg_inherits ON inhparent = oid) TABLE tree)"""
 # An SQL_ASCII database can hold bytes that are not UTF-8, and refuses to send those as text.
 _UTF8_BYTES = """pg_catalog.convert_to({}, CASE pg_catalog.getdatabaseencoding()
     WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)"""

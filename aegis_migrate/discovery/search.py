@@ -29,6 +29,7 @@ _TABLES = """
            array_agg(has_column_privilege(c.oid, a.attnum, 'SELECT') ORDER BY a.attnum)
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+     AND a.attinhcount = 0  -- an inherited column moves with its parent
     JOIN pg_type t ON t.oid = a.atttypid
     WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND c.relpersistence <> 't'
       AND n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', 'aegis', 'aegis_migrate')

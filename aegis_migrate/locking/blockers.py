@@ -38,17 +38,17 @@ SESSION_FACTS = """a.usename::text, a.application_name, a.state,
     extract(epoch FROM statement_timestamp() - a.xact_start)::float8"""
 
 # On a standby, the exclusive locks belong to the process that replays WAL.
-_HOLDERS = f"""WITH held AS MATERIALIZED (
+_HOLDERS = f"""WITH RECURSIVE held AS MATERIALIZED (
         SELECT virtualtransaction, pid, relation FROM pg_locks
         WHERE granted AND locktype = 'relation' AND pid IS DISTINCT FROM pg_backend_pid()
           AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
           AND NOT (pg_is_in_recovery() AND mode = 'AccessExclusiveLock')),
-    ours AS MATERIALIZED (SELECT to_regclass(name) AS oid FROM unnest($1::text[]) name)
+    ours (oid) AS (SELECT to_regclass(name)::oid FROM unnest($1::text[]) name
+        UNION SELECT inhrelid FROM ours JOIN pg_inherits ON inhparent = oid)
     SELECT DISTINCT l.virtualtransaction, l.pid, {SESSION_FACTS},
         coalesce(a.query LIKE 'autovacuum:%to prevent wraparound%', false)
     FROM held l LEFT JOIN pg_stat_activity a USING (pid)
     WHERE l.relation IN (TABLE ours)
-       OR EXISTS (SELECT FROM pg_partition_ancestors(l.relation) WHERE relid IN (TABLE ours))
     ORDER BY 7 DESC, 6 DESC NULLS LAST"""
 
 

@@ -16,7 +16,11 @@ def verified_and_not(
     verified = state.fact(VERIFIED)
     before, now = verified.trigger_stamps if verified else {}, triggers.stamps(db, targets)
     changed = frozenset(
-        oid_of(name) for name in now if name not in before or before[name] != now[name]
+        oid_of(name)
+        for name in now
+        if name not in before
+        or before[name] != now[name]
+        or (now[name] is None and state.has_legacy_column)
     )
     return frozenset(map(oid_of, now)) - changed, changed
 

@@ -44,11 +44,22 @@ def set_storage(target: Target) -> list[str]:
 
 
 def drop_new(target: Target) -> list[str]:
-    return [_alter(target, f"DROP COLUMN IF EXISTS {target.new_sql}")]
+    return [
+        _alter(target, f"DROP COLUMN IF EXISTS {target.new_sql}"),
+        *_drop_in_children(target, target.new_sql),
+    ]
 
 
 def drop_legacy(target: Target) -> list[str]:
-    return [_alter(target, f"DROP COLUMN {target.legacy_sql}")]
+    return [
+        _alter(target, f"DROP COLUMN {target.legacy_sql}"),
+        *_drop_in_children(target, target.legacy_sql),
+    ]
+
+
+def _drop_in_children(target: Target, column: str) -> list[str]:
+    """A child that declared the column itself keeps it when its parent drops it."""
+    return [f"ALTER TABLE {child.sql} DROP COLUMN IF EXISTS {column}" for child in target.children]
 
 
 def add_legacy(db: Database, state: State, target: Target) -> list[str]:

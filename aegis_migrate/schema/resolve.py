@@ -14,7 +14,7 @@ from aegis_migrate.database.quoting import MAX_NAME_BYTES, ROW, Relation, shown,
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import names, state_store, tracking
+from aegis_migrate.schema import inheritance, names, state_store, tracking
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -53,7 +53,8 @@ def resolve(
             raise _edited(state, f"{target} is no longer in it")
     if state.phase and playbook.cutover.dual_write != state.mode.name:
         raise _edited(state, f"dual_write was {state.mode.name!r}")
-    return dict([by_slug[target.slug] for target in stored if target.slug in by_slug] or found)
+    columns = dict([by_slug[target.slug] for target in stored if target.slug in by_slug] or found)
+    return dict(zip(inheritance.with_children(db, columns), columns.values(), strict=True))
 
 
 def _match(

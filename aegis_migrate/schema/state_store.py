@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import psycopg
@@ -12,7 +13,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal, sql_file
 from aegis_migrate.errors import AegisMigrateError, GateError, Stale
 from aegis_migrate.locking import advisory
-from aegis_migrate.schema import facts, tracking
+from aegis_migrate.schema import facts, inheritance, tracking
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
@@ -59,7 +60,8 @@ def load_all(db: Database) -> list[State]:
     cursor = db.connection.execute("SELECT * FROM aegis_migrate.migrations ORDER BY name")
     names = [column.name for column in cursor.description or ()]
     stored = [_from_row(dict(zip(names, row, strict=True))) for row in cursor.fetchall()]
-    return tracking.follow(db, stored)
+    followed = tracking.follow(db, stored)
+    return [replace(each, targets=inheritance.with_children(db, each.targets)) for each in followed]
 
 
 def load(db: Database, name: str) -> State:

@@ -26,6 +26,7 @@ class Target:
     renamed: bool = False  # while a drop is rehearsed
     lookup: str | None = None  # exact or caseless
     unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
+    children: tuple[Relation, ...] = field(default=(), compare=False)  # by INHERITS; not stored
     # The rest differs from the default only after a finished migration's names have changed.
     pinned_name: str | None = field(default=None, compare=False)
     former_tables: tuple[Relation, ...] = field(default=(), compare=False)  # oldest first

@@ -118,16 +118,26 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
 
 def _create(target: Target, name: str, events: str, action: str) -> list[str]:
     """Replacing a trigger takes no lock slots, where dropping it takes one for each partition."""
-    table = target.table.sql
     return [
-        f"CREATE OR REPLACE TRIGGER {ident(name)} BEFORE {events} ON {table} FOR EACH ROW {action}",
-        # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
-        f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {ident(name)}",
+        statement
+        for table in _tables(target)
+        for statement in (
+            f"CREATE OR REPLACE TRIGGER {ident(name)} BEFORE {events} ON {table}"
+            f" FOR EACH ROW {action}",
+            # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
+            f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {ident(name)}",
+        )
     ]
 
 
 def _drop(target: Target, side: str) -> list[str]:
-    return [f"DROP TRIGGER IF EXISTS {ident(target.trigger(side))} ON {target.table.sql}"]
+    name = ident(target.trigger(side))
+    return [f"DROP TRIGGER IF EXISTS {name} ON {table}" for table in _tables(target)]
+
+
+def _tables(target: Target) -> list[str]:
+    """PostgreSQL gives partitions their table's triggers, but not INHERITS children."""
+    return [table.sql for table in (target.table, *target.children)]
 
 
 def remove_helpers(target: Target) -> list[str]:
@@ -144,7 +154,8 @@ def remove_from_new_column(target: Target) -> list[str]:
 
 
 def _remove_function(target: Target) -> list[str]:
-    return [f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}()"]
+    """CASCADE, since a child that has left its parent still has our trigger."""
+    return [f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}() CASCADE"]
 
 
 def version_2_flag(target: Target) -> str:

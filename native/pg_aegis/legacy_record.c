@@ -5,7 +5,6 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "catalog/namespace.h"
-#include "catalog/partition.h"
 #include "catalog/pg_trigger.h"
 #include "port/pg_bswap.h"
 #include "utils/builtins.h"
@@ -262,7 +261,5 @@ legacy_record_covers(const LegacyRecord *record, Relation relation)
 
 	if (relation->rd_rel->relkind != RELKIND_RELATION || RelationUsesLocalBuffers(relation))
 		return false;
-	return RelationGetRelid(relation) == table ||
-		(relation->rd_rel->relispartition &&
-		 list_member_oid(get_partition_ancestors(RelationGetRelid(relation)), table));
+	return is_or_inherits(RelationGetRelid(relation), table);
 }

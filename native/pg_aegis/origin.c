@@ -50,7 +50,8 @@ static Origin
 of_table_column(const Var *var, Oid table, const TracedColumn *column)
 {
 	/* Partitions number their columns in their own order, but share the names. */
-	if ((var->varattno != 0 && var->varattno != get_attnum(table, column->name)) || partition_root(table) != column->root)
+	if ((var->varattno != 0 && var->varattno != get_attnum(table, column->name)) ||
+		column_root(table, column->name) != column->root)
 		return FROM_ELSEWHERE;
 	if (var->varattno == 0)
 		return UNTRACEABLE;

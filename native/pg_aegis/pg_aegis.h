@@ -88,6 +88,10 @@ extern const char *root_keys_source(void);
 extern const char *root_keys_problem(void);
 extern List *root_keys_fingerprints(void);
 
+/* inheritance.c */
+extern bool is_or_inherits(Oid relation, Oid table);
+extern Oid	column_root(Oid relation, const char *column);
+
 /* key_table.c */
 typedef enum
 {

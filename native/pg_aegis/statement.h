@@ -80,7 +80,6 @@ typedef struct
 	const Plan *plan;
 } TraceKey;
 
-extern Oid	partition_root(Oid relation);
 extern const TracedColumn *traced_column(const Statement *statement, const char *name, bool is_legacy);
 extern bool trace_lookup(const TracedColumn *column, TraceKey key, Origin *origin);
 extern Origin trace_store(const TracedColumn *column, TraceKey key, Origin origin);

@@ -6,7 +6,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/partition.h"
 #include "lib/ilist.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
@@ -30,12 +29,6 @@ typedef struct
 /* The columns traced for the statements that are running, which may be nested. */
 static dlist_head live_columns = DLIST_STATIC_INIT(live_columns);
 
-Oid
-partition_root(Oid relation)
-{
-	return get_rel_relispartition(relation) ? llast_oid(get_partition_ancestors(relation)) : relation;
-}
-
 static void
 forget_column(void *arg)
 {
@@ -47,7 +40,7 @@ const TracedColumn *
 traced_column(const Statement *statement, const char *name, bool is_legacy)
 {
 	MemoryContext context = statement->estate->es_query_cxt;
-	Oid			root = partition_root(RelationGetRelid(statement->target->ri_RelationDesc));
+	Oid			root = column_root(RelationGetRelid(statement->target->ri_RelationDesc), name);
 	HASHCTL		layout = {.keysize = sizeof(TraceKey), .entrysize = sizeof(Traced), .hcxt = context};
 	LiveColumn *live;
 	dlist_iter	iterator;

@@ -188,8 +188,7 @@ def test_tables_that_cannot_be_migrated_are_refused_before_anything_changes(proj
     assert_says(
         project.run("add-columns", expect=BLOCKED),
         "public.a_view is a view",
-        "public.parent is joined to child by INHERITS",
-        "public.child is joined to parent by INHERITS",
+        "child inherits pii from parent",
         "public.part is a partition. Name whole",
         "has the foreign partition far_part",
         "has the type character(200)",

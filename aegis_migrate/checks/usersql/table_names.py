@@ -20,17 +20,23 @@ class TableNames:
         self._by_oid: dict[int, Relation] = {}
         self._words: set[str] = set()
         for oid, schema, name, root_schema, root_name in db.rows(
-            """SELECT c.oid, n.nspname, c.relname, rn.nspname, r.relname
+            """WITH RECURSIVE ours (root, oid) AS (
+                SELECT c.oid, c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                WHERE (n.nspname, c.relname) IN (SELECT * FROM unnest($1::name[], $2::name[]))
+                UNION SELECT root, inhrelid FROM ours JOIN pg_inherits ON inhparent = oid)
+            SELECT c.oid, n.nspname, c.relname, rn.nspname, r.relname
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-            JOIN pg_class r ON r.oid = CASE WHEN c.relispartition
-                THEN pg_partition_root(c.oid)::oid ELSE c.oid END
+            LEFT JOIN ours ON ours.oid = c.oid JOIN pg_class r ON r.oid = coalesce(root, c.oid)
             JOIN pg_namespace rn ON rn.oid = r.relnamespace
             WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f', 'c') AND c.relpersistence <> 't'
               AND n.nspname NOT IN ('pg_catalog', 'information_schema')
-            ORDER BY n.nspname = ANY (current_schemas(false)) DESC, 2"""
+            ORDER BY n.nspname = ANY (current_schemas(false)) DESC, 2""",
+            [table.schema for table in self.tables],
+            [table.name for table in self.tables],
         ):
-            root = Relation(root_schema, root_name)
-            table = root if root in self.tables else Relation(schema, name)
+            table = Relation(
+                root_schema, root_name
+            )  # a partition or child of ours counts as its table
             self._by_oid[oid] = self._by_name.setdefault(name, {})[schema] = table
             if table in self.tables:
                 self._words.add(_longest_word(name))
