@@ -140,5 +140,5 @@ def test_an_installed_package_installs_the_extension_and_migrates(
     assert plaintexts == [f"secret {n}" for n in range(1, 51)]
 
     processes = [file.read_text().splitlines() for file in site.glob("*.origins")]
-    assert str(site / "aegis_migrate/backfill/worker.py") in {files[0] for files in processes}
+    assert str(site / "aegis_migrate/engine/worker.py") in {files[0] for files in processes}
     assert [file for files in processes for file in files if not file.startswith(str(site))] == []
