@@ -8,6 +8,7 @@ import psycopg
 from aegis_migrate.checks.finding import Finding, blocker, run, warning
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Unreachable, is_lost
+from aegis_migrate.errors import GateError
 from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.playbook.model import Playbook
 
@@ -57,6 +58,17 @@ def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Fin
             NAME,
             f"This database has pg_aegis {created}, and its host has {on_host}.",
             run("Have a superuser run, in this database:", _UPDATE, rest=_RECONNECT),
+        )
+
+
+def require_for_lookups(db: Database) -> None:
+    """For a key that is made outside a migration. A database with no pg_aegis passes."""
+    created = db.value("SELECT extversion FROM pg_extension WHERE extname = 'pg_aegis'")
+    if created and min(_number(created), _number(_library(db) or created)) < _number(NEEDED):
+        raise GateError(
+            f"A key with a lookup needs pg_aegis {NEEDED}.",
+            f"Run this release's `aegis-migrate extension install` on each host. {_RECONNECT} "
+            f"Last, have a superuser run, in this database: {_UPDATE}",
         )
 
 

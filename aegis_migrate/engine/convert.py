@@ -15,6 +15,7 @@ from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
+DUPLICATE = "a unique index refuses it: another row has the same value"
 WRONG_LOOKUP = "the lookup tag is wrong"
 TOO_LARGE = Failure(Cause.TOO_LARGE)
 

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Sequence
 
-from aegis_migrate.checks import access
+from aegis_migrate.checks import access, extension_version
 from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS
+from aegis_migrate.ciphers.lookup import new_key as new_lookup_key
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.database.roles import existing as existing_roles
@@ -28,18 +29,27 @@ def create(
     name: str,
     cipher: str | None,
     roles: Sequence[str],
+    lookup: str | None = None,
 ) -> tuple[KeyRow, bool]:
     """The key's newest version, and whether it was made now."""
     _check_name(name)
+    if lookup:
+        extension_version.require_for_lookups(db)
     wanted = [_existing_role(db, role) for role in roles]
     with editing.editing(db, keyring):
         if not keyring.versions(name):
             owners = wanted or [db.value("SELECT current_user")]
-            row = editing.add_version(db, keyring, name, CIPHERS[cipher or DEFAULT_CIPHER], owners)
-            _record_version(history, "keys create", row)
+            chosen = CIPHERS[cipher or DEFAULT_CIPHER]
+            row = editing.add_version(db, keyring, name, chosen, owners, new_lookup_key(lookup))
+            record_version(history, "keys create", row)
             return row, True
         keyring.verified_versions(name)
         row = keyring.newest_row(name)
+    if (lookup or row.lookup) != row.lookup:
+        raise GateError(
+            f"The key {name} exists already, with {row.lookup or 'no'} lookup. That can't change.",
+            "Give the new key another name.",
+        )
     in_use = FORMATS[row.format].cipher
     if (cipher or in_use) != in_use or (wanted and set(wanted) != set(row.roles)):
         raise GateError(
@@ -54,9 +64,11 @@ def rotate(
 ) -> KeyRow:
     with editing.editing(db, keyring):
         last = keyring.verified_versions(name)[-1]
-        chosen = CIPHERS[cipher] if cipher else FORMATS[last.format]
-        row = editing.add_version(db, keyring, name, chosen, last.roles)
-        _record_version(history, "keys rotate", row)
+        # The last one may be from a `keys rotate --lookup` that did not finish.
+        in_use = keyring.key((keyring.active_versions(name) or [last])[-1])
+        chosen = CIPHERS[cipher] if cipher else in_use.format
+        row = editing.add_version(db, keyring, name, chosen, last.roles, in_use.lookup_key)
+        record_version(history, "keys rotate", row)
     return row
 
 
@@ -99,9 +111,12 @@ def listed(roles: Sequence[str]) -> str:
     return ", ".join(map(shown, roles)) or "no role"
 
 
-def _record_version(history: History, event: str, row: KeyRow) -> None:
+def record_version(history: History, event: str, row: KeyRow) -> None:
     cipher = FORMATS[row.format].cipher
-    history.record(event, key=row.name, version=row.version, cipher=cipher, roles=row.roles)
+    lookup = {"lookup": row.lookup} if row.lookup else {}
+    history.record(
+        event, None, key=row.name, version=row.version, cipher=cipher, roles=row.roles, **lookup
+    )
 
 
 def _check_name(name: str) -> None:

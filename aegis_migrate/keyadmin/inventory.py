@@ -35,6 +35,7 @@ class Key:
     rotation_due: bool
     columns: list[str]
     versions: list[Version]
+    lookup: str | None  # the normaliser
 
 
 @dataclass
@@ -57,10 +58,11 @@ def take(db: Database) -> Inventory:
         warnings=[str(each) for each in columns.missing(uses)],
     )
     for name, group in groupby((row for row in found if row.is_data_key), lambda row: row.name):
-        versions = _versions(list(group), now)
+        of_key = list(group)
+        versions, lookup = _versions(of_key, now), of_key[-1].lookup
         age = next((each.age_days for each in versions if each.status == "newest"), 0)
         users = [columns.name_of(target) for target in targets if target.key == name]
-        inventory.keys.append(Key(name, age >= ROTATE_AFTER_DAYS, users, versions))
+        inventory.keys.append(Key(name, age >= ROTATE_AFTER_DAYS, users, versions, lookup))
         if age >= ROTATE_AFTER_DAYS:
             inventory.warnings.append(
                 f"The newest version of {name} is {age} days old. Run `keys rotate`."

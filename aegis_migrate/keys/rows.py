@@ -109,5 +109,13 @@ def set_retired(db: Database, row: KeyRow, retired: bool) -> bool:
     )
 
 
+def put_to_use(db: Database, row: KeyRow) -> None:
+    """For a version that was stored as retired. Its age, which others wait on, starts now."""
+    db.execute(
+        "UPDATE aegis.keys SET retired_at = NULL, created_at = pg_catalog.now() WHERE id = $1",
+        row.id,
+    )
+
+
 def delete(db: Database, row: KeyRow) -> None:
     db.execute("DELETE FROM aegis.keys WHERE id = $1", row.id)

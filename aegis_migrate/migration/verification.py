@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import engine, rejects, runs
+from aegis_migrate.engine.convert import WRONG_LOOKUP
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.jobs.verify import BAD_LEGACY, NOT_CONVERTED, for_state
 from aegis_migrate.engine.rejects import BadRow, Listing
@@ -40,6 +41,9 @@ class Report:
         remedy += " Where the new one is right, write the row anew instead."
         if set(causes) == {NOT_CONVERTED}:
             remedy = "Run `aegis-migrate backfill`, and see `aegis-migrate rejects`."
+        elif set(causes) == {WRONG_LOOKUP}:
+            remedy = "Searches miss these rows. Correct the client that sealed them. Before the "
+            remedy += "drop, run `aegis-migrate verify --repair`; after it, write the rows anew."
         elif any(cause.startswith(BAD_LEGACY) for cause in causes):
             remedy += " Where the legacy value does not open, add its secret or write the row anew."
         return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")

@@ -11,15 +11,28 @@ final class DataKey
         3 => [32, 'sodium_crypto_aead_aegis256_encrypt', 'sodium_crypto_aead_aegis256_decrypt'],
     ];
 
-    /** @var array<string, string> Each version's key, by the five bytes that start its values. */
+    // Added to a format whose values have a lookup tag after the key id.
+    private const WITH_LOOKUP = 0x10;
+
+    /** @var array<string, string> Each version's key and then any lookup key, by the five bytes that start its values. */
     private array $keys = [];
+    private string $newest = '';
+    /** @var array<string, string> Each character that folds, and what it folds to. */
+    private array $folding = [];
 
     /**
      * @param string $rows What keys.sql returned.
      * @param string[] $rootKeys 32 bytes each.
+     * @param ?string $caseFolding The text of case-folding.json. Only a caseless lookup needs it.
      */
-    public function __construct(string $rows, #[SensitiveParameter] array $rootKeys)
+    public function __construct(string $rows, #[SensitiveParameter] array $rootKeys, ?string $caseFolding = null)
     {
+        $runs = $caseFolding === null ? [] : json_decode($caseFolding, flags: JSON_THROW_ON_ERROR)->runs;
+        foreach ($runs as [$first, $last, $step, $offset]) {
+            for ($code = $first; $code <= $last; $code += $step) {
+                $this->folding[self::utf8($code)] = self::utf8($code + $offset);
+            }
+        }
         $roots = [];
         foreach ($rootKeys as $root) {
             $roots[substr(hash('sha256', 'aegis-migrate root key' . $root), 0, 16)] = $root;
@@ -33,18 +46,25 @@ final class DataKey
                 $identity .= pack('N', strlen($field)) . $field;
             }
             $this->keys[$format . $id] = self::open(hex2bin($row->wrapped), $root, $identity);
+            if (empty($row->announced)) {
+                $this->newest = $format . $id;
+            }
         }
-        if (!$this->keys) {
+        if ($this->newest === '') {
             throw new RuntimeException('No active data key has this name.');
         }
     }
 
     public function encrypt(#[SensitiveParameter] string $plaintext, string $aad = ''): string
     {
-        $header = array_key_last($this->keys);
+        $header = $this->newest;
         [$size, $encrypt] = self::cipher($header);
+        $key = substr($this->keys[$header], 0, $size);
+        if (ord($header[0]) & self::WITH_LOOKUP) {
+            $header .= $this->lookup($plaintext);
+        }
         $nonce = random_bytes($size);
-        return $header . $nonce . $encrypt($plaintext, $header . $aad, $nonce, $this->keys[$header]);
+        return $header . $nonce . $encrypt($plaintext, $header . $aad, $nonce, $key);
     }
 
     public function decrypt(string $sealed, string $aad = ''): string
@@ -54,18 +74,49 @@ final class DataKey
         return self::open($sealed, $key, $aad);
     }
 
+    /** The tag that encrypt() gives this plaintext. */
+    public function lookup(#[SensitiveParameter] string $plaintext): string
+    {
+        return $this->tag($this->newest, $plaintext);
+    }
+
+    /** @return string[] Every tag that a stored value of this plaintext may have. Search with these. */
+    public function lookups(#[SensitiveParameter] string $plaintext): array
+    {
+        $tags = array_map(fn ($header) => $this->tag($header, $plaintext), array_keys($this->keys));
+        return array_values(array_unique($tags));
+    }
+
     /** Keeps the keys out of var_dump() and print_r(). */
     public function __debugInfo(): array
     {
         return [];
     }
 
+    private function tag(string $header, #[SensitiveParameter] string $plaintext): string
+    {
+        $lookupKey = substr($this->keys[$header], self::cipher($header)[0]);
+        $normalised = match (substr($lookupKey, 32)) {
+            'exact' => $plaintext,
+            'caseless' => strtr($plaintext, $this->folding
+                ?: throw new RuntimeException('A caseless lookup needs case-folding.json.')),
+            default => throw new RuntimeException('This key has no lookup.'),
+        };
+        return substr(hash_hmac('sha256', $normalised, substr($lookupKey, 0, 32), true), 0, 16);
+    }
+
+    private static function utf8(int $code): string
+    {
+        return html_entity_decode("&#$code;", ENT_XML1, 'UTF-8');
+    }
+
     private static function open(string $sealed, #[SensitiveParameter] string $key, string $aad): string
     {
         [$size, , $decrypt] = self::cipher($sealed);
-        [$header, $nonce] = [substr($sealed, 0, 5), substr($sealed, 5, $size)];
-        $body = substr($sealed, 5 + $size);
-        $plaintext = $body === '' ? false : $decrypt($body, $header . $aad, $nonce, $key);
+        $at = ord($sealed[0]) & self::WITH_LOOKUP ? 21 : 5;
+        [$header, $nonce] = [substr($sealed, 0, $at), substr($sealed, $at, $size)];
+        $body = substr($sealed, $at + $size);
+        $plaintext = $body === '' ? false : $decrypt($body, $header . $aad, $nonce, substr($key, 0, $size));
         if ($plaintext === false) {
             throw new RuntimeException('The value was changed, or has other associated data.');
         }
@@ -74,7 +125,7 @@ final class DataKey
 
     private static function cipher(string $header): array
     {
-        return self::CIPHERS[ord($header[0])]
+        return self::CIPHERS[ord($header[0]) & ~self::WITH_LOOKUP]
             ?? throw new RuntimeException('libsodium takes only aegis-128l and aegis-256.');
     }
 }

@@ -1,6 +1,7 @@
 """Reads and writes pg_aegis values with PyNaCl 1.6 or later, and without aegis-migrate."""
 
 import hashlib
+import hmac
 import json
 import secrets
 from contextlib import suppress
@@ -14,14 +15,24 @@ CIPHERS = {
     3: (32, bindings.crypto_aead_aegis256_encrypt, bindings.crypto_aead_aegis256_decrypt),
 }
 TAG_SIZE = 32
+WITH_LOOKUP = 0x10  # added to a format whose values have a lookup tag after the key id
 
 
 class DataKey:
-    def __init__(self, rows: str, root_keys: list[bytes]) -> None:
-        """`rows` is what keys.sql returned, and root keys have 32 bytes."""
+    def __init__(self, rows: str, root_keys: list[bytes], case_folding: str | None = None) -> None:
+        """`rows` is what keys.sql returned, and root keys have 32 bytes.
+
+        `case_folding` is the text of case-folding.json. Only a caseless lookup needs it.
+        """
+        self._folding = case_folding and {
+            code: code + offset
+            for first, last, step, offset in json.loads(case_folding)["runs"]
+            for code in range(first, last + 1, step)
+        }
         roots = {_fingerprint(root): root for root in root_keys}
-        # Each version's key, by the five bytes that start its values.
+        # Each version's key and then any lookup key, by the five bytes that start its values.
         self._keys: dict[bytes, bytes] = {}
+        self._newest = b""
         for row in json.loads(rows):
             root = roots.get(row["root_fingerprint"])
             if root is None:
@@ -31,14 +42,18 @@ class DataKey:
             fields += [role.encode() for role in row["roles"]]
             identity = b"".join(len(field).to_bytes(4, "big") + field for field in fields)
             self._keys[key_format + key_id] = _open(bytes.fromhex(row["wrapped"]), root, identity)
-        if not self._keys:
+            if not row.get("announced"):
+                self._newest = key_format + key_id
+        if not self._newest:
             raise ValueError("No active data key has this name.")
 
     def encrypt(self, plaintext: bytes, aad: bytes = b"") -> bytes:
-        header, key = next(reversed(self._keys.items()))
+        header, key = self._newest, self._keys[self._newest]
+        if header[0] & WITH_LOOKUP:
+            header += self.lookup(plaintext)
         size, encrypt, _ = _cipher(header)
         nonce = secrets.token_bytes(size)
-        return header + nonce + encrypt(plaintext, header + aad, nonce, key)
+        return header + nonce + encrypt(plaintext, header + aad, nonce, key[:size])
 
     def decrypt(self, sealed: bytes, aad: bytes = b"") -> bytes:
         key = self._keys.get(sealed[:5])
@@ -46,20 +61,41 @@ class DataKey:
             raise ValueError("No loaded version of this key sealed the value.")
         return _open(sealed, key, aad)
 
+    def lookup(self, plaintext: bytes) -> bytes:
+        """The tag that `encrypt` gives this plaintext."""
+        return self._tag(self._newest, plaintext)
+
+    def lookups(self, plaintext: bytes) -> list[bytes]:
+        """Every tag that a stored value of this plaintext may have. Search with these."""
+        return list(dict.fromkeys(self._tag(header, plaintext) for header in self._keys))
+
+    def _tag(self, header: bytes, plaintext: bytes) -> bytes:
+        lookup_key = self._keys[header][_cipher(header)[0] :]
+        secret, normaliser = lookup_key[:32], lookup_key[32:]
+        if normaliser == b"caseless":
+            if not self._folding:
+                raise ValueError("A caseless lookup needs case-folding.json.")
+            text = plaintext.decode(errors="surrogateescape")
+            plaintext = text.translate(self._folding).encode(errors="surrogateescape")
+        elif normaliser != b"exact":
+            raise ValueError("This key has no lookup.")
+        return hmac.digest(secret, plaintext, "sha256")[:16]
+
 
 def _open(sealed: bytes, key: bytes, aad: bytes) -> bytes:
     size, _, decrypt = _cipher(sealed)
-    header, nonce, body = sealed[:5], sealed[5 : 5 + size], sealed[5 + size :]
+    at = 21 if sealed[0] & WITH_LOOKUP else 5
+    header, nonce, body = sealed[:at], sealed[at : at + size], sealed[at + size :]
     if len(body) >= TAG_SIZE:
         with suppress(CryptoError):
-            return decrypt(body, header + aad, nonce, key)
+            return decrypt(body, header + aad, nonce, key[:size])
     raise ValueError("The value was changed, or has other associated data.")
 
 
 def _cipher(header: bytes) -> tuple:
-    if header[0] not in CIPHERS:
+    if header[0] & ~WITH_LOOKUP not in CIPHERS:
         raise ValueError("libsodium takes only aegis-128l and aegis-256.")
-    return CIPHERS[header[0]]
+    return CIPHERS[header[0] & ~WITH_LOOKUP]
 
 
 def _fingerprint(root: bytes) -> str:

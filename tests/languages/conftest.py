@@ -1,14 +1,18 @@
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from support import need
 
 DRIVERS = Path(__file__).with_name("drivers")
-NODE_EXAMPLE = Path(__file__).parents[2] / "examples" / "node"  # where it looks for packages
+EXAMPLES = Path(__file__).parents[2] / "examples"
+KEYS_QUERY = (EXAMPLES / "keys.sql").read_text()
+NODE_EXAMPLE = EXAMPLES / "node"  # where it looks for packages
 
 
 def need_library(name, *probe):
@@ -41,3 +45,25 @@ def pynacl():
 def driver(request):
     """The command that runs one language's example."""
     return request.param()
+
+
+@pytest.fixture
+def example(driver, db):
+    """Make calls of (method, value, aad). Each result is bytes, or an error's message.
+
+    The tags that `lookups` returns come joined.
+    """
+
+    def run(key, calls, roots=None, folding=False):
+        [rows] = psycopg.RawCursor(db.conn).execute(KEYS_QUERY, [key]).fetchone()
+        job = {
+            "rows": rows,
+            "roots": [root.hex() for root in roots or [db.server.root_key]],
+            "folding": (EXAMPLES / "case-folding.json").read_text() if folding else None,
+            "calls": [(method, value.hex(), aad.hex()) for method, value, aad in calls],
+        }
+        done = subprocess.run(driver, input=json.dumps(job), capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, ""), done.stdout
+        return [it.get("error") or bytes.fromhex(it["value"]) for it in json.loads(done.stdout)]
+
+    return run

@@ -1,10 +1,7 @@
 """The files in examples/ agree with pg_aegis, on keys that `add-columns` made."""
 
-import json
 import secrets
-import subprocess
 from contextlib import closing
-from pathlib import Path
 
 import psycopg
 import pytest
@@ -16,8 +13,6 @@ from aegis_migrate.keys.keyring import Keyring
 from support.ledger import PASSPHRASE
 from support.project import Project, create_player
 from support.servers import Database
-
-KEYS_QUERY = (Path(__file__).parents[2] / "examples" / "keys.sql").read_text()
 
 # A key's name goes into its wrap, so one of them is not ASCII.
 KEYS = {"pii": "aegis-128l", "clé": "aegis-256", "compact": "aegis-128l-compact"}
@@ -64,24 +59,6 @@ def db(project):
     """The project's database, in a transaction that is rolled back."""
     with project.db.conn.transaction(force_rollback=True):
         yield project.db
-
-
-@pytest.fixture
-def example(driver, db):
-    """Make calls of (method, value, aad). Each result is bytes, or an error's message."""
-
-    def run(key, calls, roots=None):
-        [rows] = psycopg.RawCursor(db.conn).execute(KEYS_QUERY, [key]).fetchone()
-        job = {
-            "rows": rows,
-            "roots": [root.hex() for root in roots or [db.server.root_key]],
-            "calls": [(method, value.hex(), aad.hex()) for method, value, aad in calls],
-        }
-        done = subprocess.run(driver, input=json.dumps(job), capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, ""), done.stdout
-        return [it.get("error") or bytes.fromhex(it["value"]) for it in json.loads(done.stdout)]
-
-    return run
 
 
 def seal(db, text, key, aad=b""):

@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from aegis_migrate.ciphers.envelope import FORMATS
+from aegis_migrate.ciphers.lookup import NORMALISERS
 from aegis_migrate.cli import output
 from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, connect, done
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
 from aegis_migrate.database.quoting import literal
+from aegis_migrate.errors import UsageError
 from aegis_migrate.keyadmin import grants, inventory
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.playbook.model import Playbook
@@ -34,7 +36,8 @@ def list_keys(
         output.say("This database has no keys. `add-columns` or `keys create` makes the first.")
         return
     for key in found.keys:
-        output.say(f"{key.name}, for {', '.join(key.columns) or 'no known column'}")
+        users = ", ".join(key.columns) or "no known column"
+        output.say(f"{key.name}, {f'with {key.lookup} lookup, ' * bool(key.lookup)}for {users}")
         width = max(len(each.cipher) for each in key.versions)
         for each in key.versions:
             output.say(
@@ -48,6 +51,12 @@ def list_keys(
         log.warning("%s", warning)
 
 
+def _known_normaliser(lookup: str | None) -> str | None:
+    if lookup is not None and lookup not in NORMALISERS:
+        raise UsageError(f"There is no lookup {lookup}.", f"There are: {', '.join(NORMALISERS)}.")
+    return lookup
+
+
 def create(
     name: KeyName,
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
@@ -59,15 +68,25 @@ def create(
         ),
     ] = None,
     cipher: Cipher = None,
+    lookup: Annotated[
+        str | None,
+        typer.Option(
+            "--lookup",
+            metavar="LOOKUP",
+            callback=_known_normaliser,
+            help="Give each value a tag to search by: exact or caseless.",
+        ),
+    ] = None,
 ) -> None:
     """Make a data key, for values that no playbook covers."""
     with connect(playbook, dsn) as (db, loaded, keys):
         row, is_new = grants.create(
-            db, keys.current(db), History(db, loaded), name, cipher, roles or ()
+            db, keys.current(db), History(db, loaded), name, cipher, roles or (), lookup
         )
     output.say(
-        f"{done(is_new)}: the key {name} uses "
-        f"{FORMATS[row.format].cipher}, and is granted to {grants.listed(row.roles)}.\n"
+        f"{done(is_new)}: the key {name} uses {FORMATS[row.format].cipher}"
+        f"{f' with {row.lookup} lookup' * bool(row.lookup)}, "
+        f"and is granted to {grants.listed(row.roles)}.\n"
         f"Next, in SQL: aegis_encrypt($1, {literal(name)})"
     )
 

@@ -10,7 +10,7 @@ from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.cli import output, progress
 from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, connect, done
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPath, Workers, Yes
-from aegis_migrate.keyadmin import columns, grants, locate, reencrypt, retire
+from aegis_migrate.keyadmin import columns, grants, locate, lookup_rotation, reencrypt, retire
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
 
@@ -25,11 +25,28 @@ Leave = Annotated[
 
 
 def rotate(
-    name: KeyName, playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "", cipher: Cipher = None
+    name: KeyName,
+    playbook: PlaybookPath = DEFAULT_PLAYBOOK,
+    dsn: Dsn = "",
+    cipher: Cipher = None,
+    lookup: Annotated[
+        bool,
+        typer.Option(
+            "--lookup",
+            help="Also draw a new lookup key. `unique` does not hold until `keys reencrypt` ends.",
+        ),
+    ] = False,
+    yes: Yes = False,
 ) -> None:
     """Add a version for new writes, with the same roles. Old values go on reading."""
     with connect(playbook, dsn) as (db, loaded, keys):
-        row = grants.rotate(db, keys.current(db), History(db, loaded), name, cipher)
+        keyring, history = keys.current(db), History(db, loaded)
+        if lookup:
+            ask = partial(output.confirm, yes)
+            row = lookup_rotation.rotate(db, keyring, history, name, cipher, ask)
+            output.say(f"{name} has a new lookup key. `unique` holds again after the next step.")
+        else:
+            row = grants.rotate(db, keyring, history, name, cipher)
     output.say(
         f"New values of {name} are sealed under version {row.version}, which uses "
         f"{FORMATS[row.format].cipher} and is granted to {grants.listed(row.roles)}.\n"

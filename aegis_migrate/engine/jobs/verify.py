@@ -11,7 +11,15 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import pages, results, runs, scans
 from aegis_migrate.engine.context import Assignment, WorkerContext
-from aegis_migrate.engine.convert import BAD_SEAL, ColumnCrypto, Outcome, Repaired, Restored, Values
+from aegis_migrate.engine.convert import (
+    BAD_SEAL,
+    WRONG_LOOKUP,
+    ColumnCrypto,
+    Outcome,
+    Repaired,
+    Restored,
+    Values,
+)
 from aegis_migrate.engine.jobs.base import EndRound, Job, Side, Tally
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.rebuild import Rebuild
@@ -70,7 +78,9 @@ class Verify(Job):
             if old is None or new is None:
                 cause = None if old is new else ONLY_A_COPY if source is None else NOT_CONVERTED
             else:
-                cause = self._difference(old, next(opened), new, crypto.unseal(new))
+                unsealed = crypto.unseal(new)
+                cause = self._difference(old, next(opened), new, unsealed)
+                cause = cause or _fault_in_seal(crypto, new, unsealed)
             if cause is None:
                 yield None
             else:
@@ -95,6 +105,8 @@ class Verify(Job):
         """If the master does not open, the copy may be all that is left, and so it stays."""
         if source is None:
             return Repaired(cause, None)
+        if cause == WRONG_LOOKUP and self.source is Side.NEW:
+            return Failure(cause)
         copy = next(self._make_copies(crypto, Values([source])))
         return Repaired(cause, copy) if isinstance(copy, bytes | Restored) else Failure(cause)
 
@@ -152,7 +164,7 @@ class VerifyRebuilt(Verify):
 
 
 class VerifySeals(Verify):
-    """There is no legacy column, so it only sees that each new value opens."""
+    """There is no legacy column, so it only sees that each new value opens and has its tag."""
 
     source = destination = Side.NEW
 
@@ -167,8 +179,16 @@ class VerifySeals(Verify):
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         for sealed in values.sources:
-            is_bad = sealed is not None and crypto.unseal(sealed) is None
-            yield Failure(BAD_SEAL) if is_bad else None
+            cause = (
+                None if sealed is None else _fault_in_seal(crypto, sealed, crypto.unseal(sealed))
+            )
+            yield Failure(cause) if cause else None
+
+
+def _fault_in_seal(crypto: ColumnCrypto, sealed: bytes, unsealed: bytes | None) -> str | None:
+    if unsealed is None:
+        return BAD_SEAL
+    return None if crypto.has_right_lookup(sealed, unsealed) else WRONG_LOOKUP
 
 
 def for_state(

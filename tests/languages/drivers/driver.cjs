@@ -9,8 +9,8 @@ json(process.stdin).then(async (job) => {
   const results = [];
   for (const [method, value, aad] of job.calls) {
     try {
-      const key = await loadDataKey(job.rows, job.roots.map(bytes));
-      results.push({ value: key[method](bytes(value), bytes(aad)).toString("hex") });
+      const key = await loadDataKey(job.rows, job.roots.map(bytes), job.folding);
+      results.push({ value: Buffer.concat([key[method](bytes(value), bytes(aad))].flat()).toString("hex") });
     } catch (error) {
       results.push({ error: error.message });
     }

@@ -7,8 +7,8 @@ $job = json_decode(stream_get_contents(STDIN));
 $results = [];
 foreach ($job->calls as [$method, $value, $aad]) {
     try {
-        $key = new DataKey($job->rows, array_map('hex2bin', $job->roots));
-        $results[] = ['value' => bin2hex($key->$method(hex2bin($value), hex2bin($aad)))];
+        $key = new DataKey($job->rows, array_map('hex2bin', $job->roots), $job->folding);
+        $results[] = ['value' => bin2hex(implode((array) $key->$method(hex2bin($value), hex2bin($aad))))];
     } catch (RuntimeException $error) {
         $results[] = ['error' => $error->getMessage()];
     }

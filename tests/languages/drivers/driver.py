@@ -11,9 +11,9 @@ job = json.load(sys.stdin)
 results = []
 for method, value, aad in job["calls"]:
     try:
-        key = DataKey(job["rows"], [bytes.fromhex(root) for root in job["roots"]])
-        result = getattr(key, method)(bytes.fromhex(value), bytes.fromhex(aad))
-        results.append({"value": result.hex()})
+        key = DataKey(job["rows"], [bytes.fromhex(root) for root in job["roots"]], job["folding"])
+        result = getattr(key, method)(*map(bytes.fromhex, [value, aad] if aad else [value]))
+        results.append({"value": (b"".join(result) if method == "lookups" else result).hex()})
     except ValueError as error:
         results.append({"error": str(error)})
 json.dump(results, sys.stdout)
