@@ -65,7 +65,7 @@ def _same_secret_other_roles(
         holders.setdefault(target.key, set()).update(column.roles or ())
     first: dict[bytes, Target] = {}
     for target, given in secrets.items():
-        for secret in given.keys:
+        for secret in (*given.keys, *(key for keys in given.by_tenant.values() for key in keys)):
             if holders[first.setdefault(secret, target).key] != holders[target.key]:
                 return first[secret], target
     return None

@@ -6,7 +6,7 @@ A new check is one line in one of the three lists. No check changes anything.
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from aegis_migrate.checks import (
@@ -17,10 +17,12 @@ from aegis_migrate.checks import (
     modes,
     replication,
     server,
+    sources,
     tables,
     user_triggers,
     values,
     workers,
+    write_back,
 )
 from aegis_migrate.checks.finding import Finding, blocker, judged, note
 from aegis_migrate.checks.modes import Columns
@@ -34,12 +36,13 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema import legacy_record
+from aegis_migrate.schema.facts import WriteBack
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
-_UNREADABLE = {"not-a-table", "foreign-partition", "column-type", "row-security"}
+_UNREADABLE = {"not-a-table", "foreign-partition", "column-type", "row-security", "secret-by"}
 _FORM_IS_FIXED = (
     "Of the legacy fields, only the secrets can change without `rollback --to 0` first."
 )
@@ -50,6 +53,8 @@ class Inspection:
     findings: list[Finding] = field(default_factory=list)
     secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
     samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
+    write_back: dict[Target, WriteBack] = field(default_factory=dict)
+    keeps_style: bool = True  # every server can read a record with armor headers and the like
     tables: set[Relation] = field(default_factory=set)  # those that exist and may be altered
     round_trips: values.RoundTrips = field(default_factory=dict, repr=False)
 
@@ -75,6 +80,9 @@ def _of_migration(
     mode, root_keys = modes.of_playbook(playbook), {fingerprint(keyring.wrapping_root)}
     yield from (basics := [*server.basics(db, playbook), *server.privileges(db, columns)])
     yield from mode.extension(db, playbook, state, root_keys)
+    if not state.new_is_master:
+        yield from sources.extension(db, playbook, columns)
+    result.keeps_style = state.phase > 0 or not sources.old_extension(db, playbook)
     yield from replication.lag_is_visible(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)
     yield from mode.replicas(playbook, root_keys)
@@ -136,6 +144,8 @@ def _of_columns(
             continue
         result.tables.add(target.table)
         found = [*of_table(target.table), *_of_column(db, state, target, depended_on(target.table))]
+        if state.has_legacy_column:
+            found += sources.tenant_column(db, target, columns)
         yield from found
         if can_sample and not any(each.blocks and each.name in _UNREADABLE for each in found):
             yield from _values(db, state, target, column, keyring, result)
@@ -158,16 +168,11 @@ def _with_progress(columns: Columns) -> Iterator[tuple[Target, Column]]:
         yield pair
 
 
-def _adds_nothing(given: LegacySecrets, stored: LegacySecrets) -> bool:
-    writes_alike = (given.keys[0], given.password) == (stored.keys[0], stored.password)
-    return writes_alike and set(given.keys) <= set(stored.keys)
-
-
 def _values(
     db: Database, state: State, target: Target, column: Column, keyring: Keyring, result: Inspection
 ) -> Iterator[Finding]:
     """Tries the secrets on a sample, and puts the sample and the secrets in `result`."""
-    stored = legacy_record.load(keyring, target) if state.phase else None
+    stored = legacy_record.load(db, keyring, target) if state.phase else None
     not_kept = "true"
     if state.phase:  # what `rejects keep` sealed is known not to open
         not_kept = f"substr({ROW}.{target.new_sql}, 1, 1) IS DISTINCT FROM decode('00', 'hex')"
@@ -187,15 +192,20 @@ def _values(
         yield note("stored-secret", f"{error.cause} The secrets stored for {target} are used.")
         given = stored
     result.samples[target] = sample
-    if stored and _adds_nothing(given, stored):
-        result.secrets[target] = given = stored
-        if state.phase >= 3:
-            return
+    if stored:
+        secrets = legacy_secrets.merged(target.legacy, given, stored)
+        given = stored if secrets == stored else replace(given, style=stored.style)
+    else:
+        # Only now: our own writes would blur the sample, and a live record keeps its layout.
+        style = write_back.style(target.legacy, sample if result.keeps_style else ())
+        secrets = given = replace(given, style=style)
+    result.secrets[target] = secrets
     caveat = _FORM_IS_FIXED if state.phase else ""
+    if sample:
+        result.write_back[target] = write_back.compare(db, target.legacy, secrets, sample)
+        yield from write_back.findings(target, result.write_back[target], caveat)
+    if secrets == stored and state.phase >= 3:
+        return
     yield from values.can_write(db, target, given, result.round_trips, caveat)
     yield from values.findings(db, target, given, sample, caveat)
-    # A secret dropped from the playbook may still be the only one that opens some row.
-    earlier = stored.keys if stored and not target.legacy.is_raw else ()
-    result.secrets[target] = LegacySecrets(
-        tuple(dict.fromkeys(given.keys + earlier)), given.password
-    )
+    yield from sources.of_sample(db, target, secrets, sample, caveat)

@@ -1,5 +1,6 @@
 """Tries the secrets on a sample, since decryption can fail, or succeed and be wrong."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,14 @@ from statistics import median_low
 
 from aegis_migrate.checks.finding import Finding, Remedy, blocker, note, risk, run, warning
 from aegis_migrate.ciphers import openpgp, recognition, storage
-from aegis_migrate.ciphers.legacy import Cause, Failure, LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import (
+    Cause,
+    Failure,
+    LegacyForm,
+    LegacySecrets,
+    in_row_of,
+    of_tenant,
+)
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
 from aegis_migrate.database.opener import Opener
@@ -38,13 +46,14 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
     pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
     stored = f"octet_length({ROW}.{target.legacy_sql})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
-    carried = "*" if more else target.legacy_sql
+    tenant = [target.tenant_bytes()] if target.legacy.secret_by else []
+    carried = "*" if more or tenant else target.legacy_sql
     found: list[Row] = []
     with db.transaction(undo=False, **READ_SETTINGS):
         # The second try is for a column that is NULL nearly everywhere.
         for percent in dict.fromkeys((min(100, 100 * _SAMPLE_PAGES / max(1, pages)), 100)):
             found = db.rows(
-                f"""SELECT {", ".join([target.stored_bytes(), *more])} FROM (
+                f"""SELECT {", ".join([target.stored_bytes(), *more, *tenant])} FROM (
                     SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - ({size}) AS aegis_bytes
                     FROM (SELECT * FROM (
                         SELECT {ROW}.{carried} FROM {target.table.sql} AS {ROW}
@@ -56,7 +65,7 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
             )
             if len(found) >= 10:
                 break
-    return found
+    return [(of_tenant(row[0], row[-1]), *row[1:-1]) for row in found] if tenant else found
 
 
 def findings(
@@ -89,7 +98,8 @@ def findings(
             "rejects-expected",
             f"{causes.total()} of {len(sample)} sampled values of {target} fail ({found}).",
             "They will be listed by `aegis-migrate rejects`. "
-            + "Another secret goes in the legacy.secret list. " * (not form.is_raw)
+            + "Another secret goes in the legacy.secret list. "
+            * (not form.is_raw and not form.secret_by)
             + f"Blanks and clear text need legacy.unencrypted. {caveat}".strip(),
         )
     else:
@@ -118,7 +128,7 @@ def _try(
     plaintexts, causes, clear = [], Counter[str](), []
     for value, result in zip(sample, strict.open(sample), strict=True):
         if isinstance(result, bytes):
-            plaintexts.append(result[:_LOOKED_AT_BYTES])
+            plaintexts.append(in_row_of(value, result[:_LOOKED_AT_BYTES]))
         elif result.cause in (Cause.BLANK, Cause.NOT_CIPHERTEXT):
             clear.append(value)
         else:
@@ -165,9 +175,12 @@ def can_write(
     """Columns with the same form and secrets share one trial."""
     if (target.legacy, secrets) not in tried:
         pgcrypto = Pgcrypto(db, target.legacy, secrets)
-        result = next(pgcrypto.encrypt([b"sixteen bytes..."]))
+        plaintext = b"sixteen bytes..."
+        if secrets.by_tenant:
+            plaintext = of_tenant(plaintext, next(iter(secrets.by_tenant)))
+        result = next(pgcrypto.encrypt([plaintext]))
         if isinstance(result, bytes):
-            result = next(pgcrypto.decrypt([result]))
+            result = next(pgcrypto.decrypt([in_row_of(plaintext, result)]))
         tried[target.legacy, secrets] = result
     if isinstance(result := tried[target.legacy, secrets], Failure):
         yield blocker(
@@ -195,7 +208,12 @@ def _likely_edit(form: LegacyForm, sample: Sequence[bytes], causes: Counter[str]
         )
     if "Not text data" in causes:
         return f'They were written as bytes: set legacy.form = "{form.form}_bytea".'
-    typical = max(sample[:20], key=len)
+    if causes[Cause.NO_SECRET] * 2 > causes.total():
+        return "Check legacy.secret_by, and the tenants' names in legacy.secret."
+    if (found := recognition.pgp_framing(sample)) and found.prefix != form.prefix:
+        prefix = f"legacy.prefix = {json.dumps(found.prefix)}" if found.prefix else "no prefix"
+        return f'Try {prefix} and legacy.storage = "{found.storage}".'
+    typical = max(sample[:20], key=len)[len(form.prefix) :]
     for name in storage.STORAGES:
         header = openpgp.header(storage.decode(name, typical) or b"")
         if header and (form.is_raw or name != form.storage):
@@ -254,7 +272,7 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> I
         )
     if not form.is_raw or not plaintexts:
         return
-    block = 16 if form.options.lower().startswith(("aes", "rijndael")) else 8
+    block = form.block_len
     tails = [text[block:] for text in plaintexts if len(text) > block]
     heads_are_text = sum(_is_text(text[:block]) for text in plaintexts) * 2 > len(plaintexts)
     if heads_are_text:
@@ -263,7 +281,11 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> I
         yield risk(
             "wrong-iv",
             f"The sampled values of {target} decrypt to text, except for their first block.",
-            Remedy("That is what a wrong IV gives: check legacy.form and legacy.iv.", rest=caveat),
+            Remedy(
+                "That is what a wrong IV gives: check legacy.form and legacy.iv. If each value "
+                'starts with its own IV, they are "raw_iv" and "prefix".',
+                rest=caveat,
+            ),
         )
     else:
         # Padding is all that tells a wrong key from the right one.
@@ -277,7 +299,7 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> I
 
 def _options_fit(target: Target, sample: Sequence[bytes], caveat: str) -> Iterator[Finding]:
     form = target.legacy
-    headers = [openpgp.header(storage.decode(form.storage, value) or b"") for value in sample]
+    headers = [openpgp.header(form.message(value) or b"") for value in sample]
     ciphers = Counter(each.cipher for each in headers if each and each.cipher and not form.is_raw)
     if ciphers.keys() & {"bf", "cast5"} or "ignore-cipher-failure" in form.options:
         yield warning("weak-cipher", f"{target} has bf or cast5 values.", _NOT_ENCRYPTED_AT_ALL)

@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from aegis_migrate.ciphers import _native, envelope, openpgp, storage
@@ -26,6 +26,7 @@ class Cause(StrEnum):
     BLANK = "blank, not encrypted"
     NOT_CIPHERTEXT = "not encrypted, or not in this form and storage"
     BAD_TEXT = "not valid text in the database's encoding"
+    NO_SECRET = "its tenant has no secret in legacy.secret"
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,58 @@ class LegacyForm:
     def converts_crlf(self) -> bool:
         return bool(re.search(r"convert-crlf\s*=\s*0*[1-9]", self.options, re.IGNORECASE))
 
+    @property
+    def block_len(self) -> int:
+        """Of a raw form's cipher."""
+        return 16 if self.options.lower().startswith(("aes", "rijndael")) else 8
+
+    @property
+    def iv_prefix_len(self) -> int:
+        return self.block_len if self.iv == IV_PREFIX else 0
+
+    @property
+    def fixed_iv(self) -> bytes:
+        return b"" if self.iv == IV_PREFIX else bytes.fromhex(self.iv)
+
+    def message(self, stored: bytes) -> bytes | None:
+        """The stored value without its prefix and its storage, as `storage.decode` gives it."""
+        if not stored.startswith(self.prefix.encode()):
+            return None
+        return storage.decode(self.storage, stored[len(self.prefix) :])
+
     def looks_encrypted(self, stored: bytes) -> bool:
         """The trigger applies the same test, so both treat an unencrypted value alike."""
-        return self.is_ciphertext(stored, storage.decode(self.storage, stored))
+        return self.is_ciphertext(stored, self.message(stored))
 
     def is_ciphertext(self, stored: bytes, message: bytes | None) -> bool:
         """`looks_encrypted`, for a value whose storage has been decoded already."""
+        if self.prefix and stored.startswith(self.prefix.encode()):
+            return True
         if self.is_raw:
             return bool(message) and len(message or b"") % 8 == 0
         if stored.startswith((b"-----BEGIN PGP", b"\\xc30", b"\\xc1c")):
             return True
         return message is not None and openpgp.starts_like_a_message(message)
+
+
+class TenantValue(bytes):
+    """A value with the tenant of its row, as UTF-8, for a column that has `secret_by`."""
+
+    tenant: bytes
+
+
+def of_tenant(value: bytes, tenant: bytes) -> bytes:
+    marked = TenantValue(value)
+    marked.tenant = tenant
+    return marked
+
+
+def in_row_of(other: bytes, value: bytes) -> bytes:
+    """`value`, with the tenant of `other` if that has one."""
+    return of_tenant(value, other.tenant) if isinstance(other, TenantValue) else value
+
+
+ByTenant = Mapping[bytes, tuple[bytes, ...]]
 
 
 @dataclass(frozen=True)
@@ -80,6 +122,15 @@ class LegacySecrets:
 
     keys: tuple[bytes, ...] = field(repr=False)
     password: bytes = field(default=b"", repr=False)  # of a private key
+    by_tenant: ByTenant = field(default_factory=dict, repr=False, hash=False)  # instead of `keys`
+    style: storage.Style = field(default=storage.USUAL_STYLE, repr=False)  # as the sample showed
+
+    def of(self, value: bytes) -> tuple[bytes, ...]:
+        return self.by_tenant.get(value.tenant, ()) if isinstance(value, TenantValue) else self.keys
+
+    def only_those_that_write(self) -> "LegacySecrets":
+        by_tenant = {tenant: keys[:1] for tenant, keys in self.by_tenant.items()}
+        return replace(self, keys=self.keys[:1], by_tenant=by_tenant)
 
 
 @dataclass(frozen=True)
@@ -97,19 +148,26 @@ class NativeOpener:
         self._form = form
         self._encoding = encoding
         applies = form.form.startswith("pgp_sym") and not (form.is_text and form.converts_crlf)
-        self._passphrases = secrets.keys if applies else ()
+        self._secrets = secrets
+        longest = max(map(len, secrets.by_tenant.values()), default=len(secrets.keys))
+        self._rounds = longest if applies else 0
 
     def open(self, stored: Sequence[bytes]) -> list[bytes | Compressed | None]:
         results: list[bytes | Compressed | None] = [None] * len(stored)
-        if not self._passphrases:
+        if not self._rounds:
             return results
         messages = stored
-        if self._form.storage != "bytea":
-            messages = [storage.decode(self._form.storage, each) or b"" for each in stored]
+        if self._form.storage != "bytea" or self._form.prefix:
+            messages = [self._form.message(each) or b"" for each in stored]
         is_text = self._form.is_text
         waiting: Sequence[int] = range(len(stored))
-        for passphrase in self._passphrases:
-            kinds, opened = _native.pgp_open(messages, passphrase)
+        for nth in range(self._rounds):
+            if self._secrets.by_tenant:
+                keys = map(self._secrets.of, map(stored.__getitem__, waiting))
+                own = [each[nth] if nth < len(each) else b"" for each in keys]
+                kinds, opened = _native.pgp_open(messages, b"", own)
+            else:
+                kinds, opened = _native.pgp_open(messages, self._secrets.keys[nth])
             unopened = []
             for index, kind, data in zip(waiting, kinds, opened, strict=True):
                 if kind == _TEXT and data.isascii() and 0 not in data:

@@ -3,12 +3,15 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from aegis_migrate.ciphers import openpgp, storage
 
-START_BYTES = 64  # whole in hex, in base64 before its first line break, and in cipher blocks
+_WHOLE = 64  # whole in hex, in base64 before its first line break, and in cipher blocks
+_LONGEST_PREFIX = 64
+START_BYTES = _LONGEST_PREFIX + _WHOLE
 _ENCODED = re.compile(rb"(\\x)?[A-Za-z0-9+/=]{12,}\s*")
 _WITHOUT_MDC, _WITH_MDC = 9, 18
 _DEFAULT_COUNTS = range(65536, 253952 + 1)  # pgcrypto draws one of these for each value
@@ -27,9 +30,36 @@ class Message:
         return replace(self, header=replace(self.header, s2k_count=0))
 
 
+class Framing(NamedTuple):
+    """What surrounds the messages of a column."""
+
+    prefix: str
+    storage: str
+
+
+def prefixes(values: Sequence[bytes]) -> Iterator[tuple[str, list[bytes]]]:
+    """Each ASCII start that most values share, from the empty one up, with what follows it."""
+    sharing = filled = [value for value in values if value.strip()]
+    prefix = b""
+    while len(sharing) * 2 > len(filled) and len(prefix) <= _LONGEST_PREFIX:
+        yield prefix.decode(), [value[len(prefix) :] for value in sharing]
+        longer = Counter(value[: len(prefix) + 1] for value in sharing).most_common(1)[0][0]
+        if longer == prefix or not longer.isascii() or 0 in longer:
+            return
+        prefix, sharing = longer, [value for value in sharing if value.startswith(longer)]
+
+
 def is_promising(starts: Sequence[bytes], is_bytea: bool) -> bool:
     """Whether a column is worth a closer look, by the first bytes of its values."""
-    filled = [start for start in starts if start.strip()]
+    if any(b"-----BEGIN PGP MESSAGE" in start for start in starts):
+        return True
+    return any(
+        _is_promising([rest[:_WHOLE] for rest in rests[: 20 if prefix else None]], is_bytea)
+        for prefix, rests in prefixes(starts)
+    )
+
+
+def _is_promising(filled: Sequence[bytes], is_bytea: bool) -> bool:
     if any(map(_starts_a_message, filled)):
         return True
     fitting = sum(
@@ -47,7 +77,10 @@ def _starts_a_message(start: bytes) -> bool:
 
 def message(storage_name: str, stored: bytes) -> Message | None:
     """Stricter than the trigger's test, since a column of random bytes must not pass."""
-    data = storage.decode(storage_name, stored) or b""
+    return parsed(storage.decode(storage_name, stored) or b"")
+
+
+def parsed(data: bytes) -> Message | None:
     header = openpgp.header(data)
     if header is None or not (header.public or (header.cipher and header.s2k_mode in (0, 1, 3))):
         return None
@@ -66,6 +99,21 @@ def pgp_storage(values: Sequence[bytes]) -> str | None:
     counts = {name: sum(bool(message(name, v)) for v in values) for name in storage.STORAGES}
     best = max(counts, key=counts.__getitem__)
     return best if counts[best] else None
+
+
+def pgp_framing(values: Sequence[bytes]) -> Framing | None:
+    """The prefix and the storage in which most values are messages, if any is."""
+    best, most = None, 0
+    for prefix, rests in prefixes(values):
+        if name := pgp_storage(rests[: 5 if prefix else None]):
+            count = sum(bool(message(name, rest)) for rest in rests)
+            # `dearmor` skips whole lines, but the application may expect its own.
+            is_lead = name == "armor" and prefix.strip() and prefix.endswith("\n")
+            if count > most or (count == most and is_lead):
+                best, most = Framing(prefix, name), count
+        if most * 2 > len(values) and best and (best.storage != "armor" or "-----" in prefix):
+            break
+    return best
 
 
 def pgp_options(messages: Sequence[Message]) -> list[str]:
@@ -92,7 +140,9 @@ def raw_storage(values: Sequence[bytes]) -> tuple[str, list[bytes]] | None:
         decoded = {value: storage.decode(name, value) or b"" for value in filled}
         blocks = {value: data for value, data in decoded.items() if data and len(data) % 8 == 0}
         fits = sum(value in blocks for value in filled) >= 0.75 * len(filled)
-        if fits and _looks_random(b"".join(blocks.values())[:4096]):
+        # ECB and a fixed IV repeat the blocks that plaintexts share, so each counts once.
+        pieces = (d[at : at + 8] for d in blocks.values() for at in range(0, min(len(d), 4096), 8))
+        if fits and _looks_random(b"".join(dict.fromkeys(pieces))[:4096]):
             return name, list(blocks)
     return None
 
@@ -102,7 +152,6 @@ def _looks_random(data: bytes) -> bool:
         return False
     high = sum(byte >> 7 for byte in data)
     expected_kinds = 256 * (1 - (255 / 256) ** len(data))
-    # Loose, because ECB and a fixed IV repeat the blocks that plaintexts share.
     is_balanced = abs(high - len(data) / 2) <= max(1.9 * math.sqrt(len(data)), len(data) / 4)
     return is_balanced and len(set(data)) >= 0.7 * expected_kinds
 
@@ -118,4 +167,5 @@ def is_readable(data: bytes) -> bool:
 def is_clear_text(stored: bytes) -> bool:
     """True only for what can't be ciphertext in some other storage, whole or damaged."""
     is_encoded = re.fullmatch(rb"\\x.*|-----BEGIN.*|[A-Za-z0-9+/=\r\n]{22,}", stored, re.DOTALL)
-    return is_readable(stored) and not is_encoded and not _starts_a_message(stored[:START_BYTES])
+    has_message = any(_starts_a_message(stored[at : at + _WHOLE]) for at in range(_LONGEST_PREFIX))
+    return is_readable(stored) and not is_encoded and not has_message

@@ -2,16 +2,53 @@
 
 import binascii
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 STORAGES = ("bytea", "text", "hex", "base64", "armor")
 
+# `dearmor` skips any lines before the first that starts with -----BEGIN, and all after the last.
 _ARMOR = re.compile(
-    rb"-----BEGIN [A-Z ]+-----\r?\n(?:[A-Za-z][ -~]*\r?\n)*\r?\n"
-    rb"([A-Za-z0-9+/=\r\n]*?)\r?\n=([A-Za-z0-9+/]{4})\r?\n-----END [A-Z ]+-----(?:\r?\n)*"
+    rb"(?:(?!-----BEGIN)[\t\r -~]*\n)*+-----BEGIN [A-Z ]+-----\r?\n(?:[A-Za-z][ -~]*\r?\n)*\r?\n"
+    rb"([A-Za-z0-9+/=\r\n]*?)\r?\n=([A-Za-z0-9+/]{4})\r?\n-----END [A-Z ]+-----"
+    rb"(?:[\r\n][\t\r\n -~]*)?"
 )
+_ARMOR_HEADERS = re.compile(rb"^-----BEGIN[^\n]*\n((?:[^\r\n][^\n]*\n)*)", re.MULTILINE)
+_BASE64_LINE = 76  # where PostgreSQL's `encode` breaks lines
 # Whether a high byte is text depends on the database's encoding, so only the server can tell.
 _ESCAPED = re.compile(rb"(?:[^\\\x00\x80-\xff]++|\\\\|\\[0-3][0-7]{2})*+")
 _ESCAPE = re.compile(rb"\\(\\|[0-3][0-7]{2})")
+
+
+class Style(NamedTuple):
+    """What a storage leaves open, and an application may rely on all the same."""
+
+    headers: bytes = b""  # of armor: whole lines
+    one_line: bool = False  # base64 without line breaks
+
+    def apply(self, encoded: bytes) -> bytes:
+        """Restyles what PostgreSQL's `armor` or `encode` wrote."""
+        if self.one_line:
+            return encoded.replace(b"\n", b"")
+        return encoded.replace(b"\n", b"\n" + self.headers, 1) if self.headers else encoded
+
+
+USUAL_STYLE = Style()
+
+
+def armor_headers(armored: bytes) -> list[bytes]:
+    found = _ARMOR_HEADERS.search(armored)
+    return found[1].splitlines() if found else []
+
+
+def shared_style(storage: str, encoded: Sequence[bytes]) -> Style:
+    """What all these values have in common."""
+    if storage == "armor" and encoded:
+        first, *others = map(armor_headers, encoded)
+        shared = [line for line in first if all(line in other for other in others)]
+        return Style(headers=b"".join(line + b"\n" for line in shared))
+    long = [value.strip() for value in encoded if len(value.strip()) > _BASE64_LINE]
+    return Style(one_line=storage == "base64" and bool(long) and b"\n" not in b"".join(long))
 
 
 def decode(storage: str, stored: bytes) -> bytes | None:

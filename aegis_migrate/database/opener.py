@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.legacy import (
     Cause,
     Compressed,
@@ -52,19 +51,29 @@ class Opener:
             else:
                 yield unencrypted[value] if value in unencrypted else self._explain(value, answer)
 
+    def messages(self, stored: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        """The message in each value. The server's decoders are more lenient than ours."""
+        messages = {value: self._form.message(value) for value in stored}
+        undecoded = [value for value, message in messages.items() if message is None]
+        for value, message in zip(undecoded, self._pgcrypto.decode(undecoded), strict=True):
+            messages[value] = message if isinstance(message, bytes) else None
+        return messages
+
     def _explain(self, stored: bytes, failure: Failure) -> Failure:
-        if self._form.looks_encrypted(stored) or failure.cause == Cause.INFLATES_TOO_FAR:
+        # Only the server decodes some armor.
+        is_armored = self._form.storage == "armor" and b"\n-----BEGIN PGP MESSAGE" in stored
+        if (
+            is_armored
+            or self._form.looks_encrypted(stored)
+            or failure.cause == Cause.INFLATES_TOO_FAR
+        ):
             return failure
         return Failure(Cause.NOT_CIPHERTEXT if stored.strip() else Cause.BLANK)
 
     def _unencrypted(self, stored: Sequence[bytes]) -> dict[bytes, bytes | Failure]:
         """The values that are in the clear unless they open, each as it would be sealed."""
         form = self._form
-        messages = {value: storage.decode(form.storage, value) for value in stored}
-        # The trigger uses the server's decoders, which are more lenient than ours.
-        undecoded = [value for value, message in messages.items() if message is None]
-        for value, message in zip(undecoded, self._pgcrypto.decode(undecoded), strict=True):
-            messages[value] = message if isinstance(message, bytes) else None
+        messages = self.messages(stored)
         clear = [value for value in messages if not form.is_ciphertext(value, messages[value])]
         texts = {
             value: to_utf8(value, self._encoding) if form.is_text else value for value in clear

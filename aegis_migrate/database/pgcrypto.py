@@ -4,10 +4,18 @@ Secrets and values travel by COPY into a temporary table, which no logging setti
 transaction that is always rolled back.
 """
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 
 from aegis_migrate.ciphers import openpgp
-from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Cause, Failure, LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import (
+    MAX_VALUE_BYTES,
+    Cause,
+    Failure,
+    LegacyForm,
+    LegacySecrets,
+    in_row_of,
+)
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import body, ident, sql_file
@@ -19,7 +27,15 @@ _CODE = sql_file(__file__, "pgcrypto.sql")
 # Creating a table is most of a small call's cost, so there is only one. Its row -1 has the secrets.
 _TABLE = """CREATE TEMP TABLE aegis_values (
     n integer, value bytea, secrets bytea[], password bytea, options text, iv bytea)"""
-_CAUSES = {"text": Cause.BAD_TEXT, "size": Cause.INFLATES_TOO_FAR, "data": Cause.NOT_CIPHERTEXT}
+_CAUSES = {
+    "text": Cause.BAD_TEXT,
+    "size": Cause.INFLATES_TOO_FAR,
+    "data": Cause.NOT_CIPHERTEXT,
+    "tenant": Cause.NO_SECRET,
+}
+
+# The secrets to try: the same for every value, or a function of the value.
+_Keys = Sequence[bytes] | Callable[[bytes], Sequence[bytes]]
 
 _TEXT = "convert_from(value, encoding)"
 _DECODE = {
@@ -54,6 +70,11 @@ _ENCRYPT = {
     "raw_iv": "@.encrypt_iv(value, secret, iv, options)",
 }
 
+# With legacy.iv = "prefix". To encrypt, the fresh IV is sent in front of the plaintext.
+_IV, _AFTER_IV = "substr({data}, 1, {iv_len})", "substr({data}, {iv_len} + 1)"
+_DECRYPT_AFTER_IV = f"@.decrypt_iv({_AFTER_IV}, secret, {_IV}, options)"
+_ENCRYPT_AFTER_IV = f"{_IV} || @.encrypt_iv({_AFTER_IV}, secret, {_IV}, options)"
+
 
 class Pgcrypto:
     """Each method gives, for each value, its bytes or a Failure."""
@@ -64,17 +85,29 @@ class Pgcrypto:
         self._secrets = secrets
 
     def decrypt(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        call = _DECRYPT[self._form.form].format(_DECODE[self._form.storage])
+        call = _DECRYPT[self._form.form].format(self._message())
+        if iv_len := self._form.iv_prefix_len:
+            call = _DECRYPT_AFTER_IV.format(data=self._message(), iv_len=iv_len)
         if self._form.is_text:
             call = f"convert_to({call}, unicode)"
-        return self._each(call, stored, self._secrets.keys)
+        secrets = self._secrets
+        return self._each(call, stored, secrets.of if self._form.secret_by else secrets.keys)
 
     def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        key = self._secrets.keys[0]
-        call = _ENCODE[self._form.storage].format(_ENCRYPT[self._form.form])
-        keys = [openpgp.public_key(key) if self._form.is_public else key]
+        form, secrets = self._form, self._secrets
+        call = _ENCRYPT[form.form]
+        if iv_len := form.iv_prefix_len:
+            call = _ENCRYPT_AFTER_IV.format(data="value", iv_len=iv_len)
+            plaintexts = [in_row_of(each, os.urandom(iv_len) + each) for each in plaintexts]
+        first = [openpgp.public_key(key) if form.is_public else key for key in secrets.keys[:1]]
+        keys: _Keys = (lambda value: secrets.of(value)[:1]) if form.secret_by else first
         # The longest plaintext must fit, and hex doubles it.
-        return self._each(call, plaintexts, keys, limit=3 * MAX_VALUE_BYTES)
+        limit = 3 * MAX_VALUE_BYTES
+        for result in self._each(_ENCODE[form.storage].format(call), plaintexts, keys, limit=limit):
+            if isinstance(result, Failure):
+                yield result
+            else:
+                yield form.prefix.encode() + secrets.style.apply(result)
 
     def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | Failure]:
         return self._each("convert(value, encoding, unicode)", texts, [b""])
@@ -83,8 +116,17 @@ class Pgcrypto:
         return self._each("convert(value, unicode, encoding)", texts, [b""])
 
     def decode(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        """Decodes hex, base64 or armor, and does not decrypt."""
-        return self._each(_DECODE[self._form.storage], stored, [b""])
+        """Takes off the prefix, decodes hex, base64 or armor, and does not decrypt."""
+        return self._each(self._message(), stored, [b""])
+
+    def _message(self) -> str:
+        """SQL for the message in a stored value. It is NULL if the value lacks the prefix."""
+        decoded = _DECODE[self._form.storage]
+        if not (prefix := self._form.prefix.encode()):
+            return decoded
+        starts = f"substr(value, 1, {len(prefix)}) = decode('{prefix.hex()}', 'hex')"
+        rest = f"CASE WHEN {starts} THEN substr(value, {len(prefix) + 1}) END"
+        return f"({decoded.replace('value', rest)})"
 
     def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | Failure]:
         """Opens values with pg_aegis and a key that we supply, for a role that has no grant."""
@@ -95,7 +137,7 @@ class Pgcrypto:
         self,
         call: str,
         values: Sequence[bytes],
-        keys: Sequence[bytes],
+        keys: _Keys,
         extension: str = "pgcrypto",
         limit: int = MAX_VALUE_BYTES,
     ) -> Iterator[bytes | Failure]:
@@ -107,7 +149,7 @@ class Pgcrypto:
                 yield Failure(_CAUSES.get(cause) or cause) if result is None else result
 
     def _next_results(
-        self, call: str, values: Sequence[bytes], keys: Sequence[bytes], extension: str, limit: int
+        self, call: str, values: Sequence[bytes], keys: _Keys, extension: str, limit: int
     ) -> list[Row]:
         db, form = self._db, self._form
         schema = catalog.extension_schema(db, extension)
@@ -120,10 +162,11 @@ class Pgcrypto:
             cursor = db.connection.cursor()
             with cursor.copy("COPY pg_temp.aegis_values FROM STDIN (FORMAT binary)") as copy:
                 copy.set_types(["int4", "bytea", "bytea[]", "bytea", "text", "bytea"])
-                iv = bytes.fromhex(form.iv)
-                copy.write_row((-1, None, list(keys), self._secrets.password, form.options, iv))
+                shared, password = [] if callable(keys) else list(keys), self._secrets.password
+                copy.write_row((-1, None, shared, password, form.options, form.fixed_iv))
                 for number, value in enumerate(values):
-                    copy.write_row((number, value, None, None, None, None))
+                    own = list(keys(value)) if callable(keys) else None
+                    copy.write_row((number, value, own, None, None, None))
             expression = call.replace("@", ident(schema))
             code = _CODE.replace("{limit}", str(limit)).replace("{expression}", expression)
             db.execute(_FUNCTION + body(code))

@@ -3,6 +3,7 @@
 DECLARE
     encoding name := getdatabaseencoding();
     unicode name := CASE encoding WHEN 'SQL_ASCII' THEN encoding ELSE 'UTF8' END;
+    shared bytea[];
     secrets bytea[];
     password bytea;
     options text;
@@ -11,15 +12,17 @@ DECLARE
     secret bytea;
     returned bigint := 0;
 BEGIN
-    SELECT s.secrets, s.password, s.options, s.iv INTO secrets, password, options, iv
+    SELECT s.secrets, s.password, s.options, s.iv INTO shared, password, options, iv
     FROM pg_temp.aegis_values s WHERE s.n = -1;
-    FOR value IN SELECT v.value FROM pg_temp.aegis_values v WHERE v.n >= 0 ORDER BY v.n LOOP
+    FOR value, secrets IN SELECT v.value, coalesce(v.secrets, shared)
+        FROM pg_temp.aegis_values v WHERE v.n >= 0 ORDER BY v.n
+    LOOP
         result := NULL;
-        cause := NULL;
+        cause := CASE WHEN cardinality(secrets) = 0 THEN 'tenant' END;
         FOREACH secret IN ARRAY secrets LOOP
             BEGIN
                 result := {expression};
-                cause := NULL;
+                cause := CASE WHEN result IS NULL THEN 'data' END;
                 EXIT;
             EXCEPTION
                 -- Only pgcrypto's own messages are passed on. The others can quote the data.

@@ -6,11 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from aegis_migrate.ciphers import _native, recognition, storage
-from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES, Failure, LegacyForm, LegacySecrets
+from aegis_migrate.checks import ivs
+from aegis_migrate.ciphers import _native, recognition
+from aegis_migrate.ciphers.legacy import (
+    IV_PREFIX,
+    MAX_VALUE_BYTES,
+    Failure,
+    LegacyForm,
+    LegacySecrets,
+)
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import shown
+from aegis_migrate.discovery import tenants
 from aegis_migrate.discovery.search import Sampled
 from aegis_migrate.errors import SecretUnavailable, UsageError
 from aegis_migrate.keys import legacy_secrets
@@ -21,6 +29,10 @@ from aegis_migrate.schema import names
 _ZIP, _ZLIB = 1, 2
 _RAW_CIPHERS = ("aes", "aes-ecb", "bf")
 _RAW_TRIAL_VALUES = 40
+_MORE_SECRETS = (
+    "If there is another secret, make legacy.secret a list. If a column chooses each row's, see "
+    "legacy.secret_by."
+)
 _NEEDS_IV, _BINARY, _TEXT = 1, 2, 3  # how well a raw key fits; 0 is not at all
 
 
@@ -34,11 +46,40 @@ class _Trial:
 
 def propose(db: Database, found: Sampled, sources: Sequence[SecretSource]) -> Section | None:
     """None if the column holds nothing that pgcrypto could have written."""
-    if name := recognition.pgp_storage(found.values):
-        return _pgp(db, found, name, sources)
-    if raw := recognition.raw_storage(found.values):
-        return _raw(db, found, *raw, sources)
-    return None
+    by_tenant = [
+        (len(_try(db, section.form, source, marked.values).opened), section)
+        for source in sources
+        for name, marked in tenants.listed_in(db, found, source)
+        if (section := _propose(db, marked, [source], name)) and section.secrets
+    ]
+    if not by_tenant:
+        return _propose(db, found, sources)
+    _, section = max(by_tenant, key=lambda each: each[0])
+    section.form = replace(section.form, secret_by=shown(section.form.secret_by))
+    section.notes.append("The tenants will share one AEGIS key.")
+    return section
+
+
+def _propose(
+    db: Database, found: Sampled, sources: Sequence[SecretSource], secret_by: str = ""
+) -> Section | None:
+    framing = recognition.pgp_framing(found.values)
+    if not framing and any(b"-----BEGIN PGP MESSAGE" in value for value in found.values):
+        framing = recognition.Framing("", "armor")  # perhaps of a kind that only pgcrypto decodes
+    if framing:
+        form = LegacyForm("pgp_sym", framing.storage, prefix=framing.prefix, secret_by=secret_by)
+        if section := _pgp(db, found, form, sources):
+            return section
+    doubtful = None
+    for prefix, rests in recognition.prefixes(found.values):
+        if raw := recognition.raw_storage(rests):
+            form = LegacyForm("raw", raw[0], prefix=prefix, secret_by=secret_by)
+            section = _raw(db, found, form, sources)
+            if not section.doubt:
+                return section
+            if not prefix[-1:].isalnum():  # otherwise the values may just start alike
+                doubtful = doubtful or section
+    return doubtful
 
 
 def _section(found: Sampled, form: LegacyForm) -> Section:
@@ -59,12 +100,24 @@ def _try(db: Database, form: LegacyForm, source: SecretSource, values: list[byte
     )
 
 
-def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource]) -> Section:
-    parsed = {value: each for value in found.values if (each := recognition.message(name, value))}
+def _messages(
+    db: Database, form: LegacyForm, values: Sequence[bytes], may_ask_pgcrypto: bool
+) -> dict[bytes, recognition.Message]:
+    decoded = {value: form.message(value) for value in values}
+    if may_ask_pgcrypto:
+        decoded = Opener(db, form, LegacySecrets(()), db.encoding).messages(values)
+    return {value: m for value, data in decoded.items() if (m := recognition.parsed(data or b""))}
+
+
+def _pgp(
+    db: Database, found: Sampled, form: LegacyForm, sources: Sequence[SecretSource]
+) -> Section | None:
+    if not (parsed := _messages(db, form, found.values, may_ask_pgcrypto=bool(sources))):
+        return None
     is_public = sum(each.header.public for each in parsed.values()) * 2 > len(parsed)
     values = [value for value, each in parsed.items() if each.header.public == is_public]
     options = recognition.pgp_options([parsed[value] for value in values])
-    form = LegacyForm("pgp_pub" if is_public else "pgp_sym", name)
+    form = replace(form, form="pgp_pub" if is_public else "pgp_sym")
     section = _section(found, form)
     times = Counter(found.values)
     total = sum(times[value] for value in values)
@@ -84,11 +137,11 @@ def _pgp(db: Database, found: Sampled, name: str, sources: Sequence[SecretSource
         section.notes.append(
             "With no secret that opens them, compression and text or bytea could not be seen."
         )
+    if len(fitting) > 1 and not is_public:
+        section.notes.append(tenants.advice(db, found, as_bytes, [t.secrets for t in fitting]))
     if fitting and opened < total:
-        section.notes.append(
-            f"{total - opened} did not decrypt. If there is another secret, make "
-            "legacy.secret a list."
-        )
+        remedy = "Add their tenants' secrets." if form.secret_by else _MORE_SECRETS
+        section.notes.append(f"{total - opened} did not decrypt. {remedy}")
     if is_public:
         section.notes.append("These don't show their cipher: copy the application's options.")
     elif len({parsed[value].style for value in values}) > 1:
@@ -111,8 +164,9 @@ def _options_of_decrypted(db: Database, section: Section, trials: Sequence[_Tria
         as_text = Opener(db, form, trial.secrets, db.encoding).open(values)
         binary += sum(isinstance(result, Failure) for result in as_text)
         if not form.is_public:
-            messages = [storage.decode(form.storage, value) or b"" for value in values]
-            kinds, contents = _native.pgp_open(messages, trial.secrets.keys[0])
+            messages = [form.message(value) or b"" for value in values]
+            own = [b"".join(trial.secrets.of(value)[:1]) for value in values]
+            kinds, contents = _native.pgp_open(messages, b"", own)
             insides.update(_inside(*each) for each in zip(kinds, contents, strict=True) if each[0])
     if binary:
         section.form = replace(form, form=f"{form.form}_bytea")
@@ -155,44 +209,73 @@ def _note_unencrypted(section: Section, others: Sequence[bytes]) -> None:
 
 
 def _raw(
-    db: Database, found: Sampled, name: str, values: list[bytes], sources: Sequence[SecretSource]
+    db: Database, found: Sampled, form: LegacyForm, sources: Sequence[SecretSource]
 ) -> Section:
-    sizes = {value: len(storage.decode(name, value) or b"") for value in values}
+    sizes = {value: len(form.message(value) or b"") for value in found.values}
+    sizes = {value: size for value, size in sizes.items() if size and size % 8 == 0}
     is_aes = sum(size % 16 == 0 for size in sizes.values()) >= 0.9 * len(sizes)
     ciphers = [each for each in _RAW_CIPHERS if is_aes or not each.startswith("aes")]
-    section = _section(found, LegacyForm("raw", name, ciphers[0]))
+    section = _section(found, replace(form, options=ciphers[0]))
     lengths = set(sizes.values())
     section.evidence = "its values are whole blocks of random bytes"
     if len(lengths) == 1:
         section.evidence += f" (always {min(lengths)}, as with hashes and tokens)"
     _note_unencrypted(section, [value for value in found.values if value not in sizes])
 
-    tried = values[:_RAW_TRIAL_VALUES]
+    tried = list(sizes)[:_RAW_TRIAL_VALUES]
     verdicts = []
     for source in sources:
         for encoding in ("", "hex", "base64"):
             for cipher in ciphers:
                 form = replace(section.form, options=cipher)
                 trial = _try(db, form, replace(source, encoding=encoding), tried)
-                if verdict := _raw_verdict(trial, [sizes[value] for value in tried], form):
-                    verdicts.append((verdict, len(trial.opened), form, trial.source))
+                verdict = _raw_verdict(trial, [sizes[value] for value in tried], form)
+                if verdict := verdict or _short_verdict(db, trial, tried, form):
+                    verdicts.append((verdict, len(trial.opened), form, trial))
     if not verdicts:
         section.doubt = "no secret given opens it" if sources else "only its key could confirm it"
         return section
-    verdict, _, section.form, source = max(verdicts, key=lambda each: each[:2])
-    section.secrets = [source]
+    verdict, _, section.form, trial = max(verdicts, key=lambda each: each[:2])
+    section.secrets = [trial.source]
     section.evidence = "the key fits the sampled values"
     if verdict == _NEEDS_IV:
         section.form = replace(section.form, form="raw_iv")
-        section.notes.append("Their first blocks come out wrong, so they were written with an IV.")
+        if _start_with_their_iv(db, section.form, trial, tried):
+            section.form = replace(section.form, iv=IV_PREFIX)
+            section.notes.append("Each starts with its own IV.")
+        else:
+            section.notes.append(
+                "Their first blocks come out wrong, so they were written with an IV."
+            )
     elif verdict == _BINARY:
-        section.notes.append("They are not text, so a wrong IV would not show: compare one.")
+        section.notes.append(
+            "They are not text, so a wrong IV, or one that starts each value, would not show: "
+            "compare one."
+        )
     return section
+
+
+def _short_verdict(db: Database, trial: _Trial, values: list[bytes], form: LegacyForm) -> int:
+    """Under a wrong IV, a value of one block fails the padding check, as under a wrong key."""
+    if "ecb" in form.options or not any(map(trial.secrets.of, values)):
+        return 0
+    return _NEEDS_IV * ivs.start_with_text(db, form, trial.secrets, ivs.first_blocks(form, values))
+
+
+def _start_with_their_iv(
+    db: Database, form: LegacyForm, trial: _Trial, values: list[bytes]
+) -> bool:
+    """With one IV for all, values open in this way too, but lack their first block."""
+    if len(values) < 4 or not ivs.are_fresh(db, form, trial.secrets, values):
+        return False
+    opened = Opener(db, replace(form, iv=IV_PREFIX), trial.secrets, db.encoding).open(values)
+    texts = sum(isinstance(each, bytes) and recognition.is_readable(each) for each in opened)
+    return texts >= 0.9 * len(values)
 
 
 def _raw_verdict(trial: _Trial, sizes: Sequence[int], form: LegacyForm) -> int:
     """A wrong key passes the padding check 4 times in 1,000, and a wrong IV nearly always."""
-    block = 16 if form.options.startswith("aes") else 8
+    block = form.block_len
     texts = list(trial.opened.values())
     if sum(map(recognition.is_readable, texts)) >= 0.9 * len(sizes):
         return _TEXT

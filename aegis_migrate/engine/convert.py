@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from aegis_migrate.ciphers import envelope
-from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets
+from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets, of_tenant
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -26,6 +26,14 @@ class Values(NamedTuple):
     sources: Sequence[bytes | None]
     copies: Sequence[bytes | None] = ()  # the other column's values
     oversized: Sequence[bytes | None] = ()  # the digests of sources that were too large to fetch
+
+    @classmethod
+    def of(cls, tenants: Sequence[bytes] = (), **arrays: Sequence[bytes | None]) -> "Values":
+        """With `tenants`, each value is marked with its row's, which chooses its secret."""
+        for name in arrays if tenants else ():
+            rows = zip(arrays[name], tenants, strict=True)
+            arrays[name] = [None if value is None else of_tenant(value, t) for value, t in rows]
+        return cls(**arrays)
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class ColumnCrypto:
 
     def __init__(self, db: Database, target: Target, keyring: Keyring) -> None:
         # Re-encryption needs no legacy secret, and may come after they are forgotten.
-        secrets = legacy_record.load(keyring, target) or LegacySecrets(())
+        secrets = legacy_record.load(db, keyring, target) or LegacySecrets(())
         self.db = db
         self.target = target
         self.opener = Opener(db, target.legacy, secrets, db.encoding)

@@ -9,7 +9,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine.convert import Values
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.jobs.base import Job, Side
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.locking.retries import LOCK_TIMEOUT
 from aegis_migrate.schema.target import Target
@@ -82,6 +82,9 @@ class TableReader:
             inner += [f"{sql} AS {alias}" for alias, sql in read.items()]
             sizes += [f"coalesce(octet_length({sql}), 0)" for sql in read.values()]
             fetched = job.fetched(target, list(read))
+            if target.legacy.secret_by and Side.LEGACY in (job.source, job.destination):
+                inner.append(f"{target.tenant_bytes()} AS tenant{number}")
+                fetched["tenants"] = f"tenant{number}"
             self._fields.append(list(fetched))
             outer += fetched.values()
         size = " + ".join(sizes)
@@ -126,7 +129,7 @@ class TableReader:
             return Rows(), 0
         tids, bytes_so_far, keys, *fetched = zip(*found, strict=True)
         arrays = iter(fetched)
-        values = [Values(**{name: next(arrays) for name in names}) for names in self._fields]
+        values = [Values.of(**{name: next(arrays) for name in names}) for names in self._fields]
         return Rows(tids, keys, values), int(bytes_so_far[-1])
 
     def leftovers(self, chunk: Chunk, limit: int) -> Iterator[tuple[Batch, str]]:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aegis_migrate.ciphers import openpgp, storage
-from aegis_migrate.ciphers.legacy import Failure, LegacyForm, LegacySecrets, to_utf8
+from aegis_migrate.ciphers.legacy import ByTenant, Failure, LegacyForm, LegacySecrets, to_utf8
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.errors import UsageError
-from aegis_migrate.keys import providers
+from aegis_migrate.keys import providers, tenant_file
 from aegis_migrate.playbook.model import Column, SecretSource
 
 
@@ -24,6 +24,8 @@ def read(
     stored: LegacySecrets | None = None,
 ) -> LegacySecrets:
     """If the sample opens with two spellings of a secret alike, the stored spelling is kept."""
+    if form.secret_by:
+        return LegacySecrets((), by_tenant=_by_tenant(db, column.secrets[0], form))
     password = b""
     if column.password:
         password = next(iter(_passphrases(db, [providers.read(column.password)])), b"")
@@ -44,6 +46,43 @@ def read(
         proved = [key for key, count in opened.most_common() if count]
         keys += (proved or spellings)[: 1 if form.is_raw else None]
     return LegacySecrets(tuple(dict.fromkeys(keys)), password)
+
+
+def merged(form: LegacyForm, given: LegacySecrets, stored: LegacySecrets) -> LegacySecrets:
+    """A secret dropped from the playbook may still be the only one that opens some row."""
+
+    def joined(keys: tuple[bytes, ...], earlier: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        if keys[:1] == earlier[:1] and set(keys) <= set(earlier):
+            return earlier
+        return keys if form.is_raw else tuple(dict.fromkeys(keys + earlier))
+
+    by_tenant = dict(stored.by_tenant)
+    for tenant, keys in given.by_tenant.items():
+        by_tenant[tenant] = joined(keys, by_tenant.get(tenant, ()))
+    return LegacySecrets(joined(given.keys, stored.keys), given.password, by_tenant, stored.style)
+
+
+def _by_tenant(db: Database, source: SecretSource, form: LegacyForm) -> ByTenant:
+    found = {}
+    for tenant, texts in tenant_file.parse(source, providers.read_exact(source)).items():
+        texts = list(dict.fromkeys(texts))
+        keys = (
+            [_decoded(source, text) for text in texts]
+            if source.encoding
+            else _passphrases(db, texts)
+        )
+        if len(keys) < len(texts):
+            raise UsageError(
+                f"A secret in {source} is not text that this {db.encoding} database can hold.",
+                'If the secrets are bytes, write them in hex, and add encoding = "hex".',
+            )
+        if form.is_raw and len(keys) > 1:
+            raise UsageError(
+                f"A tenant in {source} has several keys.",
+                "Give each one key: a raw form can't tell a wrong key from the right.",
+            )
+        found[tenant] = tuple(keys)
+    return found
 
 
 def _failing(

@@ -35,7 +35,7 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
     new_secrets = {
         target: given
         for target, given in secrets.items()
-        if is_first or legacy_record.load(keyring, target) != given
+        if is_first or legacy_record.load(db, keyring, target) != given
     }
     if not new_secrets and wanted == applied:
         return
@@ -79,5 +79,5 @@ def follow_renames(session: Session) -> None:
         session.reload_state()
     with editing.editing(db, keyring):
         for target in moved:
-            if secrets := legacy_record.load(keyring, target):
+            if secrets := legacy_record.load(db, keyring, target):
                 legacy_record.store(db, keyring, target, secrets)

@@ -4,7 +4,7 @@ import logging
 
 from aegis_migrate.checks import drift, finding, locks, preflight
 from aegis_migrate.errors import GateError
-from aegis_migrate.migration import gates, key_setup, orphans
+from aegis_migrate.migration import gates, key_setup, orphans, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import versions
@@ -50,6 +50,7 @@ def before_work(session: Session, phase: int) -> None:
     inspection = _preflight(session, phase)
     state_store.create(session.db)
     key_setup.apply(session, inspection.secrets)
+    way_back.remember(session, inspection.write_back)
     apply_playbook_version(session)
 
 

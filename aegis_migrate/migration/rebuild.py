@@ -8,7 +8,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import GateError
 from aegis_migrate.locking import locks
-from aegis_migrate.migration import filling, key_setup, verification
+from aegis_migrate.migration import filling, key_setup, verification, way_back
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, Task
@@ -26,16 +26,17 @@ def check(session: Session) -> Task:
             _require_objects(session)
         db, state = session.db, session.state
         finding.enforce(preflight.for_workers(db, session.playbook, state.targets), 5)
+        way_back.check(session)
         key_setup.follow_renames(session)
 
     return Task("Checking that the legacy columns can be rebuilt.", run, [locks.Lock.SETUP])
 
 
 def _require_keys(session: Session) -> None:
-    keyring = session.keyring
+    db, keyring = session.db, session.keyring
     for target in session.state.targets:
         keyring.newest(target.key)
-        if legacy_record.load(keyring, target) is None:
+        if legacy_record.load(db, keyring, target) is None:
             raise GateError(
                 f"The legacy secrets of {target} were forgotten, so the drop can't be rolled back.",
                 "The data is whole in the new column. Only a backup of aegis.keys has them now.",

@@ -26,7 +26,7 @@ def compare(
     db: Database, keyring: Keyring, target: Target, open_sealed: Opener
 ) -> tuple[int, list[str]]:
     """The size of the sample, and its rows whose legacy value pgcrypto opens differently."""
-    secrets = legacy_record.load(keyring, target)
+    secrets = legacy_record.load(db, keyring, target)
     if secrets is None:
         raise GateError(
             f"The legacy secrets of {target} are not stored.", "Run `aegis-migrate doctor`."

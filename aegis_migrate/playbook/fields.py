@@ -26,7 +26,17 @@ KNOWN = {
         "unique",
         "legacy",
     ),
-    "columns.legacy.": ("secret", "password", "form", "storage", "options", "iv", "unencrypted"),
+    "columns.legacy.": (
+        "secret",
+        "password",
+        "form",
+        "storage",
+        "options",
+        "iv",
+        "unencrypted",
+        "prefix",
+        "secret_by",
+    ),
     "backfill.": (
         "workers",
         "batch_rows",

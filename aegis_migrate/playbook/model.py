@@ -18,6 +18,9 @@ RISKS = (
     "unchecked-copy",
     "unreadable-sample",
     "user-triggers",
+    "write-back-clear",
+    "write-back-format",
+    "write-back-secret",
     "wrong-iv",
 )
 

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 from aegis_migrate.ciphers.envelope import CIPHERS
-from aegis_migrate.ciphers.legacy import FORMS, UNENCRYPTED, LegacyForm
+from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
 from aegis_migrate.playbook import limits, model, versions
@@ -181,6 +181,12 @@ def _column(fields: Fields) -> model.Column:
     secrets = listed if isinstance(listed, list) else [listed]
     if not secrets:
         raise legacy.wrong("secret", f"{_SOURCE_EXAMPLE}, or a list of those")
+    if form.secret_by and form.is_public:
+        raise legacy.wrong("secret_by", "left out: for a pgp_pub form, it is not supported")
+    if form.secret_by and len(secrets) > 1:
+        raise legacy.wrong(
+            "secret", "one source: with secret_by, it gives a JSON object of secrets"
+        )
     if form.is_raw and len(secrets) > 1:
         raise legacy.wrong("secret", "one secret: a raw form can't tell a wrong key from the right")
     if "password" in legacy and not form.is_public:
@@ -219,14 +225,17 @@ def _unique(fields: Fields) -> tuple[str, ...] | None:
 def _form(legacy: Fields) -> LegacyForm:
     form = legacy.choice("form", FORMS, "pgp_sym")
     if form == "raw_iv":
-        legacy.require("iv", 'legacy.iv = "<hex digits>"')
+        legacy.require("iv", 'legacy.iv = "<hex digits>", or "prefix" if each value has its own')
     elif "iv" in legacy:
         raise legacy.wrong("iv", 'left out, unless legacy.form = "raw_iv"')
     iv = "" if legacy.values.get("iv") == "" else legacy.text("iv")
     try:
-        iv = bytes.fromhex(re.sub(r"^\s*(\\x|0x)", "", iv)).hex()
+        is_prefix = iv.strip().lower() == IV_PREFIX
+        iv = IV_PREFIX if is_prefix else bytes.fromhex(re.sub(r"^\s*(\\x|0x)", "", iv)).hex()
     except ValueError:
-        raise legacy.wrong("iv", "pairs of hex digits") from None
+        raise legacy.wrong("iv", 'pairs of hex digits, or "prefix"') from None
+    if not legacy.text("prefix").isascii():
+        raise legacy.wrong("prefix", "ASCII")
     options = "" if legacy.values.get("options") == "" else legacy.text("options").strip()
     return LegacyForm(
         form=form,
@@ -234,6 +243,8 @@ def _form(legacy: Fields) -> LegacyForm:
         options=options or ("aes" if form.startswith("raw") else ""),
         iv=iv,
         unencrypted=legacy.choice("unencrypted", UNENCRYPTED, "reject"),
+        prefix=legacy.text("prefix"),
+        secret_by=legacy.text("secret_by").strip(),
     )
 
 

@@ -14,6 +14,9 @@ REFUSED_BY_VERSION_2 = {
     "stale-copy": "a BEFORE UPDATE trigger that copies NEW to another migrated table",
     "standby-readers": "a listed standby that can't be asked for its readers before a lock",
     "unchecked-copy": "a copy of whole rows to a table that is known only at run time",
+    "write-back-clear": "legacy values in the clear, which we would write back encrypted",
+    "write-back-format": "legacy values that we would write back with other headers or framing",
+    "write-back-secret": "legacy values that we would write back under another secret",
 }
 
 WARNING_UNDER_VERSION_1 = "Playbook version 2 refuses this."

@@ -155,8 +155,14 @@ def _fields(section: Section) -> Iterator[str]:
         line = f"legacy.password = {{ env = {_string(PASSWORD_VARIABLE)} }}"
         yield line if section.needs_password else f"# {line}    # if the private key has one"
     yield f"legacy.form = {_string(form.form)}"
-    if form.form == "raw_iv":
-        yield '# legacy.iv = "<hex digits>"    # required: the IV given to encrypt_iv'
+    if form.secret_by:
+        yield f"legacy.secret_by = {_string(form.secret_by)}"
+    if form.iv:
+        yield f"legacy.iv = {_string(form.iv)}"
+    elif form.form == "raw_iv":
+        yield '# legacy.iv = "<hex digits>"    # required: the IV given to encrypt_iv, or "prefix"'
+    if form.prefix:
+        yield f"legacy.prefix = {_string(form.prefix)}"
     if form.storage != section.usual_storage:
         yield f"legacy.storage = {_string(form.storage)}"
     if form.options:

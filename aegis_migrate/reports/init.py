@@ -136,7 +136,7 @@ def _sources(variables: list[str], files: list[Path], folder: Path) -> list[Secr
 def _missing_secrets(draft: Draft, tried: list[SecretSource]) -> Iterator[str]:
     for section in draft.sure:
         source = section.secrets[0]
-        if section.form.form == "raw_iv":
+        if section.form.form == "raw_iv" and not section.form.iv:
             yield f"Fill in legacy.iv for {section}."
         if section.needs_password:
             yield f"Export the private key's password as {write.PASSWORD_VARIABLE}."

@@ -82,6 +82,17 @@ class Reclaimed:
     are_statistics_clear: bool = False
 
 
+@dataclass(frozen=True)
+class WriteBack:
+    """How a sample of legacy values differs from what we would write in their place."""
+
+    sampled: int
+    differences: Mapping[str, int]  # the number of values, by the kinds in checks/write_back.py
+
+
+_load_write_back, _dump_write_back = _record(
+    WriteBack, sampled="sampled", differences="differences"
+)
 _load_column, _dump_column = _record(
     ColumnFacts,
     type="type",
@@ -133,6 +144,13 @@ DROPPED_COLUMNS = Fact[Mapping[str, ColumnFacts]](
     {},
     lambda stored: {slug: _load_column(each) for slug, each in stored.items()},
     lambda columns: {slug: _dump_column(each) for slug, each in columns.items()},
+)
+# By slug: the last comparison before the drop.
+WRITE_BACK = Fact[Mapping[str, WriteBack]](
+    "write_back",
+    {},
+    lambda stored: {slug: _load_write_back(each) for slug, each in stored.items()},
+    lambda compared: {slug: _dump_write_back(each) for slug, each in compared.items()},
 )
 # By key: the roles that the playbook listed when it was last applied.
 LISTED_ROLES = Fact[Mapping[str, list[str]]]("roles", {})

@@ -4,14 +4,15 @@ The data key's name, the table and the legacy form are wrapped with the secrets,
 can't use them with another key or table. docs/formats.md lists the fields.
 """
 
+import os
 from dataclasses import replace
 from itertools import chain, repeat
 
-from aegis_migrate.ciphers import openpgp
+from aegis_migrate.ciphers import openpgp, storage
 from aegis_migrate.ciphers.envelope import pack_fields, unpack_fields
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
-from aegis_migrate.keys import rows
+from aegis_migrate.keys import rows, tenant_secrets
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import LEGACY_FORMAT, NAMED_LEGACY_FORMAT, KeyRow
 from aegis_migrate.schema.target import Target
@@ -29,31 +30,46 @@ def find(keyring: Keyring, target: Target) -> KeyRow | None:
     return next((r for r in keyring.rows if r.name == target.record and not r.is_data_key), None)
 
 
-def load(keyring: Keyring, target: Target) -> LegacySecrets | None:
+def load(db: Database, keyring: Keyring, target: Target) -> LegacySecrets | None:
     row = find(keyring, target)
     if row is None:
         return None
     fields = _unpack(row.format, keyring.payload(row))
     named = dict(fields)
     keys = tuple(value for name, value in fields if name == "secret")
-    return LegacySecrets(keys, named["password"])
+    key = named.get("tenant_key")
+    style = storage.Style(named.get("armor_headers", b""), "one_line" in named)
+    by_tenant = tenant_secrets.load(db, row.id, key) if key else {}
+    return LegacySecrets(keys, named["password"], by_tenant, style)
 
 
 def store(db: Database, keyring: Keyring, target: Target, secrets: LegacySecrets) -> None:
     """Call it inside `editing.editing`."""
     oid = db.value("SELECT $1::pg_catalog.regclass::oid", target.table.sql)
-    layout, payload = _pack(_fields(target, oid, secrets))
+    tenant_key = _tenant_key(keyring, target) if target.legacy.secret_by else b""
+    layout, payload = _pack(_fields(target, oid, secrets, tenant_key))
     row = find(keyring, target) or KeyRow(rows.new_id(keyring.rows), target.record, 1, layout, ())
     rows.store(db, replace(row, format=layout).wrap(keyring.wrapping_root, payload))
+    if tenant_key:
+        tenant_secrets.store(db, row.id, tenant_key, secrets.by_tenant)
+    elif db.has_relation("aegis", "tenant_secrets"):  # from an attempt that was rolled back
+        db.execute("DELETE FROM aegis.tenant_secrets WHERE record = $1", row.id)
     keyring.refresh(db)
 
 
-def _fields(target: Target, oid: int, secrets: LegacySecrets) -> Fields:
+def _tenant_key(keyring: Keyring, target: Target) -> bytes:
+    """A record keeps its key, since a running statement may have read the record already."""
+    row = find(keyring, target)
+    named = dict(_unpack(row.format, keyring.payload(row))) if row else {}
+    return named.get("tenant_key") or os.urandom(tenant_secrets.CIPHER.key_len)
+
+
+def _fields(target: Target, oid: int, secrets: LegacySecrets, tenant_key: bytes) -> Fields:
     legacy = target.legacy
     described = (target.key, target.table.schema, target.table.name, str(oid))
     fixed = [
         *(text.encode() for text in (*described, legacy.form, legacy.storage, legacy.options)),
-        bytes.fromhex(legacy.iv),
+        legacy.fixed_iv,
         legacy.unencrypted.encode(),
         openpgp.public_key(secrets.keys[0]) if legacy.is_public else b"",
         secrets.password,
@@ -61,6 +77,10 @@ def _fields(target: Target, oid: int, secrets: LegacySecrets) -> Fields:
     # Each is left out if it is empty, so that a column that needs none keeps the fixed layout.
     optional = {
         "prefix": legacy.prefix.encode(),
+        "iv_prefix": str(legacy.iv_prefix_len or "").encode(),
+        "armor_headers": secrets.style.headers,
+        "one_line": b"1" * secrets.style.one_line,
+        "tenant_key": tenant_key,
     }
     return [
         *zip(_FIXED, fixed, strict=True),

@@ -9,9 +9,7 @@ from aegis_migrate.schema.target import Target
 
 def code(target: Target, state: State, extension_schema: str) -> str:
     schema, twin = ident(extension_schema), "" if target.legacy.is_text else "_bytea"
-    legacy = (
-        f"{schema}.aegis_legacy_decrypt{twin}($1.{target.legacy_sql}, {literal(target.record)})"
-    )
+    legacy = f"{schema}.aegis_legacy_decrypt{twin}($1.{target.legacy_sql}, {_record(target)})"
     new = f"{schema}.aegis_decrypt{twin}($1.{target.new_sql}, {literal(target.key)}::text)"
     if state.reads == "legacy":
         return f"SELECT {legacy}"
@@ -19,6 +17,12 @@ def code(target: Target, state: State, extension_schema: str) -> str:
         return f"SELECT {new}"
     # A snapshot older than the back-fill still sees NULL in the new column.
     return f"SELECT CASE WHEN $1.{target.new_sql} IS NULL THEN {legacy} ELSE {new} END"
+
+
+def _record(target: Target) -> str:
+    """The arguments that choose the legacy secrets."""
+    tenant = f", {target.tenant_text('$1')}" if target.legacy.secret_by else ""
+    return literal(target.record) + tenant
 
 
 def install(target: Target, state: State, extension_schema: str) -> list[str]:

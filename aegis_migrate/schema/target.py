@@ -49,7 +49,9 @@ class Target:
             cipher=column.cipher or names.DEFAULT_CIPHER,
             lookup=column.lookup,
             unique=None if column.unique is None else tuple(map(unquoted, column.unique)),
-            legacy=replace(column.legacy, storage=storage),
+            legacy=replace(
+                column.legacy, storage=storage, secret_by=unquoted(column.legacy.secret_by)
+            ),
         )
 
     def __str__(self) -> str:
@@ -131,6 +133,16 @@ class Target:
         if self.column_type == "bytea":
             return value
         return f"pg_catalog.convert_to({value}, pg_catalog.getdatabaseencoding())"
+
+    def tenant_text(self, row: str = ROW) -> str:
+        """SQL for what chooses the row's secret, under `legacy.secret_by`."""
+        return f"coalesce({row}.{ident(self.legacy.secret_by)}::pg_catalog.text, '')"
+
+    def tenant_bytes(self) -> str:
+        """The same in UTF-8. SQL_ASCII has no conversion, so there it is as stored."""
+        own = "pg_catalog.getdatabaseencoding()"
+        unicode = f"CASE {own} WHEN 'SQL_ASCII' THEN {own} ELSE 'UTF8' END"
+        return f"pg_catalog.convert_to({self.tenant_text()}, {unicode})"
 
     def sealed_under(self, key_ids: Iterable[int]) -> str:
         """SQL that is true if the new column's value names one of these keys.

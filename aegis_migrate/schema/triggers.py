@@ -110,7 +110,9 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
         )
     # WHEN is always true. It keeps either column from being dropped by someone else's
     # migration, and tells the C trigger their positions, whatever they are renamed to.
-    both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}) >= 0"
+    # A third column is the one that chooses the row's secret.
+    tenant = f", NEW.{ident(target.legacy.secret_by)}" if target.legacy.secret_by else ""
+    both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}{tenant}) >= 0"
     action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
     events = "INSERT OR UPDATE" + (f" OF {target.new_sql}" if _duty(state) is Duty.GUARD else "")
     return statements + _create(target, target.trigger(), events, action)

@@ -178,7 +178,7 @@ legacy_write(const LegacyRecord *record, bytea *plain)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("a legacy value of \"%s\" cannot be written: the row's tenant has no secret", record->name),
-				 errhint("Add the tenant to the playbook's legacy.secret, and run \"aegis-migrate keys store-legacy\".")));
+				 errhint("Add the tenant to the playbook's legacy.secret, and run \"aegis-migrate keys store-tenants\".")));
 	message = pgcrypto_encrypt(record, record->form->is_text ? text_from_utf8(plain) : plain, &cause);
 	if (message == NULL || (is_raw(record) && !reads_back(record, message, plain, &cause)))
 		ereport(ERROR,

@@ -1,7 +1,9 @@
 """Each form and storage, through workers, triggers, reader and rebuild."""
 
+import json
 import subprocess
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,33 @@ def raw(size):
         f"encrypt_iv({BYTES}, {key}, '\\x{IV}', 'aes')",
         TEXT.format(f"decrypt_iv({{}}, {key}, '\\x{IV}', 'aes')"),
     )
+
+
+def own_iv(cipher, size, key=KEY):
+    message = f"iv || encrypt_iv({BYTES}, {key}, iv, '{cipher}')"
+    iv = f"SELECT substr(sha256(int4send(id)), 1, {size}) AS iv"
+    parts = f"substr(m, {size + 1}), {key}, substr(m, 1, {size})"
+    return (
+        "text",
+        {"form": "raw_iv", "iv": "prefix", "storage": "base64", "options": cipher},
+        f"(SELECT encode({message}, 'base64') FROM ({iv}) fresh)",
+        f"(SELECT {TEXT.format(f'decrypt_iv({parts}, {cipher!r})')} FROM decode({{}}, 'base64') m)",
+    )
+
+
+def prefixed(prefix, form):
+    """The application reads only a value that has the prefix."""
+    kind, legacy, write, read = form
+    literal = f"'{prefix}'::{kind}"
+    rest = f"(SELECT substr({{}}, {len(prefix) + 1}) WHERE position({literal} IN {{}}) = 1)"
+    return kind, legacy | {"prefix": prefix}, f"{literal} || {write}", read.replace("{}", rest)
+
+
+def by_tenant(form):
+    kind, legacy, write, read = form
+    own = "('of tenant ' || id % 3)" + "::bytea" * legacy.get("form", "").startswith("raw")
+    legacy = legacy | {"secret_by": "tenant", "secret": {"file": "tenants.json"}}
+    return kind, legacy, write.replace(KEY, own), read.replace(KEY, own)
 
 
 # A column's type, its legacy.* fields, and the application's SQL to write and to read it.
@@ -71,18 +100,68 @@ FORMS = {
         TEXT.format(f"decrypt(dearmor({{}}), {KEY}, 'aes')"),
     ),
     **{f"raw_{size * 8}": raw(size) for size in (16, 24, 32)},
+    "as_bytea": ("bytea", {}, pgp(), opened("{}")),
+    "raw_own_iv": own_iv("aes", 16),
+    "armor_after_newline": (
+        "text",
+        {"storage": "armor"},
+        f"E'\\n' || armor({pgp()})",
+        opened("dearmor({})"),
+    ),
+    "armor_with_headers": (
+        "text",
+        {"storage": "armor"},
+        f"armor({pgp()}, ARRAY['Comment', 'Key'], ARRAY['by hand', '{PASSPHRASE[:3]}'])",
+        "(SELECT pgp_sym_decrypt(dearmor({}), value || "
+        f"'{PASSPHRASE[3:]}') FROM pgp_armor_headers({{}}) WHERE key = 'Key')",
+    ),
+    "base64_on_one_line": (
+        "text",
+        {"storage": "base64"},
+        f"replace(encode({pgp()}, 'base64'), E'\\n', '')",
+        opened("decode(split_part({}, E'\\n', 1), 'base64')"),
+    ),
+}
+FORMS |= {
+    "prefixed_base64": prefixed("enc:v1:", FORMS["as_base64"]),
+    "prefixed_bytea": prefixed("v1", FORMS["as_bytea"]),
+    "prefixed_armor": prefixed("pgp ", FORMS["armor_with_headers"]),
+    "raw_prefixed": prefixed("$aes$", FORMS["raw_own_iv"]),
+    "tenants": by_tenant(FORMS["as_bytea"]),
+    "tenants_zipped": by_tenant(FORMS["zipped"]),
+    "tenants_prefixed": by_tenant(prefixed("v2:", FORMS["as_hex"])),
+    "raw_tenants": by_tenant(FORMS["raw_own_iv"]),
 }
 
 
-def through_all_phases(project, forms):
-    """Rows 1 and 2 are back-filled; 3 and 4 are written under dual-write, one way each."""
+def assert_init_finds(project, forms, *secrets):
+    """Only a fixed IV and a key's password are beyond it, and it says so."""
+    result = project.run("init", "-p", "found.toml", *secrets)
+    found = tomllib.loads((project.folder / "found.toml").read_text())["columns"]
+    found = {each["column"]: each["legacy"] for each in found}
+    assert found.keys() == forms.keys()
+    for name, (_, legacy, _, _) in forms.items():
+        wanted = {"form": "pgp_sym"} | legacy
+        if wanted.get("iv", "prefix") != "prefix":
+            assert_says(result, f"Fill in legacy.iv for public.t.{name}.")
+            del wanted["iv"]
+        if wanted.get("password"):  # until that is given, bytes can't be told from text
+            assert_says(result, "Export the private key's password")
+            wanted["form"] = "pgp_pub"
+        for field in ("form", "storage", "iv", "prefix", "secret_by"):
+            assert found[name].get(field) == wanted.get(field), (name, field)
+
+
+def through_all_phases(project, forms, *secrets):
+    """Rows 1 to 9 are back-filled; 10 and 11 are written under dual-write, one way each."""
     db = project.db
     definitions = ", ".join(f"{name} {form[0]}" for name, form in forms.items())
-    db.conn.execute(f"CREATE TABLE t (id int PRIMARY KEY, {definitions})")
+    db.conn.execute(f"CREATE TABLE t (id int PRIMARY KEY, tenant int, {definitions})")
     text = "repeat('Zoë ', 20) || id"
-    expected = ["Zoë " * 20 + str(n) for n in range(1, 5)]
+    expected = ["Zoë " * 20 + str(n) for n in range(1, 12)]
     old_write = ", ".join(form[2].replace("{}", text) for form in forms.values())
-    db.conn.execute(f"INSERT INTO t SELECT id, {old_write} FROM generate_series(1, 2) id")
+    db.conn.execute(f"INSERT INTO t SELECT id, id % 3, {old_write} FROM generate_series(1, 9) id")
+    assert_init_finds(project, forms, *secrets)
     project.write(
         *(
             {"table": "t", "column": name} | {f"legacy.{k}": v for k, v in form[1].items()}
@@ -90,34 +169,46 @@ def through_all_phases(project, forms):
         )
     )
 
-    def assert_reads(legacy):
+    def assert_reads(legacy, reader=True):
         for name, (_, _, _, read) in forms.items():
-            found = column(db, f"SELECT t.{name}_plain FROM t ORDER BY id")
-            assert [v if isinstance(v, str) else v.decode() for v in found] == expected, name
+            if reader:
+                found = column(db, f"SELECT t.{name}_plain FROM t ORDER BY id")
+                assert [v if isinstance(v, str) else v.decode() for v in found] == expected, name
             if legacy:
                 found = column(db, f"SELECT {read.replace('{}', name)} FROM t ORDER BY id")
                 assert found == expected, name
 
+    assert "write-back" not in project.run("plan", "--json").out
     result = project.to(2)
-    db.conn.execute(f"INSERT INTO t SELECT id, {old_write} FROM (VALUES (3)) v (id)")
+    db.conn.execute(f"INSERT INTO t SELECT id, id % 3, {old_write} FROM (VALUES (10)) v (id)")
     new_columns = ", ".join(f"{name}_aegis" for name in forms)
     new_write = ", ".join([f"aegis_encrypt({text}, 'pii')"] * len(forms))
     db.conn.execute(
-        f"INSERT INTO t (id, {new_columns}) SELECT id, {new_write} FROM (VALUES (4)) v (id)"
+        f"INSERT INTO t (id, tenant, {new_columns})"
+        f" SELECT id, id % 3, {new_write} FROM (VALUES (11)) v (id)"
     )
-    assert column(db, f"SELECT id FROM t WHERE num_nulls({new_columns}) = 0 ORDER BY id") == [3, 4]
+    assert column(db, f"SELECT id FROM t WHERE num_nulls({new_columns}) = 0 ORDER BY id") == [
+        10,
+        11,
+    ]
     assert_reads(legacy=True)
     project.to(5)
     assert_reads(legacy=False)
     project.back_to(4)
     assert_reads(legacy=True)
+    project.back_to(0)
+    assert_reads(legacy=True, reader=False)
     return result
 
 
 def test_every_storage_and_the_symmetric_and_raw_forms(project):
     key = project.db.one("SELECT sha256('key')")
     project.env |= {f"KEY_{size}": key[:size].hex().upper() for size in (16, 24, 32)}
-    result = through_all_phases(project, FORMS)
+    tenants = {str(n): f"of tenant {n}" for n in range(3)}
+    (project.folder / "tenants.json").write_text(json.dumps(tenants))
+    variables = ["PII_PASSPHRASE", "KEY_16", "KEY_24", "KEY_32"]
+    secrets = ["--secret-file=tenants.json", *(f"--secret-env={name}" for name in variables)]
+    result = through_all_phases(project, FORMS, *secrets)
     assert all(".raw_" in line for line in result.text.splitlines() if "Warning" in line)
     # The rebuilt values have the playbook's options: their fourth byte names the cipher.
     assert column(project.db, "SELECT DISTINCT get_byte(zipped, 3) FROM t") == [9]
@@ -162,9 +253,8 @@ def test_public_key_forms_with_armored_binary_and_protected_keys(project, gpg):
             TEXT.format(f"pgp_pub_decrypt_bytea(dearmor({{}}), {private})"),
         )
     project.env["UNLOCK"] = "sésame"
-    through_all_phases(project, forms)
+    through_all_phases(project, forms, "--secret-file=open", "--secret-file=locked")
 
-    project.back_to(0)
     project.env["UNLOCK"] = "wrong"
     assert_says(project.run("add-columns", expect=BLOCKED), "legacy.password")
     (project.folder / "open").write_bytes(gpg("--export", "open"))

@@ -2,7 +2,7 @@
 
 import typer
 
-from aegis_migrate.cli.keys import data_keys, root_keys, rotation
+from aegis_migrate.cli.keys import data_keys, root_keys, rotation, tenants
 
 app = typer.Typer(help="Make, grant and rotate keys.", no_args_is_help=True)
 
@@ -21,4 +21,5 @@ app.command("rotate", rich_help_panel=TURNOVER)(rotation.rotate)
 app.command("reencrypt", rich_help_panel=TURNOVER)(rotation.reencrypt_values)
 app.command("retire", rich_help_panel=TURNOVER)(rotation.retire_version)
 app.command("locate", rich_help_panel=TURNOVER)(rotation.locate_columns)
+app.command("store-tenants", rich_help_panel=TURNOVER)(tenants.store)
 app.command("forget-legacy", rich_help_panel=TURNOVER)(rotation.forget_legacy)

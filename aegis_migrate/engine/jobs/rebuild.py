@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import zip_longest
 
 from aegis_migrate.ciphers.envelope import KEPT, MAX_PLAINTEXT_BYTES, MAX_SEALED_BYTES
-from aegis_migrate.ciphers.legacy import Failure
+from aegis_migrate.ciphers.legacy import Failure, in_row_of
 from aegis_migrate.database import catalog
 from aegis_migrate.engine.convert import (
     BAD_SEAL,
@@ -30,7 +30,7 @@ class Rebuild(FillingJob):
         opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
         encrypted = crypto.pgcrypto.encrypt(
             [
-                plain
+                in_row_of(sealed, plain)
                 for sealed, plain in zip(values.sources, opened, strict=True)
                 if sealed
                 and plain is not None

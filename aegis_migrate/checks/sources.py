@@ -1,0 +1,119 @@
+"""What `legacy.prefix`, `legacy.iv = "prefix"` and `legacy.secret_by` need of the database."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from aegis_migrate.checks import extension_version, ivs
+from aegis_migrate.checks.finding import Finding, Remedy, Severity, blocker, note, risk, warning
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import ROW, Relation, shown
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.target import Target
+
+ADD_TENANTS = "Add them to the JSON object that legacy.secret gives."
+_SAMPLE_PAGES = 1000
+# For these types, a cast to text gives what the trigger gets from the type's output function, and
+# no setting changes it.
+_TENANT_COLUMNS = """SELECT a.attname::text FROM pg_attribute a
+    JOIN pg_type own ON own.oid = a.atttypid
+    JOIN pg_type t ON t.oid = CASE own.typtype WHEN 'd' THEN own.typbasetype ELSE own.oid END
+    WHERE a.attrelid = $1::regclass AND a.attnum > 0 AND NOT a.attisdropped
+      AND a.attgenerated = '' AND (t.typtype = 'e' OR t.typname IN
+          ('int2', 'int4', 'int8', 'numeric', 'uuid', 'text', 'varchar', 'name', 'citext'))
+    ORDER BY a.attnum"""
+
+
+def tenant_columns(db: Database, table: Relation) -> list[str]:
+    """The columns that `legacy.secret_by` may name."""
+    return db.column(_TENANT_COLUMNS, table.sql)
+
+
+def old_extension(db: Database, playbook: Playbook) -> list[Finding]:
+    """Why a server could not read a legacy record with named fields."""
+    if not MODES[playbook.cutover.dual_write].uses_extension:
+        return []
+    found = extension_version.findings(db, playbook, is_dual_write_ahead=True)
+    return [each for each in found if each.severity is Severity.BLOCKER]
+
+
+def extension(db: Database, playbook: Playbook, targets: Iterable[Target]) -> Iterator[Finding]:
+    """It blocks under either playbook version."""
+    for target in targets:
+        form = target.legacy
+        fields = {"prefix": form.prefix, "iv": form.iv_prefix_len, "secret_by": form.secret_by}
+        if used := next((name for name, value in fields.items() if value), None):
+            for each in old_extension(db, playbook):
+                needs = f"legacy.{used} of {target} needs pg_aegis {extension_version.NEEDED}."
+                yield blocker("source-extension", f"{needs} {each.message}", each.fix)
+            return
+
+
+def tenant_column(
+    db: Database, target: Target, all_targets: Collection[Target]
+) -> Iterator[Finding]:
+    if not (name := target.legacy.secret_by):
+        return
+    named = f"legacy.secret_by of {target} names {shown(name)}"
+    if catalog.column(db, target.table, name) is None:
+        yield blocker(
+            "secret-by",
+            f"{named}, and {target.table} has no such column.",
+            "Correct the playbook. If the column was renamed mid-way, give it that name again.",
+        )
+    elif any(t.table == target.table and name in (t.column, t.new_column) for t in all_targets):
+        yield blocker(
+            "secret-by",
+            f"{named}, which this migration encrypts.",
+            "Name a column that stays in the clear.",
+        )
+    elif name not in tenant_columns(db, target.table):
+        yield blocker(
+            "secret-by",
+            f"{named}, which is generated, or of a type whose text is not fixed.",
+            "Name a plain column of type text, varchar, citext, uuid, an enum or a number.",
+        )
+    else:
+        yield note(
+            "secret-by",
+            f"The tenants of {target} will share one AEGIS key, {target.key}. A role that has it "
+            "reads every tenant, and destroying a tenant's secret will not erase its values.",
+        )
+
+
+def of_sample(
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes], caveat: str
+) -> Iterator[Finding]:
+    form = target.legacy
+    if form.secret_by and (unknown := sum(not secrets.of(value) for value in sample)):
+        yield warning(
+            "tenant-secret",
+            f"{unknown} of {len(sample)} sampled values of {target} belong to tenants that have "
+            "no secret. Writing their rows through the new column would fail.",
+            f'{ADD_TENANTS} Its names are {shown(form.secret_by)}::text, and "" stands for NULL.',
+        )
+    if form.iv_prefix_len and not ivs.are_fresh(db, form, secrets, sample):
+        yield risk(
+            "wrong-iv",
+            f"The sampled values of {target} don't seem to start with an IV each. Each would lose "
+            f"the first {form.iv_prefix_len} bytes of its plaintext.",
+            Remedy("If the application has one IV, put it in legacy.iv, in hex.", rest=caveat),
+        )
+
+
+def tenants_for_rebuild(db: Database, target: Target, secrets: LegacySecrets) -> Iterator[Finding]:
+    """Tenants can appear after the drop, when nothing needs their secrets."""
+    pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
+    with db.table_read():
+        tenants = db.column(
+            f"""SELECT DISTINCT {target.tenant_bytes()} FROM {target.table.sql} AS {ROW}
+            TABLESAMPLE SYSTEM ({min(100, 100 * _SAMPLE_PAGES / max(1, pages))})
+            WHERE substr({ROW}.{target.new_sql}, 1, 1) <> decode('00', 'hex')"""
+        )
+    if unknown := [tenant for tenant in tenants if tenant not in secrets.by_tenant]:
+        yield blocker(
+            "tenant-secret",
+            f"{target} can't be rebuilt: at least {len(unknown):,} of its tenants have no secret.",
+            f"{ADD_TENANTS} Then run the rollback again.",
+        )

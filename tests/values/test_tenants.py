@@ -1,0 +1,157 @@
+"""A column with a secret for each tenant: rows that move, and tenants that appear."""
+
+import json
+
+import psycopg
+import pytest
+
+from schemas.helpers import BLOCKED, assert_says, column, encrypted, rejected, rows
+
+BY_TENANT = {"legacy.secret_by": "tenant", "legacy.secret": {"file": "tenants.json"}}
+OLD_READ = "SELECT pgp_sym_decrypt(pii, 'pw-' || coalesce(tenant, '')) FROM player ORDER BY id"
+
+
+def list_tenants(project, *names):
+    secrets = {name: f"pw-{name}" for name in names}
+    (project.folder / "tenants.json").write_text(json.dumps(secrets))
+
+
+def old_insert(db, id, tenant):
+    value = encrypted(f"'secret {id}'", f"pw-{tenant or ''}")
+    db.conn.execute(f"INSERT INTO player VALUES ({id}, %s, {value})", (tenant,))
+
+
+def new_insert(db, id, tenant):
+    db.conn.execute(
+        "INSERT INTO player (id, tenant, pii_aegis) VALUES (%s, %s, aegis_encrypt(%s, 'pii'))",
+        (id, tenant, f"secret {id}"),
+    )
+
+
+def secrets(count):
+    return [f"secret {id}" for id in range(1, count + 1)]
+
+
+@pytest.fixture
+def tenants(project):
+    project.db.conn.execute("""
+        CREATE TABLE player (id int, tenant text, pii bytea) PARTITION BY LIST (tenant);
+        CREATE TABLE of_b PARTITION OF player FOR VALUES IN ('b');
+        CREATE TABLE others PARTITION OF player DEFAULT""")
+    for id, tenant in enumerate(["a", "a", "a", "a", "é", None], start=1):
+        old_insert(project.db, id, tenant)
+    list_tenants(project, "a", "b", "é", "")
+    return project.write(BY_TENANT)
+
+
+def test_a_row_that_changes_tenant_stays_readable_for_both_applications(tenants):
+    db = tenants.db
+    rewritten = encrypted("pgp_sym_decrypt(pii, 'pw-a')", "pw-b")
+    assert_says(tenants.run("plan", "--json"), "share one AEGIS key")
+    tenants.to(2)
+    db.conn.execute(f"""
+        UPDATE player SET tenant = 'b' WHERE id = 1;
+        UPDATE player SET tenant = 'b', pii = {rewritten} WHERE id = 2;
+        UPDATE player SET pii = {rewritten} WHERE id = 3;
+        UPDATE player SET tenant = 'b' WHERE id = 3;
+        UPDATE player SET tenant = NULL, pii_aegis = aegis_encrypt('secret 4', 'pii') WHERE id = 4;
+        UPDATE player SET tenant = 'a' WHERE id = 5""")
+    assert column(db, OLD_READ) == secrets(6)
+    assert column(db, "SELECT p.pii_plain FROM player p ORDER BY id") == secrets(6)
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="tenant has no secret"):
+        db.conn.execute("UPDATE player SET tenant = 'unknown' WHERE id = 1")
+
+    tenants.to(5)
+    db.conn.execute("UPDATE player SET tenant = 'é' WHERE id = 1")
+    # This CHECK stops the rebuild half-way.
+    db.conn.execute("ALTER TABLE others ADD CONSTRAINT stop CHECK (id <> 6) NOT VALID")
+    tenants.run("rollback", "--yes", expect=BLOCKED)
+    db.conn.execute(f"""
+        ALTER TABLE others DROP CONSTRAINT stop;
+        UPDATE player SET tenant = 'a' WHERE id IN (1, 2);
+        UPDATE player SET tenant = 'b', pii = {rewritten} WHERE id = 5""")
+    assert column(db, OLD_READ.replace("ORDER", "WHERE id < 6 ORDER")) == secrets(5)
+    tenants.back_to(0)
+    assert column(db, OLD_READ) == secrets(6)
+
+
+def test_a_role_without_the_key_cannot_move_a_value_under_a_secret_that_it_knows(tenants):
+    db, role = tenants.db, f"clerk_{tenants.db.name}"
+    tenants.to(3)
+    db.conn.execute(f"CREATE ROLE {role}; GRANT ALL ON player TO {role}; SET ROLE {role}")
+    before = rows(db, "SELECT pii, pii_aegis FROM player WHERE id = 1")
+    notices = []
+    db.conn.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+    db.conn.execute("UPDATE player SET tenant = 'é' WHERE id = 1")
+    assert rows(db, "SELECT pii, pii_aegis FROM player WHERE id = 1") == before
+    assert "stays under the former tenant's secret" in notices[0]
+    rewritten = encrypted("pgp_sym_decrypt(pii, 'pw-a')", "pw-é")
+    db.conn.execute(f"UPDATE player SET pii = {rewritten} WHERE id = 1")
+    assert column(db, OLD_READ) == secrets(6)
+    db.conn.execute(f"RESET ROLE; DROP OWNED BY {role}; DROP ROLE {role}")
+    tenants.run("verify")
+
+
+def test_a_tenant_that_appears_mid_way(tenants):
+    db = tenants.db
+    tenants.to(2)
+    old_insert(db, 7, "c")
+    with pytest.raises(psycopg.Error, match="keys store-tenants"):
+        new_insert(db, 8, "c")
+    tenants.run("backfill")
+    assert list(rejected(tenants).values()) == ["its tenant has no secret in legacy.secret"]
+    list_tenants(tenants, "c")  # the others are stored, and need not be listed again
+    assert_says(tenants.run("keys", "store-tenants"), "1 tenants are new")
+    new_insert(db, 8, "c")
+    tenants.run("backfill")
+
+    tenants.to(5)
+    new_insert(db, 9, "d")
+    assert_says(tenants.run("rollback", "--yes", expect=BLOCKED), "at least 1 of its tenants")
+    list_tenants(tenants, "d")
+    tenants.back_to(4)
+    assert column(db, OLD_READ) == secrets(9)
+
+    tenants.to(5)
+    tenants.run("keys", "forget-legacy", "--yes")
+    assert db.one("SELECT count(*) FROM aegis.tenant_secrets") == 0
+
+
+def test_a_statement_reads_only_its_own_tenants_secret(tenants):
+    db = tenants.db
+    list_tenants(tenants, "a", "b", "é", "", *map(str, range(3000)))
+    tenants.to(2)
+    assert db.one("SELECT max(length(wrapped)) FROM aegis.keys") < 1000
+    with db.conn.transaction():
+        new_insert(db, 7, "2999")
+        assert rows(
+            db,
+            "SELECT seq_tup_read, idx_tup_fetch FROM pg_stat_xact_user_tables"
+            " WHERE relname = 'tenant_secrets'",
+        ) == [(0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("hunter2", "line 1, column 1"),
+        ('["hunter2"]', "another kind of value"),
+        ("{}", "it is empty"),
+        ('{"a": "hunter2", "b": 7}', "Entry 2"),
+        ('{"a": {"secret": "hunter2"}}', "Entry 1"),
+        ('{"a": "hunter2", "a": "hunter3"}', "names a tenant again"),
+        (r'{"a": "hunter2\u0000"}', "is not text"),
+    ],
+)
+def test_a_bad_list_of_secrets_is_named_and_not_shown(tenants, content, complaint):
+    (tenants.folder / "tenants.json").write_text(content)
+    result = tenants.run("plan", expect=2)
+    assert_says(result, complaint)
+    assert "hunter" not in result.text
+
+
+def test_a_column_that_cannot_choose_a_secret_is_refused(tenants):
+    tenants.db.conn.execute("ALTER TABLE player ADD born date")
+    for name, complaint in [("nope", "no such column"), ("born", "not fixed"), ("pii", "encrypts")]:
+        tenants.write(BY_TENANT | {"legacy.secret_by": name})
+        assert_says(tenants.run("add-columns", expect=BLOCKED), complaint)
