@@ -75,17 +75,29 @@ call_passes_null_on(Node *node)
 	return IsA(node, CoerceViaIO);
 }
 
+/* A plain column's reader gives the plaintext the column's type. */
+static Expr *
+without_type(Expr *value)
+{
+	if (value != NULL && IsA(value, RelabelType))
+		return ((RelabelType *) value)->arg;
+	if (value != NULL && IsA(value, CoerceToDomain))
+		return ((CoerceToDomain *) value)->arg;
+	return strcmp(symbol_in("pg_aegis", value), "aegis_value") == 0 ? linitial(((FuncExpr *) value)->args) : value;
+}
+
 /* After the flip, the reader is inlined as CASE WHEN new IS NULL THEN <open legacy> ELSE <open new> END. */
 bool
 is_inlined_reader(const CaseExpr *choice)
 {
 	CaseWhen   *when = linitial(choice->args);
 	NullTest   *test = (NullTest *) when->expr;
+	Expr	   *opened = without_type(choice->defresult);
 
 	return list_length(choice->args) == 1 && IsA(test, NullTest) && test->nulltesttype == IS_NULL &&
 		has_prefix(symbol_in("pg_aegis", when->result), "aegis_legacy_decrypt") &&
-		has_prefix(symbol_in("pg_aegis", choice->defresult), "aegis_decrypt") &&
-		equal(test->arg, linitial(((FuncExpr *) choice->defresult)->args));
+		has_prefix(symbol_in("pg_aegis", opened), "aegis_decrypt") &&
+		equal(test->arg, linitial(((FuncExpr *) opened)->args));
 }
 
 static char *

@@ -25,6 +25,12 @@ with_value(const DualWrite *state, HeapTuple row, const Column *column, Datum va
 	return heap_modify_tuple_by_cols(row, RelationGetDescr(state->relation), 1, &number, &value, &is_null);
 }
 
+static bool
+is_plain(const LegacyRecord *record)
+{
+	return record->form->family == FAMILY_PLAIN;
+}
+
 const LegacyRecord *
 require_record(DualWrite *state)
 {
@@ -41,6 +47,11 @@ require_record(DualWrite *state)
 				 errmsg("legacy record \"%s\" belongs to another table", record->name),
 				 errhint("It serves only %s and its partitions.",
 						 quote_qualified_identifier(record->schema, record->table))));
+	if (!is_plain(record) && state->legacy.base_type != BYTEAOID && state->legacy.base_type != TEXTOID &&
+		state->legacy.base_type != VARCHAROID)
+		ereport(ERROR,
+				(errcode(ERRCODE_DATATYPE_MISMATCH),
+				 errmsg("column \"%s\" is not of a type that holds pgcrypto's values", state->legacy.name)));
 	state->record_failed = false;
 	return state->record = record;
 }
@@ -67,6 +78,28 @@ check_fits(const Column *column, bytea *value)
 		domain_check(PointerGetDatum(value), false, column->type, NULL, NULL);
 }
 
+/* The bytes that are sealed for a plain column's value. */
+static bytea *
+plain_bytes(const Column *column, Datum value)
+{
+	bytea	   *bytes = column->base_type == BYTEAOID ? DatumGetByteaPP(value) :
+		text_to_utf8(plain_to_text(value, column->base_type));
+
+	check_length(bytes_of(bytes).len, MAX_PLAINTEXT_LEN);
+	return bytes;
+}
+
+static Datum
+plain_value(const Column *column, bytea *bytes)
+{
+	Datum		value = column->base_type == BYTEAOID ? PointerGetDatum(bytes) :
+		plain_from_text(text_from_utf8(bytes), column->base_type, column->typmod);
+
+	if (column->type != column->base_type)
+		domain_check(value, false, column->type, NULL, NULL);
+	return value;
+}
+
 /*
  * Sealing needs no grant. Opening does: a role that knows the legacy secret
  * could otherwise copy in any value under the same key, and read it back.
@@ -76,6 +109,8 @@ plaintext_of(DualWrite *state, const Column *column, Datum value)
 {
 	const LegacyRecord *record = require_record(state);
 
+	if (column == &state->legacy && is_plain(record))
+		return plain_bytes(column, value);
 	if (column == &state->legacy)
 	{
 		check_length(value_length(value), storage_limit(record->storage));
@@ -93,6 +128,11 @@ convert(void *arg)
 	const LegacyRecord *record = require_record(state);
 	bytea	   *to;
 
+	if (conversion->to == &state->legacy && is_plain(record))
+	{
+		conversion->value = plain_value(&state->legacy, plaintext_of(state, &state->sealed, conversion->value));
+		return;
+	}
 	if (conversion->to == &state->sealed)
 	{
 		const KeyRow *key = keyring_newest(state->keyring, record->key_name);
@@ -136,6 +176,19 @@ copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
 	return with_value(state, row, state->copy, conversion.value, error != NULL);
 }
 
+/* A date or a number has many spellings. The sealed one must be the column's own, or a lookup would miss it. */
+static HeapTuple
+respelled(DualWrite *state, HeapTuple row, Datum sealed, Datum value)
+{
+	Conversion	conversion = {state, &state->sealed, value};
+
+	if (state->legacy.base_type == TEXTOID || state->legacy.base_type == BYTEAOID ||
+		bytes_equal(bytes_of(plaintext_of(state, &state->sealed, sealed)), bytes_of(plain_bytes(&state->legacy, value))))
+		return row;
+	convert(&conversion);
+	return with_value(state, row, &state->sealed, conversion.value, false);
+}
+
 HeapTuple
 source_follows(DualWrite *state, HeapTuple row, const Cell *copy)
 {
@@ -145,5 +198,7 @@ source_follows(DualWrite *state, HeapTuple row, const Cell *copy)
 		convert(&conversion);
 	else if (state->source->type != state->source->base_type)
 		domain_check(0, true, state->source->type, NULL, NULL);
+	if (!copy->is_null && state->source == &state->legacy && is_plain(state->record))
+		row = respelled(state, row, copy->value, conversion.value);
 	return with_value(state, row, state->source, conversion.value, copy->is_null);
 }

@@ -21,6 +21,7 @@ static const LegacyForm forms[] = {
 	{"pgp_pub_bytea", FAMILY_PGP_PUB, false, "pgp_pub_encrypt_bytea", "pgp_pub_decrypt_bytea"},
 	{"raw", FAMILY_RAW, false, "pg_encrypt", "pg_decrypt"},
 	{"raw_iv", FAMILY_RAW_IV, false, "pg_encrypt_iv", "pg_decrypt_iv"},
+	{"plain", FAMILY_PLAIN, false, NULL, NULL},
 };
 
 /* In the order of their enums. */

@@ -32,3 +32,14 @@ CREATE FUNCTION aegis_legacy_decrypt_bytea(stored bytea, record text, tenant tex
 
 CREATE FUNCTION aegis_legacy_decrypt_bytea(stored text, record text, tenant text) RETURNS bytea
 	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;
+
+-- For a column of any type that was not encrypted: the text that is sealed, and its value again.
+
+CREATE FUNCTION aegis_text(value anyelement) RETURNS text
+	AS 'MODULE_PATHNAME', 'aegis_text' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION aegis_value(plaintext text, of_type anyelement) RETURNS anyelement
+	AS 'MODULE_PATHNAME', 'aegis_value' LANGUAGE C STABLE PARALLEL SAFE;
+
+CREATE FUNCTION aegis_legacy_value(value anyelement, key_name text) RETURNS anyelement
+	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_plain' LANGUAGE C STABLE STRICT PARALLEL SAFE;

@@ -165,6 +165,7 @@ typedef enum
 	FAMILY_PGP_PUB,
 	FAMILY_RAW,
 	FAMILY_RAW_IV,
+	FAMILY_PLAIN,
 } LegacyFamily;
 
 typedef struct
@@ -219,6 +220,10 @@ extern bytea *storage_encode(const LegacyRecord *record, bytea *message);
 /* legacy.c: a plaintext here is the bytes that we seal, so text is in UTF-8 */
 extern bytea *legacy_open(const LegacyRecord *record, bytea *stored);
 extern bytea *legacy_write(const LegacyRecord *record, bytea *plain);
+
+/* plain.c: errors never show the value */
+extern text *plain_to_text(Datum value, Oid base_type);
+extern Datum plain_from_text(text *value, Oid base_type, int32 typmod);
 
 /* assignment.c */
 typedef struct Assignment Assignment;

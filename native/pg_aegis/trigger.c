@@ -51,8 +51,6 @@ describe_column(Column *column, Relation relation, const Var *var, const char *s
 	column->typmod = attribute->atttypmod;
 	column->base_type = getBaseTypeAndTypmod(column->type, &column->typmod);
 	column->sequence = sequence;
-	if (column->base_type != BYTEAOID && column->base_type != TEXTOID && column->base_type != VARCHAROID)
-		report_misuse();
 }
 
 /* The columns come from the WHEN clause, which follows renames and each partition's own order. */
@@ -98,9 +96,9 @@ is_worker(Relation relation)
 
 /* A large value that was left alone has the same TOAST pointer, and is never fetched. */
 static bool
-same_value(Datum a, Datum b)
+same_value(Form_pg_attribute column, Datum a, Datum b)
 {
-	return datumIsEqual(a, b, false, -1) || datum_image_eq(a, b, false, -1);
+	return datumIsEqual(a, b, column->attbyval, column->attlen) || datum_image_eq(a, b, column->attbyval, column->attlen);
 }
 
 static Cell
@@ -111,7 +109,8 @@ read_cell(const DualWrite *state, const Column *column, HeapTuple before, HeapTu
 	Datum		old = before != NULL ? heap_getattr(before, column->number, descriptor, &cell.was_null) : 0;
 
 	cell.value = heap_getattr(after, column->number, descriptor, &cell.is_null);
-	cell.changed = cell.is_null != cell.was_null || (!cell.is_null && !same_value(old, cell.value));
+	cell.changed = cell.is_null != cell.was_null ||
+		(!cell.is_null && !same_value(TupleDescAttr(descriptor, column->number - 1), old, cell.value));
 	return cell;
 }
 
