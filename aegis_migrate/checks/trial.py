@@ -1,4 +1,4 @@
-"""Whether a trial was run. A trial only reads production, so its trace is a file by the playbook."""
+"""Whether a trial was run. It only reads production, so its trace is a file by the playbook."""
 
 import hashlib
 import json

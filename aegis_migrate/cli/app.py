@@ -21,6 +21,7 @@ from aegis_migrate.cli import (
     rollback,
     status,
     steer,
+    trial,
     verify,
 )
 
@@ -57,6 +58,7 @@ PREPARE, MIGRATE, OPERATE = "Prepare", "Migrate", "Watch and steer"
 app.command("demo", rich_help_panel=PREPARE)(demo.demo)
 app.command("init", rich_help_panel=PREPARE)(init.init)
 app.command("plan", rich_help_panel=PREPARE)(plan.plan)
+app.command("trial", rich_help_panel=PREPARE)(trial.trial)
 app.command("doctor", rich_help_panel=PREPARE)(doctor.doctor)
 app.add_typer(keys.app, name="keys", rich_help_panel=PREPARE)
 app.add_typer(extension.app, name="extension", rich_help_panel=PREPARE)

@@ -2,7 +2,7 @@
 
 import logging
 
-from aegis_migrate.checks import drift, finding, locks, preflight
+from aegis_migrate.checks import drift, finding, locks, preflight, trial
 from aegis_migrate.errors import GateError
 from aegis_migrate.migration import gates, key_setup, orphans, way_back
 from aegis_migrate.migration.overrides import Gate
@@ -42,6 +42,8 @@ def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Ins
                 left_out.add(each.name)
     if left_out:
         log.info("`aegis-migrate plan` explains these warnings: %s.", ", ".join(sorted(left_out)))
+    for each in trial.findings(session.playbook, session.targets):
+        session.warn_once(str(each))
     return inspection
 
 

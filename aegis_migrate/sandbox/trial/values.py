@@ -1,0 +1,81 @@
+"""Opens and makes a migrated column's values, with the code that the workers use."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database.opener import Opener
+from aegis_migrate.database.pgcrypto import Pgcrypto
+from aegis_migrate.database.quoting import literal
+from aegis_migrate.errors import DecryptionError
+from aegis_migrate.migration.session import Session
+from aegis_migrate.schema.target import Target
+
+UNREADABLE, OUT_OF_STEP = "a value that does not open", "two columns that disagree"
+
+
+class Values:
+    def __init__(self, session: Session, target: Target, secrets: LegacySecrets) -> None:
+        db = session.db
+        self.target, self.secrets = target, secrets
+        self._session = session
+        self._opener = Opener(db, target.legacy, secrets, db.encoding)
+        self._pgcrypto = Pgcrypto(db, target.legacy, secrets)
+        self.open = cache(self._open)
+
+    def _open(self, stored: bytes) -> bytes | None:
+        result = next(self._opener.open([stored]))
+        return result if isinstance(result, bytes) else None
+
+    def held(self, stored: bytes | None, sealed: bytes | None) -> str:
+        """What a row holds, in a form that can be compared. The state says which column rules."""
+        state = self._session.state
+        old = None if stored is None else self.open(stored)
+        try:
+            new = None if sealed is None else self._session.keyring.open(sealed, self.target.key)
+        except DecryptionError:
+            return UNREADABLE
+        if stored is not None and old is None:
+            return UNREADABLE
+        if state.has_legacy_column and new not in (None, old):
+            return OUT_OF_STEP
+        return repr(old if state.has_legacy_column else new)
+
+    def legacy_sql(self, plaintext: bytes) -> str | None:
+        """A literal for the legacy column."""
+        stored = next(self._pgcrypto.encrypt([plaintext]))
+        return self.as_column_sql(stored) if isinstance(stored, bytes) else None
+
+    def as_column_sql(self, raw: bytes) -> str:
+        return _literal(raw, is_text=self.target.column_type != "bytea")
+
+    def plaintext_sql(self, plaintext: bytes) -> str:
+        return _literal(plaintext, self.target.legacy.is_text)
+
+    def sealed_sql(self, plaintext: bytes) -> str:
+        """A literal for the new column. The key exists from phase 1 on."""
+        key = self._session.keyring.newest(self.target.key)
+        return _literal(key.sealer(1).seal(plaintext), is_text=False)
+
+
+Columns = Mapping[Target, Values]
+
+
+def _literal(raw: bytes, is_text: bool) -> str:
+    text = raw.decode(errors="replace").replace("\0", "")
+    return literal(text if is_text else f"\\x{raw.hex()}")
+
+
+def varied(plaintext: bytes | None) -> bytes:
+    """Another value of the same shape, so that a date stays a date."""
+    found = list(re.finditer(rb"[0-9]", plaintext or b"")) or list(
+        re.finditer(rb"[A-Za-z]", plaintext or b"")
+    )
+    if not plaintext or not found:
+        return b"1"
+    at, old = found[-1].start(), found[-1][0]
+    first, second = (
+        (b"1", b"2") if old.isdigit() else (b"a", b"b") if old.islower() else (b"A", b"B")
+    )
+    return plaintext[:at] + (second if old == first else first) + plaintext[at + 1 :]
