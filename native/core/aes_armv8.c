@@ -1,4 +1,4 @@
-/* AEGIS and AES-CFB on ARMv8's AES instructions. */
+/* AEGIS and AES on ARMv8's AES instructions. */
 #include "aes.h"
 #include "cpu.h"
 
@@ -46,6 +46,18 @@ aes_last_round(block *blocks, const block *keys, int count)
 		blocks[i] = substitute_and_shift(blocks[i]) ^ keys[i];
 }
 
+AM_INLINE TARGET void
+aes_inverse_round(block *blocks, block key, int count, bool mix)
+{
+	AM_UNROLL
+	for (int i = 0; i < count; i++)
+	{
+		blocks[i] = vaesdq_u8(vdupq_n_u8(0), blocks[i]) ^ key;
+		if (mix)
+			blocks[i] = vaesimcq_u8(blocks[i]);
+	}
+}
+
 /* With four equal columns, ShiftRows changes nothing. */
 AM_INLINE TARGET uint32_t
 sub_word(uint32_t word)
@@ -55,7 +67,8 @@ sub_word(uint32_t word)
 
 #include "aegis_template.h"
 #include "cfb_template.h"
+#include "block_template.h"
 
-const am_aes_path am_aes_armv8 = {"armv8", AM_CPU_AES, aegis_encrypt, aegis_decrypt, cfb_decrypt};
+const am_aes_path am_aes_armv8 = {"armv8", AM_CPU_AES, AM_AES_FUNCTIONS};
 
 #endif

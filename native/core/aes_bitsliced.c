@@ -1,5 +1,5 @@
 /*
- * AEGIS and AES-CFB with no AES instructions, in constant time.
+ * AEGIS and AES with no AES instructions, in constant time.
  *
  * Eight blocks are transposed into eight planes, plane i holding bit i of every
  * byte, so that the S-box is a logic circuit and not a table.
@@ -161,6 +161,45 @@ aes_last_round(block *blocks, const block *keys, int count)
 	sliced_round(blocks, keys, count, false);
 }
 
+/* The inverse of the S-box's affine map. */
+AM_INLINE void
+undo_affine_map(block *plane)
+{
+	block		before[8];
+
+	memcpy(before, plane, sizeof(before));
+	AM_UNROLL
+	for (int i = 0; i < 8; i++)
+		plane[i] = before[(i + 2) % 8] ^ before[(i + 5) % 8] ^ before[(i + 7) % 8];
+	plane[0] = ~plane[0];
+	plane[2] = ~plane[2];
+}
+
+/* ShiftRows and MixColumns each undo themselves in three more turns. */
+static __attribute__((noinline)) void
+aes_inverse_round(block *blocks, block key, int count, bool mix)
+{
+	block		plane[8];
+
+	for (int i = 0; i < 8; i++)
+		plane[i] = i < count ? shift_rows(shift_rows(shift_rows(blocks[i]))) : (block) {0};
+	transpose(plane);
+	undo_affine_map(plane);
+	substitute(plane);
+	undo_affine_map(plane);
+	transpose(plane);
+	for (int i = 0; i < 8; i++)
+		plane[i] ^= key;
+	if (mix)
+	{
+		transpose(plane);
+		for (int turn = 0; turn < 3; turn++)
+			mix_columns(plane);
+		transpose(plane);
+	}
+	memcpy(blocks, plane, (size_t) count * sizeof(block));
+}
+
 /* With four equal columns, ShiftRows changes nothing. */
 AM_INLINE uint32_t
 sub_word(uint32_t word)
@@ -174,5 +213,6 @@ sub_word(uint32_t word)
 
 #include "aegis_template.h"
 #include "cfb_template.h"
+#include "block_template.h"
 
-const am_aes_path am_aes_bitsliced = {"bitsliced", 0, aegis_encrypt, aegis_decrypt, cfb_decrypt};
+const am_aes_path am_aes_bitsliced = {"bitsliced", 0, AM_AES_FUNCTIONS};

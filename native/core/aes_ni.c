@@ -7,6 +7,6 @@
 #define TARGET __attribute__((target("aes,sse4.1")))
 #include "aes_ni_template.h"
 
-const am_aes_path am_aes_ni = {"aes-ni", AM_CPU_AES, aegis_encrypt, aegis_decrypt, cfb_decrypt};
+const am_aes_path am_aes_ni = {"aes-ni", AM_CPU_AES, AM_AES_FUNCTIONS};
 
 #endif

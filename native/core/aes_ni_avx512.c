@@ -7,6 +7,6 @@
 #define TARGET __attribute__((target("aes,avx512f,avx512vl")))
 #include "aes_ni_template.h"
 
-const am_aes_path am_aes_ni_avx512 = {"aes-ni-avx512", AM_CPU_AES | AM_CPU_AVX512, aegis_encrypt, aegis_decrypt, cfb_decrypt};
+const am_aes_path am_aes_ni_avx512 = {"aes-ni-avx512", AM_CPU_AES | AM_CPU_AVX512, AM_AES_FUNCTIONS};
 
 #endif

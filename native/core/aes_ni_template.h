@@ -1,4 +1,4 @@
-/* AEGIS and AES-CFB on AES-NI. The including file's TARGET picks the instruction encoding. */
+/* AEGIS and AES on AES-NI. The including file's TARGET picks the instruction encoding. */
 #include <immintrin.h>
 
 #include "util.h"
@@ -33,6 +33,18 @@ aes_last_round(block *blocks, const block *keys, int count)
 		blocks[i] = _mm_aesenclast_si128(blocks[i], keys[i]);
 }
 
+AM_INLINE TARGET void
+aes_inverse_round(block *blocks, block key, int count, bool mix)
+{
+	AM_UNROLL
+	for (int i = 0; i < count; i++)
+	{
+		blocks[i] = _mm_aesdeclast_si128(blocks[i], key);
+		if (mix)
+			blocks[i] = _mm_aesimc_si128(blocks[i]);
+	}
+}
+
 /* With four equal columns, ShiftRows changes nothing. */
 AM_INLINE TARGET uint32_t
 sub_word(uint32_t word)
@@ -42,3 +54,4 @@ sub_word(uint32_t word)
 
 #include "aegis_template.h"
 #include "cfb_template.h"
+#include "block_template.h"

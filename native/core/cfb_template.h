@@ -11,7 +11,6 @@
 #include "util.h"
 #include "wipe.h"
 
-#define MAX_ROUNDS 14
 #define CFB_BLOCKS 8
 #define CFB_STRIDE (CFB_BLOCKS * 16)
 
@@ -70,7 +69,7 @@ static TARGET void
 cfb_decrypt(am_bytes key, uint8_t *data, size_t len)
 {
 	const size_t rounds = key.len / 4 + 6;
-	uint8_t		round_keys[16 * (MAX_ROUNDS + 1)];
+	uint8_t		round_keys[16 * (AM_AES_MAX_ROUNDS + 1)];
 	uint8_t		pad[CFB_STRIDE] = {0};
 	block		previous = load(pad);
 
