@@ -1,13 +1,16 @@
 """The user's objects that depend on a legacy column, and what can be done about each kind."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from aegis_migrate.checks.finding import Finding, Remedy, blocker, run
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.playbook.write import lookup_fields
 from aegis_migrate.schema import dependents as our_dependents
+from aegis_migrate.schema import user_indexes
 from aegis_migrate.schema.dependents import Dependent
 from aegis_migrate.schema.target import Target
 
@@ -33,14 +36,10 @@ _DEPENDED_ON = f"""
            OR (classid, objid, objsubid) = ('pg_class'::regclass, attrelid, attnum)))"""
 _NOT_COMPARABLE = "Equal plaintexts differ in the new column, and the reader can't be indexed"
 _BY_ROLE = {
-    "unique": f"{_NOT_COMPARABLE}, so neither can take this over. It stays in force up to phase 4: "
-    "stop there if you need it. To go on, first put it on a column that the application fills "
-    "with hmac(plaintext, key, 'sha256') in every row and at every write. Once that holds, or to "
-    "give it up, run:",
+    "unique": "It stays in force up to phase 4: stop there if you need it. To give it up, run:",
     "reference": f"{_NOT_COMPARABLE}, so neither can take this over. Join the tables by another "
     "column, then run:",
-    "index": f"{_NOT_COMPARABLE}. Once no query needs this index, or has another without the "
-    "legacy column, run:",
+    "index": "Once no query needs this index, or has another without the legacy column, run:",
     "check": "Before the drop, have the application make this check, and run:",
 }
 _BY_KIND = {
@@ -62,6 +61,11 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
     found = our_dependents.of_column(db, target, target.legacy_column)
     removals = db.rows(_KEYS_AND_INDEXES, target.table.sql) if found else []
     remedies = {name: run(_BY_ROLE[role], sql) for name, role, sql in removals}
+    for index in user_indexes.of_column(db, target.table, target.legacy_column) if found else ():
+        if index.is_replaced_by(target):
+            found = [each for each in found if each.name != index.identity]
+        else:
+            remedies[index.identity] = _by_lookup(index, remedies[index.identity])
     for each in found:
         is_listed = each.kind.endswith(("constraint", "index")) and each.name in remedies
         also = " Until then, it may miss writes made through the new column."
@@ -72,6 +76,18 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
             remedies[each.name] if is_listed else _remedy(db, target, each),
             phase=5,
         )
+
+
+def _by_lookup(index: user_indexes.UserIndex, removal: Remedy) -> Remedy:
+    if index.obstacle:
+        why = f"`lookup` and `unique` can't take this over, since {index.obstacle}."
+        return replace(removal, text=f"{why} {removal.text}")
+    edit = (
+        f"Put {' and '.join(lookup_fields(*index.fields))} in the column's playbook section, and "
+        "our index takes this over. If the migration has begun, first run `aegis-migrate rollback "
+        "--to 0`, and name a new `key`."
+    )
+    return replace(removal, text=f"{edit} Or: {removal.text}")
 
 
 def how_to_rewrite(db: Database, target: Target) -> str:

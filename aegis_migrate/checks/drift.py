@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from aegis_migrate.checks.finding import Finding, blocker
-from aegis_migrate.database import catalog, extension
+from aegis_migrate.database import catalog, extension, indexes
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident, shown
-from aegis_migrate.schema import reader, tracking, triggers
+from aegis_migrate.schema import lookup_indexes, matcher, reader, tracking, triggers
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -67,6 +67,23 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
             yield blocker(
                 "drift", f"The reader {shown(target.reader)} of {target.table} {what}.", _REPAIR
             )
+    if target.matcher:
+        query = "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)"
+        source = db.value(query, matcher.signature(target))
+        if source != matcher.code(target, state, extension.home(db)):
+            what = "is missing" if source is None else "was changed, or uses an old name"
+            yield blocker(
+                "drift", f"The matcher {shown(target.matcher)} of {target.table} {what}.", _REPAIR
+            )
+    yield from missing_indexes(db, state, target)
+
+
+def missing_indexes(db: Database, state: State, target: Target) -> Iterator[Finding]:
+    """Before phase 4 this is no drift, since `flip` builds them."""
+    for index in lookup_indexes.needed(target, state) if state.phase >= 4 else ():
+        if not indexes.stands(db, target.table, index):
+            name = shown(index.name)
+            yield blocker("drift", f"Our index {name} on {target.table} is missing.", _REPAIR)
 
 
 def _old_names(target: Target) -> set[str]:

@@ -66,6 +66,15 @@ class Lock(Enum):
         "other DDL, for about 50 ms: we then give way and start again, up to ten times",
         "SHARE UPDATE EXCLUSIVE for one scan. Reads and writes pass, and it gives way to DDL.",
     )
+    INDEX = Terms(
+        "SHARE UPDATE EXCLUSIVE",
+        "one table or partition",
+        "`lock_wait`, or for as long as another index is being built",
+        "for one concurrent build, which outwaits older transactions, or one ANALYZE",
+        "other DDL, for about 50 ms: we then give way and start again, up to ten times",
+        "SHARE UPDATE EXCLUSIVE for each index build. Reads and writes pass, and it gives way to "
+        "DDL. A partitioned table's index then needs ACCESS EXCLUSIVE briefly, with no scan.",
+    )
     CONNECTIONS = Terms(
         "advisory, exclusive",
         "the count of free connections",
@@ -100,6 +109,8 @@ class Lock(Enum):
 # What one transaction of ddl.run takes, with and without tables.
 OF_STATE_CHANGE = (Lock.MIGRATION, Lock.FENCE)
 OF_DDL = (Lock.MIGRATION, Lock.WEAK, Lock.FENCE, Lock.EXCLUSIVE)
+# An index of a partitioned table, and a UNIQUE constraint, end with one transaction of DDL.
+OF_INDEXING = (Lock.INDEX, Lock.READ, Lock.MIGRATION, Lock.WEAK, Lock.EXCLUSIVE)
 # What the engine takes. It holds the fence for an instant when a run begins and after each sweep.
 OF_READING_JOB = (Lock.FENCE, Lock.CONNECTIONS, Lock.READ)
 OF_WRITING_JOB = (*OF_READING_JOB, Lock.ROWS, Lock.VACUUM)

@@ -4,15 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from aegis_migrate.checks import finding
+from aegis_migrate.checks import drift, finding
 from aegis_migrate.checks.dependents import findings as dependents_of
 from aegis_migrate.database.catalog import ColumnFacts
+from aegis_migrate.database.indexes import Index
 from aegis_migrate.errors import Stale
 from aegis_migrate.migration import gates, partitions
 from aegis_migrate.migration.parts import Builder, parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, Task
-from aegis_migrate.schema import columns, constraints, facts, reader, tracking, triggers
+from aegis_migrate.schema import (
+    columns,
+    constraints,
+    facts,
+    reader,
+    tracking,
+    triggers,
+    user_indexes,
+)
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
@@ -63,12 +72,15 @@ class Drop:
     def _first(self, event: Event, summary: str, after: State, *builders: Builder) -> Change:
         """The change that makes the new column the master. After it, only a rebuild goes back."""
         saved = {target.slug: each for target, each in self._legacy_columns.items()}
+        kept = [facts.DROPPED_COLUMNS.to(saved)]
+        if self._indexes:
+            kept.append(facts.REPLACED_INDEXES.to(self._indexes))
         return Change(
             event,
             summary,
             after,
             parts(self.state.targets, *builders),
-            facts=[] if self.state.new_is_master else [facts.DROPPED_COLUMNS.to(saved)],
+            facts=[] if self.state.new_is_master else kept,
             stops=Stops.WORKERS,
             recheck=self._recheck,
             midway=replace(self.state, activity=Activity.HANDOVER) if self.proved else self.state,
@@ -108,6 +120,18 @@ class Drop:
         db, state = self.session.db, self.session.state
         return {t: found for t in self.proved if (found := columns.legacy_facts(db, state, t))}
 
+    @cached_property
+    def _indexes(self) -> dict[str, list[Index]]:
+        """The user's indexes that lookups replace, as they were when this change was planned."""
+        return self._indexes_now()
+
+    def _indexes_now(self) -> dict[str, list[Index]]:
+        return {
+            target.slug: [each.index for each in user_indexes.replaced(self.session.db, target)]
+            for target in self.proved
+            if target.lookup
+        }
+
     def _recheck(self, targets: Sequence[Target]) -> None:
         session = self.session
         self._recheck_dependents(targets)
@@ -115,13 +139,18 @@ class Drop:
             self._require_quiet()
             if self._legacy_columns_now() != self._legacy_columns:
                 raise Stale
+            if self._indexes_now() != self._indexes:
+                raise Stale
         proved = [target for target in targets if target in self.proved]
         _, unverified = partitions.verified_and_not(session.db, session.state, proved)
         if unverified and "verify" not in session.overrides:
             raise Stale
 
     def _recheck_dependents(self, targets: Sequence[Target]) -> None:
-        finding.enforce([f for t in targets for f in dependents_of(self.session.db, t)], 5)
+        db = self.session.db
+        finding.enforce([f for t in targets for f in dependents_of(db, t)], 5)
+        # The user's UNIQUE must not go unless ours stands.
+        finding.enforce([f for t in targets for f in drift.missing_indexes(db, self._done, t)], 5)
 
     def _require_quiet(self) -> None:
         session = self.session

@@ -8,7 +8,7 @@ from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.errors import GateError
-from aegis_migrate.schema import dependents
+from aegis_migrate.schema import dependents, matcher
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -19,6 +19,8 @@ def refuse(db: Database, state: State, targets: Iterable[Target], readers_too: b
         found = dependents.of_column(db, target, target.new_column)
         if readers_too and target.reader:
             found += dependents.of_function(db, target.reader_signature)
+        if readers_too and target.matcher:
+            found += dependents.of_function(db, matcher.signature(target))
         if found:
             raise GateError(
                 f"The {', '.join(map(str, found))} depends on the new column or the reader of "
@@ -33,6 +35,7 @@ def routines_that_would_fail(
     """PostgreSQL records no dependency for a name in a function's text."""
     ours = {(t.table, t.new_column) for t in targets}
     ours |= {(t.table, t.reader) for t in targets if t.reader and readers_too}
+    ours |= {(t.table, t.matcher) for t in targets if t.matcher and readers_too}
     for routine in routines.scan(db, TableNames(db, {target.table for target in targets})):
         for table, name in sorted(routine.usage.columns & ours)[:1]:
             uses = f"The {routine.label} names {shown(name)} of {table}"

@@ -10,7 +10,7 @@ from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.keep import Keep
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import GateError
-from aegis_migrate.migration import filling, prechecks, runner, steps, verification
+from aegis_migrate.migration import filling, indexing, prechecks, runner, steps, verification
 from aegis_migrate.migration.parts import parts
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step
@@ -85,7 +85,7 @@ def repair_drift(session: Session) -> None:
 
 
 def drift_repair(session: Session) -> list[Step]:
-    """Puts our triggers and readers back as the state has them. A verify no longer stands."""
+    """Puts our objects back as the state has them. A verify no longer stands."""
     db, state, schema = session.db, session.state, session.extension_schema
     prechecks.require_no_unfinished_step(state)
     targets = state.targets if state.phase else ()
@@ -100,5 +100,6 @@ def drift_repair(session: Session) -> list[Step]:
             parts(targets, *triggers.installers(state, schema)),
             steps.for_each(targets, reader.installer(state, schema), reader.publish),
             facts=[VERIFIED.to(None)],
-        )
+        ),
+        *(indexing.require(session, state) if state.phase >= 4 else []),
     ]

@@ -50,6 +50,9 @@ class Section:
     key: str = ""  # if it must share one
     key_note: str = ""
     role_notes: list[str] = field(default_factory=list)
+    lookup: str | None = None
+    unique: tuple[str, ...] | None = None
+    lookup_note: str = ""
 
     def __str__(self) -> str:
         return f"{self.table}.{self.column}"
@@ -140,6 +143,8 @@ def _fields(section: Section) -> Iterator[str]:
         yield f"key = {_string(section.key)}"
     else:
         yield '# key = "pii"    # as in aegis_encrypt(value, key); default: schema.table.column'
+    yield from _comment(section.lookup_note)
+    yield from lookup_fields(section.lookup, section.unique)
     advice = (
         "These can read the column today, and would read plaintext with no passphrase. Remove "
         "any that should see only ciphertext."
@@ -169,6 +174,13 @@ def _fields(section: Section) -> Iterator[str]:
         yield f"legacy.options = {_string(form.options)}"
     if form.unencrypted != "reject":
         yield f"legacy.unencrypted = {_string(form.unencrypted)}"
+
+
+def lookup_fields(lookup: str | None, unique: Sequence[str] | None) -> list[str]:
+    lines = [f"lookup = {_string(lookup)}"] if lookup else []
+    if unique is not None:
+        lines.append(f"unique = [{', '.join(map(_string, unique))}]" if unique else "unique = true")
+    return lines
 
 
 def _source(source: SecretSource) -> str:

@@ -191,6 +191,7 @@ def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
         worst_first = sorted(seen.replica_lags.items(), key=lambda each: -each[1])
         lags = (f"{name} is {durations.show(lag)} behind" for name, lag in worst_first)
         facts.append(("Replicas", ", ".join(lags), ""))
+    facts += [("Index", str(build), "cyan") for build in seen.index_builds]
     if seen.blocked:
         facts.append(("Blocked", f"waiting for {seen.blocked}", "bold red"))
     return facts + [("Missing", str(why), "bold red") for why in seen.missing_tables.values()]

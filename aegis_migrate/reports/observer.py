@@ -23,7 +23,7 @@ from aegis_migrate.locking.blockers import SESSION_FACTS, Blocker
 from aegis_migrate.migration import gates, watching
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.reports import next_step, progress
+from aegis_migrate.reports import index_progress, next_step, progress
 from aegis_migrate.reports.progress import Progress
 from aegis_migrate.reports.snapshot import Snapshot
 from aegis_migrate.schema import state_store, tracking
@@ -104,6 +104,7 @@ class Observer:
             gates=self._current_gates(state),
             next_command=words and next_step.command(playbook.path, words),
             missing_tables=_missing_tables(db, state),
+            index_builds=index_progress.load(db, state),
         )
 
     def _current_gates(self, state: State) -> list[Gate] | None:

@@ -1,10 +1,11 @@
 """Everything that an operator is shown, as of one moment."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.migration.overrides import Gate
+from aegis_migrate.reports.index_progress import IndexBuild
 from aegis_migrate.reports.progress import Progress
 from aegis_migrate.schema.state import State
 
@@ -21,6 +22,7 @@ class Snapshot:
     gates: list[Gate] | None  # None if they could not be read
     next_command: str | None
     missing_tables: dict[str, Finding] = field(default_factory=dict)  # by their last known names
+    index_builds: list[IndexBuild] = field(default_factory=list)
 
     @property
     def current(self) -> Progress:
@@ -46,6 +48,7 @@ class Snapshot:
             **self.progress.figures(),
             "tables": [{"table": each.table, **each.figures()} for each in self.progress.tables],
             "verify": self.verify.figures() if self.verify else None,
+            "index_builds": [asdict(each) for each in self.index_builds],
             "workers": [
                 {"host": each.host, "pid": each.pid, "doing": each.doing} for each in now.workers
             ],

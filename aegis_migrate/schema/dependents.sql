@@ -1,4 +1,5 @@
--- What depends on column $2 of table $1, apart from our triggers, marker and constraints ($3).
+-- What depends on column $2 of table $1, apart from our triggers, marker, constraints ($3) and
+-- indexes (whose names begin with $4).
 -- What a partition merely inherits is reported once, on its parent.
 SELECT DISTINCT
        CASE WHEN r.rulename = '_RETURN' THEN 'view'
@@ -18,7 +19,7 @@ WHERE a.attrelid = ANY (ARRAY{tree}) AND a.attname = $2
   AND (t.oid IS NULL OR (t.tgname NOT LIKE '~aegis%' AND t.tgparentid = 0))
   AND (k.oid IS NULL OR (k.contype <> 'n' AND k.conname <> ALL ($3) AND k.conislocal))
   AND (o.type, o.schema) IS DISTINCT FROM ('statistics object', 'aegis_migrate')
-  AND (i.oid IS NULL OR NOT i.relispartition)
+  AND (i.oid IS NULL OR NOT (i.relispartition OR starts_with(i.relname, $4)))
   -- Its own DEFAULT, which some frameworks declare as NULL, is no loss.
   AND g.adnum IS DISTINCT FROM a.attnum
 UNION

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from aegis_migrate.database.catalog import ColumnFacts
+from aegis_migrate.database.indexes import Index
 from aegis_migrate.schema.position import Event
 
 T = TypeVar("T")
@@ -103,6 +104,18 @@ _load_column, _dump_column = _record(
     storage="storage",
     grants="grants",
 )
+_load_index, _dump_index = _record(
+    Index,
+    name="name",
+    keys="keys",
+    is_unique="unique",
+    using="using",
+    where="where",
+    constraint="constraint",
+    tablespace="tablespace",
+    comment="comment",
+    partition_names="partitions",
+)
 
 UNFINISHED = Fact[Unfinished | None](
     "unfinished",
@@ -151,6 +164,13 @@ WRITE_BACK = Fact[Mapping[str, WriteBack]](
     {},
     lambda stored: {slug: _load_write_back(each) for slug, each in stored.items()},
     lambda compared: {slug: _dump_write_back(each) for slug, each in compared.items()},
+)
+# By slug: the user's indexes that a lookup replaced, and that went with the legacy column.
+REPLACED_INDEXES = Fact[Mapping[str, list[Index]]](
+    "replaced_indexes",
+    {},
+    lambda stored: {slug: [*map(_load_index, each)] for slug, each in stored.items()},
+    lambda indexes: {slug: [*map(_dump_index, each)] for slug, each in indexes.items()},
 )
 # By key: the roles that the playbook listed when it was last applied.
 LISTED_ROLES = Fact[Mapping[str, list[str]]]("roles", {})

@@ -1,9 +1,9 @@
-"""Phase 3: workers convert the rows that the trigger has not. No table is locked."""
+"""Phase 3: workers convert the rows that the trigger has not. Lookup indexes come last."""
 
 from dataclasses import replace
 
 from aegis_migrate.locking import locks
-from aegis_migrate.migration import filling
+from aegis_migrate.migration import filling, indexing
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops, Task
 from aegis_migrate.schema.facts import VERIFIED
@@ -19,6 +19,7 @@ def forward(session: Session, state: State) -> list[Step]:
             lambda: filling.run(session),
             locks.OF_WRITING_JOB,
         ),
+        *indexing.after_backfill(session, state),
         Change("backfill", "No row is left to convert.", done),
     ]
 
@@ -29,6 +30,7 @@ def backward(session: Session, state: State) -> list[Step]:
             "rollback backfill",
             "Stopping the workers on every host, and forgetting their progress.",
             replace(state, phase=2, activity=None),
+            indexing.removal(session, state),
             facts=[VERIFIED.to(None)],
             stops=Stops.WORKERS_AND_PROGRESS,
             is_rollback=True,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from aegis_migrate.locking import locks
-from aegis_migrate.migration import gates, modes, verification
+from aegis_migrate.migration import gates, indexing, modes, verification
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Task, for_each
 from aegis_migrate.schema import columns, reader
@@ -20,6 +20,7 @@ def forward(session: Session, state: State) -> list[Step]:
         modes.of(state).observe_reads(session.db, session.state, afresh=True)
 
     return [
+        *indexing.require(session, state),
         Task("Checking that every row is converted and verified.", check, locks.OF_READING_JOB),
         Change("flip", "Switching reads to AEGIS.", after, statements=readers),
     ]

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aegis_migrate.locking import locks
-from aegis_migrate.migration import detached, gates, modes, proof, rebuild, verification, watching
+from aegis_migrate.migration import (
+    detached,
+    gates,
+    indexing,
+    modes,
+    proof,
+    rebuild,
+    verification,
+    watching,
+)
 from aegis_migrate.migration.dropping import Drop
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
@@ -139,6 +148,7 @@ def _rebuild(session: Session, state: State) -> list[Step]:
         *([] if has_begun else [rebuild.add_legacy_columns(session, state, rebuilding)]),
         *mode.before_rebuilding_rows(session),
         rebuild.encrypt_rows(session),
+        *indexing.with_rebuild(session, state, replace(rebuilding, phase=4, activity=None)),
         proof.outlast_snapshots(session),
         rebuild.add_proof(rebuilding, not_null),
         proof.validation(

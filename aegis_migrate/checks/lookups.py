@@ -1,0 +1,186 @@
+"""What a column's `lookup` and `unique` need, and what they reveal."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from aegis_migrate.checks import extension_version, values
+from aegis_migrate.checks.finding import Finding, blocker, note, warning
+from aegis_migrate.ciphers import lookup
+from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database import catalog, indexes
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.opener import Opener
+from aegis_migrate.database.quoting import ROW, ident, shown
+from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.playbook.write import lookup_fields
+from aegis_migrate.schema import lookup_indexes, matcher, user_indexes
+from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+_ENOUGH_TO_JUDGE = 20  # sampled values
+# Every column of every level's partition key. An expression is NULL.
+_PARTITION_KEY = f"""SELECT DISTINCT a.attname::text FROM pg_partitioned_table p
+    CROSS JOIN unnest(p.partattrs) number
+    LEFT JOIN pg_attribute a ON a.attrelid = p.partrelid AND a.attnum = number
+    WHERE p.partrelid IN {TREE} ORDER BY 1"""
+_TABLE = """SELECT relrowsecurity,
+        relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
+    FROM pg_class c WHERE oid = $1::regclass"""
+
+
+def extension(db: Database, playbook: Playbook) -> Iterator[Finding]:
+    """Under a name of its own, since playbook version 1 only warns of an old extension."""
+    has_lookup = any(column.lookup for column in playbook.columns)
+    if has_lookup and MODES[playbook.cutover.dual_write].uses_extension:
+        for each in extension_version.findings(db, playbook, True):
+            if each.blocks:
+                message = f"`lookup` needs pg_aegis {extension_version.NEEDED}. {each.message}"
+                yield replace(each, name="lookup-extension", message=message)
+
+
+def key(keyring: Keyring, target: Target) -> Iterator[Finding]:
+    """A key's values have tags from its first version on, or never."""
+    versions = keyring.versions(target.key)
+    if versions and (has := versions[-1].lookup) != target.lookup:
+        fits = f'lookup = "{has}"' if has else "no lookup"
+        yield blocker(
+            "lookup-key",
+            f"The key of {target}, {target.key}, exists already, with {fits}.",
+            f"Give the column a `key` of a new name, or give it {fits} too.",
+        )
+
+
+def of_column(
+    db: Database, state: State, target: Target, all_targets: Sequence[Target]
+) -> Iterator[Finding]:
+    if not target.lookup or state.new_is_master:
+        return
+    has_row_security, has_children = db.rows(_TABLE, target.table.sql)[0]
+    if state.phase == 0 and target.matcher:
+        yield from _name_is_free(db, target)
+    if target.unique is not None:
+        yield from _key_columns(db, target, all_targets, has_children)
+    yield from _reveals(target, state)
+    if has_row_security:
+        yield warning(
+            "lookup-row-security",
+            f"{target.table} has row security. For the roles that it binds, PostgreSQL applies the "
+            "policy before it looks at a tag, so their searches can't use the lookup index.",
+            "Search in a SECURITY DEFINER function, or add a condition on an indexed column.",
+        )
+    for each in user_indexes.replaced(db, target):
+        loses = "" if each.leads else " Queries that use only its first columns lose it."
+        yield (note if each.leads else warning)(
+            "replaced-index",
+            f"The lookup replaces {shown(each.index.name)} of {target.table}, for equality only. "
+            f"It goes with the drop, and comes back with a rollback.{loses}",
+            "" if each.leads else "If there are any, index those columns before the drop.",
+        )
+    index = lookup_indexes.of_tags(target)
+    if state.phase == 3 and not indexes.stands(db, target.table, index):
+        yield warning(
+            "lookup-index",
+            f"The lookup index of {target} is not built.",
+            "`aegis-migrate flip` builds it first, or lists the duplicates that are in the way.",
+        )
+
+
+def _name_is_free(db: Database, target: Target) -> Iterator[Finding]:
+    if db.value("SELECT to_regprocedure($1)::oid", matcher.signature(target)):
+        yield blocker(
+            "name-taken",
+            f"{target.table} already has a function {shown(target.matcher or '')}.",
+            "Rename that function: the matcher needs its name.",
+        )
+
+
+def _key_columns(
+    db: Database, target: Target, all_targets: Sequence[Target], has_children: bool
+) -> Iterator[Finding]:
+    listed = target.unique or ()
+    migrated = {n for t in all_targets if t.table == target.table for n in (t.column, t.new_column)}
+    for name in listed:
+        if name in migrated or not catalog.column(db, target.table, name):
+            what = "is being migrated" if name in migrated else "does not exist"
+            yield blocker(
+                "unique-columns",
+                f"`unique` of {target} lists the column {shown(name)}, which {what}.",
+                "List only the key's other, unencrypted columns, or write unique = true.",
+            )
+    partition_key = db.column(_PARTITION_KEY, target.table.sql)
+    if has_children or None in partition_key:
+        how = "has children that inherit it" if has_children else "is partitioned by an expression"
+        yield blocker(
+            "unique-columns",
+            f"{target.table} {how}, so PostgreSQL can't keep {shown(target.column)} unique in it.",
+            "Take `unique` out. The lookup works without it.",
+        )
+    elif missing := [name for name in partition_key if name not in listed]:
+        yield blocker(
+            "unique-columns",
+            f"{target.table} is partitioned, so `unique` needs the partition key.",
+            f"Write {lookup_fields(target.lookup, (*listed, *missing))[-1]}, which allows a value "
+            "once for each value of those columns. Or take `unique` out.",
+        )
+
+
+def _reveals(target: Target, state: State) -> Iterator[Finding]:
+    equal = "equal but for case" if target.lookup == "caseless" else "equal"
+    yield note(
+        "lookup",
+        f"The tags of {target} show which rows are {equal}, to anyone who can read "
+        f"{shown(target.new_column)} or a backup. LIKE, ranges and ordering decrypt each row.",
+    )
+    if state.mode.uses_extension:
+        form, needs = target.legacy, " and has the legacy secret"
+        if form.form == "plain" or form.unencrypted == "any":
+            needs = ""
+        elif form.is_public:
+            needs = " and has the public key"
+        yield note(
+            "lookup-by-writing",
+            f"Until the drop, a role that can write {target}{needs} gets the tag of a value of its "
+            f"choice, with no grant: it writes the value, and reads {shown(target.new_column)}.",
+        )
+
+
+def of_sample(
+    db: Database, state: State, target: Target, secrets: LegacySecrets | None
+) -> Iterator[Finding]:
+    """After the back-fill, the index's own build looks at every row."""
+    if not target.lookup or secrets is None or state.phase >= 3:
+        return
+    others = [n for n in target.unique or () if catalog.column(db, target.table, n)]
+    rest = f"ROW({', '.join(f'{ROW}.{ident(name)}' for name in others)})"
+    # A key with a NULL in it is never a duplicate.
+    more = [f"CASE WHEN {rest} IS NOT NULL THEN {rest}::text END"] if others else []
+    sample = values.sample_rows(db, target, *more)
+    opened = Opener(db, target.legacy, secrets, db.encoding).open([row[0] for row in sample])
+    throwaway = lookup.new_key(target.lookup)
+    keys = [
+        (lookup.tag(throwaway, plain), *row[1:])
+        for row, plain in zip(sample, opened, strict=True)
+        if isinstance(plain, bytes)
+    ]
+    distinct = len({each[0] for each in keys})
+    if len(keys) >= _ENOUGH_TO_JUDGE and distinct * 2 <= len(keys):
+        yield warning(
+            "few-values",
+            f"{len(keys)} sampled values of {target} hold only {distinct} distinct ones. How often "
+            "each tag occurs may give its value away.",
+            "Take `lookup` out, unless the application must search this column.",
+        )
+    repeated = sum(n for each, n in Counter(keys).items() if n > 1 and None not in each)
+    if target.unique is not None and repeated:
+        yield blocker(
+            "duplicates",
+            f"{repeated} of {len(keys)} sampled rows of {target} are duplicates, though it must be "
+            "unique.",
+            "`aegis-migrate backfill` ends by listing them by row. Change or delete those before "
+            "the flip, or take `unique` out before you begin.",
+            phase=4,
+        )

@@ -1,0 +1,56 @@
+"""Our indexes on a column that has a lookup. They need no extension."""
+
+from aegis_migrate.database.catalog import TREE
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.indexes import Index
+from aegis_migrate.database.quoting import body, fitted, ident, literal
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+# Those that PostgreSQL made for a later partition have other names, and go with their parent.
+_OURS = f"""FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = i.indexrelid
+    WHERE i.indrelid IN {TREE} AND pg_catalog.starts_with(c.relname, $2) AND NOT c.relispartition"""
+
+
+def prefix(target: Target) -> str:
+    """What the name of each begins with, on a partition too."""
+    return f"aegis_{target.slug[:8]}_"
+
+
+def tag_sql(value: str) -> str:
+    """The tag inside a sealed value."""
+    return f"pg_catalog.substr({value}, 6, 16)"
+
+
+def of_tags(target: Target) -> Index:
+    keys = [tag_sql(target.new_sql), *map(ident, target.unique or ())]
+    return Index(fitted(prefix(target), target.column, "_lookup"), keys, target.unique is not None)
+
+
+def of_unfilled_rows(target: Target) -> Index:
+    """For the rows that have no tag. It is nearly always empty, and goes with the legacy column."""
+    where = f"{target.new_sql} IS NULL AND {target.legacy_sql} IS NOT NULL"
+    return Index(fitted(prefix(target), target.column, "_unfilled"), [target.new_sql], where=where)
+
+
+def needed(target: Target, state: State) -> list[Index]:
+    """Those that searches rely on after the flip."""
+    if not target.lookup:
+        return []
+    return [of_tags(target), *([] if state.new_is_master else [of_unfilled_rows(target)])]
+
+
+def any_exist(db: Database, target: Target) -> bool:
+    return bool(db.value(f"SELECT true {_OURS} LIMIT 1", target.table.sql, prefix(target)))
+
+
+def remove(target: Target) -> list[str]:
+    """They are found under the lock, since a build may begin after this was planned."""
+    if not target.lookup:
+        return []
+    ours = _OURS.replace("$2", "prefix").replace("$1", "root")
+    code = f"""DECLARE root text := {literal(target.table.sql)};
+        prefix text := {literal(prefix(target))}; ours pg_catalog.regclass;
+    BEGIN FOR ours IN SELECT c.oid {ours} LOOP
+        EXECUTE pg_catalog.format('DROP INDEX %s', ours); END LOOP; END"""
+    return [f"DO {body(code)}"]

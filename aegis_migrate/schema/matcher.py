@@ -1,0 +1,72 @@
+"""The matcher: a function on the table's row that finds a plaintext, and follows the flip."""
+
+from aegis_migrate.ciphers.legacy import IV_PREFIX
+from aegis_migrate.database.quoting import body, ident, literal
+from aegis_migrate.schema.lookup_indexes import tag_sql
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+_EQUALS = "OPERATOR(pg_catalog.=)"
+
+
+def signature(target: Target) -> str:
+    return f"{_beside_reader(target, target.matcher)}({target.table.sql}, {_argument(target)})"
+
+
+def code(target: Target, state: State, extension_schema: str) -> str:
+    schema, key = ident(extension_schema), f"{literal(target.key)}::text"
+    twin = "" if target.legacy.is_text else "_bytea"
+    # While a lookup key is being rotated, a plaintext has a tag under each.
+    is_wanted = f"{_EQUALS} ANY ({schema}.aegis_lookups{twin}($2, {key}))"
+    by_tag = f"{tag_sql(f'$1.{target.new_sql}')} {is_wanted}"
+    # Comparing tags folds case exactly as the index does.
+    plaintext = f"{_beside_reader(target, target.reader)}($1)"
+    by_reading = f"{schema}.aegis_lookup{twin}({plaintext}, {key}) {is_wanted}"
+    if state.reads == "legacy":
+        if has_one_ciphertext(target):
+            stored = f"{schema}.aegis_legacy_encrypt($2, {literal(target.record)})"
+            return f"SELECT $1.{target.legacy_sql} {_EQUALS} {stored}"
+        return f"SELECT {by_reading}"
+    if state.new_is_master:
+        return f"SELECT {by_tag}"
+    # A snapshot older than the back-fill still sees NULL in the new column.
+    is_unfilled = f"$1.{target.new_sql} IS NULL AND $1.{target.legacy_sql} IS NOT NULL"
+    return f"SELECT {by_tag} OR ({is_unfilled} AND {by_reading})"
+
+
+def has_one_ciphertext(target: Target) -> bool:
+    """True if each plaintext has one legacy value, so that the user's own index can find it."""
+    form = target.legacy
+    return (
+        target.lookup == "exact"
+        and form.is_raw
+        and (form.storage, form.unencrypted) == ("bytea", "reject")
+        and not (form.prefix or form.secret_by or form.iv == IV_PREFIX)
+        and "pad:none" not in form.options
+    )
+
+
+def install(target: Target, state: State, extension_schema: str) -> list[str]:
+    """Not STRICT and with no SET clause, since either would stop the planner inlining it."""
+    if not target.matcher:
+        return []
+    return [
+        f"CREATE OR REPLACE FUNCTION {signature(target)} RETURNS boolean"
+        f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(code(target, state, extension_schema))}"
+    ]
+
+
+def publish(target: Target) -> list[str]:
+    return [f"GRANT EXECUTE ON FUNCTION {signature(target)} TO PUBLIC"] if target.matcher else []
+
+
+def remove(target: Target) -> list[str]:
+    return [f"DROP FUNCTION IF EXISTS {signature(target)}"] if target.matcher else []
+
+
+def _beside_reader(target: Target, name: str | None) -> str:
+    return ident(target.reader_schema or target.table.schema, name or "")
+
+
+def _argument(target: Target) -> str:
+    return "text" if target.legacy.is_text else "bytea"
