@@ -87,6 +87,8 @@ def _by_lookup(index: user_indexes.UserIndex, removal: Remedy) -> Remedy:
         "our index takes this over. If the migration has begun, first run `aegis-migrate rollback "
         "--to 0`, and name a new `key`."
     )
+    if index.index.is_unique:
+        return Remedy(f"It stays in force up to phase 4. {edit}")
     return replace(removal, text=f"{edit} Or: {removal.text}")
 
 

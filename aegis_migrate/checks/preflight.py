@@ -14,6 +14,7 @@ from aegis_migrate.checks import (
     drift,
     inheritance,
     locks,
+    lookups,
     modes,
     replication,
     server,
@@ -83,6 +84,7 @@ def _of_migration(
     if not state.new_is_master:
         yield from sources.extension(db, playbook, columns)
     result.keeps_style = state.phase > 0 or not sources.old_extension(db, playbook)
+    yield from lookups.extension(db, playbook)
     yield from replication.lag_is_visible(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)
     yield from mode.replicas(playbook, root_keys)
@@ -138,6 +140,7 @@ def _of_columns(
     depended_on = cache(lambda table: dependents.depended_on(db, table))
     for target, column in _with_progress(columns):
         yield from server.keys(keyring, target, column, known_roles)
+        yield from lookups.key(keyring, target)
         missing = list(drift.missing_parts(db, state, target)) if state.phase else []
         if out_of_reach := missing or can_alter(target.table):
             yield from out_of_reach
@@ -147,8 +150,10 @@ def _of_columns(
         if state.has_legacy_column:
             found += sources.tenant_column(db, target, columns)
         yield from found
+        yield from lookups.of_column(db, state, target, list(columns))
         if can_sample and not any(each.blocks and each.name in _UNREADABLE for each in found):
             yield from _values(db, state, target, column, keyring, result)
+            yield from lookups.of_sample(db, state, target, result.secrets.get(target))
 
 
 def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -> list[Finding]:

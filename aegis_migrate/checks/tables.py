@@ -98,14 +98,13 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
                 f"ALTER TABLE {table} ALTER {column} DROP DEFAULT;",
             ),
         )
-    if target.legacy.is_raw:
+    if target.legacy.is_raw and not target.lookup:
         yield warning(
             "searchable",
             f"{target} is deterministic, so queries can search, join or be unique on its "
             "ciphertext. AEGIS is randomised, and ends that.",
-            "If any do, stop at phase 4, where they still work. To go on, first move them to a "
-            "column that the application fills with hmac(plaintext, key, 'sha256') in every row "
-            "and at every write.",
+            'If any do, give the column lookup = "exact", and `unique` if it is, before you begin. '
+            "Otherwise stop at phase 4, where they still work.",
         )
     if target.reader and any(grant["privilege"] == "SELECT" for grant in facts.grants):
         yield warning(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from aegis_migrate.checks import access
+from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.quoting import shown
@@ -45,7 +46,8 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
             roles = wanted.get(target.key)
             if is_first and not keyring.versions(target.key):
                 owners = [db.value("SELECT current_user")] if roles is None else roles
-                editing.add_version(db, keyring, target.key, CIPHERS[target.cipher], owners)
+                cipher, lookup_key = CIPHERS[target.cipher], lookup.new_key(target.lookup)
+                editing.add_version(db, keyring, target.key, cipher, owners, lookup_key)
             before = set(applied.get(target.key, ()))
             now = set(roles or ())
             others = access.listed_by(migrations, target.key)

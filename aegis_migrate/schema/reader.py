@@ -1,8 +1,12 @@
-"""The reader: a function on the table's row that is the application's feature flag."""
+"""The reader: a function on the table's row that is the application's feature flag.
+
+A column's matcher is installed, published and removed with it.
+"""
 
 from collections.abc import Callable
 
 from aegis_migrate.database.quoting import body, ident, literal
+from aegis_migrate.schema import matcher
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -32,7 +36,8 @@ def install(target: Target, state: State, extension_schema: str) -> list[str]:
     returns = "text" if target.legacy.is_text else "bytea"
     return [
         f"CREATE OR REPLACE FUNCTION {target.reader_signature} RETURNS {returns}"
-        f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(code(target, state, extension_schema))}"
+        f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(code(target, state, extension_schema))}",
+        *matcher.install(target, state, extension_schema),
     ]
 
 
@@ -42,10 +47,10 @@ def installer(state: State, extension_schema: str) -> Callable[[Target], list[st
 
 def publish(target: Target) -> list[str]:
     """The key's grant decides who can read; default privileges should not."""
-    return (
-        [f"GRANT EXECUTE ON FUNCTION {target.reader_signature} TO PUBLIC"] if target.reader else []
-    )
+    grant = f"GRANT EXECUTE ON FUNCTION {target.reader_signature} TO PUBLIC"
+    return [grant, *matcher.publish(target)] if target.reader else []
 
 
 def remove(target: Target) -> list[str]:
-    return [f"DROP FUNCTION IF EXISTS {target.reader_signature}"] if target.reader else []
+    drop = f"DROP FUNCTION IF EXISTS {target.reader_signature}"
+    return [*matcher.remove(target), drop] if target.reader else []

@@ -188,8 +188,6 @@ def _target(
     if not MODES[playbook.cutover.dual_write].uses_extension:
         target = replace(target, reader=None)
     _refuse_long(target.reader, target.new_column)
-    if target.lookup:
-        raise UsageError("This build can't make lookups.", "Take `lookup` out of the playbook.")
     if known and target.new_column in known.former_new_columns:
         return replace(target, new_column=known.new_column)
     return target

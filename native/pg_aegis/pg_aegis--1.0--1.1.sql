@@ -43,3 +43,7 @@ CREATE FUNCTION aegis_value(plaintext text, of_type anyelement) RETURNS anyeleme
 
 CREATE FUNCTION aegis_legacy_value(value anyelement, key_name text) RETURNS anyelement
 	AS 'MODULE_PATHNAME', 'aegis_legacy_decrypt_plain' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+
+-- For the matcher of a raw form, which before the flip uses the user's index on the legacy column.
+CREATE FUNCTION aegis_legacy_encrypt(plaintext bytea, record text) RETURNS bytea
+	AS 'MODULE_PATHNAME', 'aegis_legacy_encrypt' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;

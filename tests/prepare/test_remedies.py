@@ -56,7 +56,8 @@ def test_a_unique_column_is_told_the_truth_and_each_dependent_can_be_removed(pro
     with pytest.raises(psycopg.errors.UniqueViolation):
         db.conn.execute("""INSERT INTO "order".t (pii_aegis) SELECT aegis_encrypt('one', 'pii')""")
     follow_remedies(db, remedies(found))
-    assert named(project, "dependent") == []
+    assert [each["remedy"] for each in named(project, "dependent")] == [unique]
+    assert 'lookup = "exact" and unique = true' in unique
 
 
 def test_the_grants_work_for_a_role_that_inherits_nothing_and_names_that_are_keywords(project):

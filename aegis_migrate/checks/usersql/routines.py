@@ -21,7 +21,7 @@ _DEPENDS = """IN (SELECT d.objid FROM pg_depend d JOIN pg_class c ON c.oid = d.r
       AND c.relname = ANY ($1::text[]))"""
 _SOURCE = f"""CASE WHEN p.prosqlbody IS NOT NULL AND p.oid {_DEPENDS.format("pg_proc")}
     THEN pg_get_function_sqlbody(p.oid) ELSE p.prosrc END"""
-# Readers are left out: they are ours, and each phase replaces them.
+# Readers and matchers are left out: they are ours, and each phase replaces them.
 _FUNCTIONS = f"""
     SELECT p.oid, n.nspname, p.proname, p.oid::regprocedure::text, p.prokind = 'p', l.lanname,
         p.prosqlbody IS NOT NULL,
@@ -35,6 +35,7 @@ _FUNCTIONS = f"""
     JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_type r ON r.oid = p.prorettype
     WHERE l.lanname NOT IN ('c', 'internal')
       AND NOT (l.lanname = 'sql' AND p.prosrc ~ '^SELECT .*aegis_(legacy_)?decrypt.*[(][$]1[.]')
+      AND NOT (p.proname ~ '_is$' AND p.prosrc ~ '^SELECT .*aegis_(lookups|legacy_encrypt).*[$]2')
       AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'aegis_migrate') ORDER BY 4"""
 _TRIGGERS = f"""
     SELECT t.tgrelid, t.tgargs,
