@@ -29,6 +29,11 @@ from aegis_migrate.schema import names
 _ZIP, _ZLIB = 1, 2
 _RAW_CIPHERS = ("aes", "aes-ecb", "bf")
 _RAW_TRIAL_VALUES = 40
+# What pgcrypto says of a private key without its password. For another key it says "Wrong key".
+_LOCKED_KEY = {"Wrong key or corrupt data", "Corrupt key packet"}
+_SEALED = (
+    "and will be sealed as they are. We would write them back encrypted: `plan` asks about that."
+)
 _MORE_SECRETS = (
     "If there is another secret, make legacy.secret a list. If a column chooses each row's, see "
     "legacy.secret_by."
@@ -131,7 +136,7 @@ def _pgp(
     if fitting:
         section.evidence += f", and {opened} of them decrypt"
         options += _options_of_decrypted(db, section, fitting)
-    elif locked := [t.source for t in trials if any("Need password" in c for c in t.causes)]:
+    elif locked := [t.source for t in trials if is_public and t.causes & _LOCKED_KEY]:
         section.secrets, section.needs_password = locked[:1], True
     else:
         section.notes.append(
@@ -193,15 +198,13 @@ def _note_unencrypted(section: Section, others: Sequence[bytes]) -> None:
     strays = [value for value in others if value.strip()]
     if blanks := len(others) - len(strays):
         section.form = replace(section.form, unencrypted="blank")
-        section.notes.append(f"{blanks} sampled values are blank, and will be sealed as they are.")
+        section.notes.append(f"{blanks} sampled values are blank, {_SEALED}")
     if not strays:
         return
     # With a raw form, only its length tells an unencrypted value from ciphertext.
     if not section.form.is_raw and all(map(recognition.is_clear_text, strays)):
         section.form = replace(section.form, unencrypted="any")
-        section.notes.append(
-            f"{len(strays)} sampled values are in the clear, and will be sealed as they are."
-        )
+        section.notes.append(f"{len(strays)} sampled values are in the clear, {_SEALED}")
     else:
         section.notes.append(
             f"{len(strays)} sampled values are in some other form, and will be listed as rejects."

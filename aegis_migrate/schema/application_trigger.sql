@@ -15,7 +15,7 @@ BEGIN
             RETURN NEW;
         END IF;
     END IF;
-    -- The master holds every write. With no key here, the copy can only be trusted or emptied.
+{tenant_check}    -- The master holds every write. With no key here, the copy can only be trusted or emptied.
     copy_changed := NEW.{copy} IS DISTINCT FROM OLD.{copy};
     IF NEW.{master} IS DISTINCT FROM OLD.{master} THEN
         IF names_copy AND NOT names_master THEN

@@ -195,8 +195,25 @@ def _code(target: Target, state: State) -> str:
         version_2_flag=literal(f"aegis_migrate.{version_2_flag(target)}"),
         master_repeats=repeats[master],
         copy_repeats=repeats[copy],
+        tenant_check=_tenant_check(target, "names_master" if master == "legacy" else "names_copy"),
         resealed=" <> ".join(headers) if copy == "new" else "false",
     )
+
+
+def _tenant_check(target: Target, names_legacy: str) -> str:
+    """PL/pgSQL. With no key here, a value can't follow its row to another tenant's secret."""
+    if not target.legacy.secret_by:
+        return ""
+    legacy, tenant = target.legacy_sql, target.legacy.secret_by
+    message = f"{tenant} can't be changed without writing {target.legacy_column}"
+    # Under a raw form, two tenants with one key have the same bytes.
+    return f"""    IF NEW.{legacy} = OLD.{legacy} AND NEW.{target.new_sql} IS NOT NULL
+        AND {target.tenant_text("NEW")} <> {target.tenant_text("OLD")}
+        AND NOT ({names_legacy} AND {target.legacy.is_raw}) THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = {literal(message)},
+            HINT = 'Encrypt the value for the new tenant in the same statement.';
+    END IF;
+"""
 
 
 def stamps(db: Database, targets: Iterable[Target]) -> dict[str, str]:

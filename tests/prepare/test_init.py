@@ -39,6 +39,10 @@ def columns_of(project):
     return {column.column: column for column in parse.load(project.playbook).columns}
 
 
+def accept(project, risk):
+    project.playbook.write_text(f'accept = ["{risk}"]\n{project.playbook.read_text()}')
+
+
 def plan_with_the_servers_key(project, expect=0):
     (project.folder / "root.key").write_text(project.db.server.root_key.hex())
     return project.run("plan", "--json", expect=expect).json
@@ -103,6 +107,7 @@ def test_every_kind_is_recognised_and_then_migrates(blank):
     assert found == {name: form for name, (_, form) in KINDS.items()}
     assert re.findall(r"t\.(\w+): raw .*\?", result.out) == ["digest", "checksum"]
     assert PASSPHRASE not in result.text + blank.playbook.read_text()
+    accept(blank, "write-back-clear")
     assert plan_with_the_servers_key(blank)["ready"]
     blank.db.conn.execute("DELETE FROM t WHERE n <> 2")
     blank.run("run", "--yes", "--workers", 1)
@@ -159,6 +164,7 @@ def test_each_column_gets_the_secrets_that_open_it(blank):
     }
     assert "export T_OTHER_PASSPHRASE" in result.out
     blank.env["T_OTHER_PASSPHRASE"] = "unknown"
+    accept(blank, "write-back-secret")
     assert plan_with_the_servers_key(blank)["ready"]
 
 

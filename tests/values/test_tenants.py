@@ -155,3 +155,16 @@ def test_a_column_that_cannot_choose_a_secret_is_refused(tenants):
     for name, complaint in [("nope", "no such column"), ("born", "not fixed"), ("pii", "encrypts")]:
         tenants.write(BY_TENANT | {"legacy.secret_by": name})
         assert_says(tenants.run("add-columns", expect=BLOCKED), complaint)
+
+
+def test_in_application_mode_a_row_moves_only_together_with_its_value(tenants):
+    db = tenants.db
+    tenants.write(BY_TENANT, dual_write="application").to(3)
+    with pytest.raises(psycopg.Error, match="tenant can't be changed without writing pii"):
+        db.conn.execute("UPDATE player SET tenant = 'é' WHERE id = 1")
+    rewritten = encrypted("pgp_sym_decrypt(pii, 'pw-a')", "pw-é")
+    db.conn.execute(f"UPDATE player SET tenant = 'é', pii = {rewritten} WHERE id = 1")
+    tenants.run("backfill")
+    tenants.to(5)
+    tenants.back_to(4)
+    assert column(db, OLD_READ) == secrets(6)
