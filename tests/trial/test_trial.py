@@ -295,3 +295,49 @@ def test_twenty_tables(project, db, mode):
     project.write(*columns(*names), version=2, dual_write=mode)
     report = project.run("trial", "--json").json
     assert sum("in the new SQL" in each for each in report["exercised"]) >= 3 * len(names)
+
+
+def test_other_sources_and_shapes_are_clean(project, db):
+    db.conn.execute(
+        f"""{table("parent")} CREATE TABLE child () INHERITS (parent);
+        INSERT INTO child SELECT n, 'b', {SEAL} FROM generate_series(3, 4) n;
+        CREATE TABLE tenants (id int PRIMARY KEY, tenant text, v bytea);
+        INSERT INTO tenants SELECT n, n, pgp_sym_encrypt('x', 'pw-' || n)
+        FROM generate_series(1, 2) n;
+        CREATE TABLE raw (v bytea);
+        INSERT INTO raw VALUES (encrypt('\\xff00', '{PASSPHRASE}', 'aes'));"""
+    )
+    project.env["BY_TENANT"] = '{"1": "pw-1", "2": "pw-2"}'
+    by_tenant = {"legacy.secret": {"env": "BY_TENANT"}, "legacy.secret_by": "tenant"}
+    raw = {"legacy.form": "raw", "legacy.options": "aes", "reader": False}
+    listed = [*columns("parent"), *columns("tenants", **by_tenant), *columns("raw", **raw)]
+    report = project.write(*listed, version=2).run("trial", "--json").json
+    assert sum("in the new SQL" in each for each in report["exercised"]) == 3 * len(listed)
+    assert not report["not_loaded"]
+
+
+def test_hostile_names_stay_text_for_a_plain_owner(make_db, make_project):
+    db = make_db("LATIN1")
+    project, owner = make_project(db), db.create_role("owner")
+    odd = "é'\"; --\n\x1b[2J $1 %s {}"
+    name, role = (f'"{text}"' for text in (odd.replace('"', '""'), f"{db.name}\n'"))
+    db.conn.execute(
+        f"""CREATE ROLE {role} LOGIN; CREATE TABLE closed (); CREATE SCHEMA {name};
+        CREATE TABLE {name}.{name} (id int PRIMARY KEY, {name} bytea);
+        INSERT INTO {name}.{name} SELECT n, {SEAL} FROM generate_series(1, 2) n;
+        CREATE FUNCTION {name}.{name}() RETURNS int LANGUAGE plpgsql AS $f$
+        BEGIN RETURN (SELECT count(t.{name}) FROM {name}.{name} t); END $f$;
+        ALTER SCHEMA {name} OWNER TO {owner}; ALTER TABLE {name}.{name} OWNER TO {owner};
+        GRANT ALL ON SCHEMA {name} TO {role}; GRANT ALL ON {name}.{name} TO {role};
+        ALTER ROLE {role} SET search_path = {name}, public;"""
+    )
+    project.env |= {"AEGIS_MIGRATE_DSN": db.dsn_as(owner) + "?sslmode=disable"}
+    project.env |= {"PGSSLMODE": "require"}
+    column = {"table": f"{name}.{name}", "column": name, "roles": [f"{db.name}\n'"]}
+    result = project.write(column, version=2).run("trial", expect=3)
+    assert "1 thing would break" in result.out
+    assert "In phase 5: function" in result.out
+    assert "table public.closed: this role may not read it" in result.out
+    assert "phase 0:" not in result.out
+    assert not any(line.startswith(("\x1b", r"\x1b")) for line in result.text.splitlines())
+    assert "\x1b" not in result.text

@@ -55,8 +55,8 @@ def secret_for(columns: Columns, text: str) -> str:
     def mentions(values: Values) -> tuple[bool, bool]:
         return values.target.table.name in text, values.target.column in text
 
-    keyed = [values for values in columns.values() if values.secrets.keys]
-    secret = max(keyed, key=mentions).secrets.keys[0] if keyed else b""
+    keyed = [values for values in columns.values() if values.every_secret]
+    secret = max(keyed, key=mentions).every_secret[0] if keyed else b""
     is_text = secret.decode(errors="replace").encode() == secret and 0 not in secret
     return secret.decode() if is_text else f"\\x{secret.hex()}"
 

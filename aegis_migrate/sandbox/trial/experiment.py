@@ -157,8 +157,6 @@ class _Experiment:
         found = preflight.inspect(copy.db, copy.playbook, copy.state, copy.columns, copy.keyring)
         if set(found.samples) != set(copy.targets):  # a column of a kind that can't be migrated
             finding.enforce(found.findings, 1)
-        for secrets in found.secrets.values():
-            self._wording.hide([*secrets.keys, secrets.password])
         return found.secrets
 
     def _prepare(self, columns: Columns) -> None:
@@ -182,8 +180,9 @@ class _Experiment:
         """Takes out the rows that would be rejected, since they would stop the flip."""
         for target, values in columns.items():
             rows_of = f"FROM {target.table.sql} AS {ROW} WHERE {target.stored_bytes()}"
-            stored = self._sql.db.column(f"SELECT {target.stored_bytes()} {rows_of} IS NOT NULL")
-            opened = {value: values.open(value) for value in stored}
+            stored = self._sql.db.rows(f"SELECT {values.stored_sql} {rows_of} IS NOT NULL")
+            opened = {value: values.open(value, tenant) for value, tenant in stored}
+            self._wording.hide([*values.every_secret, values.secrets.password])
             self._wording.hide(filter(None, opened.values()))
             self._prober.ignore_ciphertexts(v for v, plaintext in opened.items() if v != plaintext)
             if not (closed := [v for v, plaintext in opened.items() if plaintext is None]):

@@ -90,19 +90,20 @@ class Prober:
 
     def follow(self, state: State) -> None:
         """Prepares the query for the rows that a probe wrote, with the columns of this phase."""
-        ours = "SELECT {}, {}, {}, 0 FROM {} AS " + ROW + " WHERE age(xmin) <= 0"
+        select = "SELECT {}, {}, {}, {} FROM {} AS " + ROW + " WHERE age(xmin) <= 0"
         parts = [
-            ours.format(
+            select.format(
                 number,
-                target.stored_bytes() if state.has_legacy_column else "NULL::bytea",
+                values.stored_sql if state.has_legacy_column else "NULL::bytea, NULL::bytea",
                 f"{ROW}.{target.new_sql}" if state.phase else "NULL::bytea",
+                0,
                 target.table.sql,
             )
-            for number, target in enumerate(self._columns)
+            for number, (target, values) in enumerate(self._columns.items())
         ]
         filled = f"(SELECT count(*) FROM jsonb_each(to_jsonb({ROW}.*)) WHERE value <> 'null')"
         parts += [
-            f"SELECT {-number}, NULL, NULL, {filled} FROM {t.sql} AS {ROW} WHERE age(xmin) <= 0"
+            select.format(-number, "NULL, NULL", "NULL", filled, t.sql)
             for number, t in enumerate(self._tables, start=1)
             if t.sql not in self._migrated and self.db.has_relation(t.schema, t.name)
         ]
@@ -153,11 +154,11 @@ class Prober:
             found[number].append(row)
         observed: Observed = {}
         for number, (target, values) in enumerate(self._columns.items()):
-            held = sorted(values.held(stored, sealed) for stored, sealed, _ in found[number])
+            held = sorted(values.held(*row[:3]) for row in found[number])
             observed[Aspect.PLAINTEXT, str(target)] = held
         for number, table in enumerate(self._tables, start=1):
             observed[Aspect.WRITTEN, str(table)] = len(found[-number])
-            observed[Aspect.FILLED, str(table)] = sum(row[2] for row in found[-number])
+            observed[Aspect.FILLED, str(table)] = sum(row[3] for row in found[-number])
         return observed
 
     def first_working(self, candidates: Iterable[Probe]) -> Probe | psycopg.Error | None:

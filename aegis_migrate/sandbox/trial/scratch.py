@@ -30,6 +30,15 @@ _HARMLESS_EXTENSIONS = """autoinc bloom btree_gin btree_gist citext cube dict_in
     refint seg tablefunc tsm_system_rows tsm_system_time unaccent uuid-ossp vector"""
 _NOT_NEEDED = {"plpgsql", "pg_aegis", "pg_stat_statements"}
 _HARMLESS_ROLES = {"pg_read_all_data", "pg_write_all_data"}
+# The PG* variables describe production, and would not suit a server of our own.
+_NOT_FROM_THE_ENVIRONMENT = {
+    "sslmode": "disable",
+    "sslrootcert": "",
+    "gssencmode": "disable",
+    "channel_binding": "disable",
+    "target_session_attrs": "any",
+    "options": "",
+}
 # An error can quote a row, and a nested statement a secret, so the server must record neither.
 _SETTINGS = {
     "log_min_messages": "panic",
@@ -60,7 +69,8 @@ def database(source: Database, dsn: str, needs_aegis: bool, report: Report) -> I
     name = f"aegis_trial_{secrets.token_hex(4)}"
     if not dsn:
         with Server(production.major_version(source), {"fsync": "off"}) as server:
-            yield _create(source, server.dsn(), name, needs_aegis, report, keeps_names=True)
+            own = make_conninfo(server.dsn(), hostaddr=server.host, **_NOT_FROM_THE_ENVIRONMENT)
+            yield _create(source, own, name, needs_aegis, report, keeps_names=True)
         return
     _check(source, dsn, needs_aegis)
     try:
@@ -116,6 +126,12 @@ def _create(
             _create_extension(admin, "pg_aegis", extension.home(source), name)
             _install_root_key(admin, name, root_key)
     login = make_conninfo(dsn, dbname=name, user=name, password=password, options="")
+    try:
+        with Database(login) as db:
+            db.execute("SELECT")
+    except Unreachable as error:
+        remedy = "The scratch server's pg_hba.conf must admit a new role and database by password."
+        raise Unreachable(error.cause, remedy) from None
     return Scratch(login, root_key, name, stand_ins)
 
 

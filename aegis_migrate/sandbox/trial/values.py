@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.ciphers.legacy import LegacySecrets, of_tenant
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import literal
@@ -24,14 +24,26 @@ class Values:
         self._pgcrypto = Pgcrypto(db, target.legacy, secrets)
         self.open = cache(self._open)
 
-    def _open(self, stored: bytes) -> bytes | None:
-        result = next(self._opener.open([stored]))
+    @property
+    def stored_sql(self) -> str:
+        """Two expressions: a row's legacy value, and the tenant that chooses its secret, if any."""
+        target = self.target
+        tenant = target.tenant_bytes() if target.legacy.secret_by else "NULL::bytea"
+        return f"{target.stored_bytes()}, {tenant}"
+
+    @property
+    def every_secret(self) -> list[bytes]:
+        by_tenant = self.secrets.by_tenant.values()
+        return [*self.secrets.keys, *(key for keys in by_tenant for key in keys)]
+
+    def _open(self, stored: bytes, tenant: bytes | None) -> bytes | None:
+        result = next(self._opener.open([_marked(stored, tenant)]))
         return result if isinstance(result, bytes) else None
 
-    def held(self, stored: bytes | None, sealed: bytes | None) -> str:
+    def held(self, stored: bytes | None, tenant: bytes | None, sealed: bytes | None) -> str:
         """What a row holds, in a form that can be compared. The state says which column rules."""
         state = self._session.state
-        old = None if stored is None else self.open(stored)
+        old = None if stored is None else self.open(stored, tenant)
         try:
             new = None if sealed is None else self._session.keyring.open(sealed, self.target.key)
         except DecryptionError:
@@ -42,9 +54,9 @@ class Values:
             return OUT_OF_STEP
         return repr(old if state.has_legacy_column else new)
 
-    def legacy_sql(self, plaintext: bytes) -> str | None:
+    def legacy_sql(self, plaintext: bytes, tenant: bytes | None = None) -> str | None:
         """A literal for the legacy column."""
-        stored = next(self._pgcrypto.encrypt([plaintext]))
+        stored = next(self._pgcrypto.encrypt([_marked(plaintext, tenant)]))
         return self.as_column_sql(stored) if isinstance(stored, bytes) else None
 
     def as_column_sql(self, raw: bytes) -> str:
@@ -60,6 +72,10 @@ class Values:
 
 
 Columns = Mapping[Target, Values]
+
+
+def _marked(value: bytes, tenant: bytes | None) -> bytes:
+    return value if tenant is None else of_tenant(value, tenant)
 
 
 def _literal(raw: bytes, is_text: bool) -> str:

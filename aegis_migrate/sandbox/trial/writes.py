@@ -48,6 +48,7 @@ class Template:
     where: str = field(repr=False)
     updatable: str | None  # one of those columns
     plaintexts: Mapping[Target, bytes | None] = field(repr=False)
+    tenants: Mapping[Target, bytes | None] = field(repr=False)
 
 
 def template(sql: PrivateSql, table: Relation, migrated: Sequence[Values]) -> Template | None:
@@ -59,24 +60,26 @@ def template(sql: PrivateSql, table: Relation, migrated: Sequence[Values]) -> Te
         given |= {name: each.legacy_sql(b"2") or "NULL" for name, each in legacy.items()}
         sql.attempt(_insert(table, given), **NO_TRIGGERS)
     columns = [row for row in every if row[0] not in legacy]
-    stored = [each.target.stored_bytes() for each in migrated]
-    selected = [*stored, *(f"quote_nullable({ROW}.{ident(row[0])}::text)" for row in columns)]
-    order = f"ORDER BY num_nulls({', '.join(stored)})" if stored else ""
-    found = db.rows(f"SELECT {', '.join(selected)} FROM {table.sql} AS {ROW} {order} LIMIT 1")
+    texts = ", ".join(f"quote_nullable({ROW}.{ident(row[0])}::text)" for row in columns)
+    selected = ", ".join([f"ARRAY[{texts}]::text[]", *(f"ARRAY[{v.stored_sql}]" for v in migrated)])
+    nulls = ", ".join(["NULL", *(each.target.stored_bytes() for each in migrated)])
+    found = db.rows(
+        f"SELECT {selected} FROM {table.sql} AS {ROW} ORDER BY num_nulls({nulls}) LIMIT 1"
+    )
     if not found:
         return None
-    literals = dict(zip((row[0] for row in columns), found[0][len(stored) :], strict=True))
+    literals = dict(zip((row[0] for row in columns), found[0][0], strict=True))
     keys = [name for name, _, _, is_key, _ in columns if is_key]
     tests = [f"{ident(name)} = {literals[name]}" for name in keys] or [
         f"{ident(name)}::text IS NOT DISTINCT FROM {value}" for name, value in literals.items()
     ]
     settable = sorted((row for row in columns if not row[1]), key=lambda row: row[3])
-    plaintexts = {
-        each.target: None if value is None else each.open(value)
-        for each, value in zip(migrated, found[0], strict=False)
-    }
-    where = " AND ".join(tests) or "true"
-    return Template(table, literals, where, settable[0][0] if settable else None, plaintexts)
+    plaintexts, tenants = {}, {}
+    for each, (stored, tenant) in zip(migrated, found[0][1:], strict=True):
+        plaintexts[each.target] = None if stored is None else each.open(stored, tenant)
+        tenants[each.target] = tenant
+    where, updatable = " AND ".join(tests) or "true", settable[0][0] if settable else None
+    return Template(table, literals, where, updatable, plaintexts, tenants)
 
 
 def _insert(table: Relation, values: Mapping[str, str]) -> str:
@@ -150,11 +153,11 @@ class TableProbes:
 
     def _write(self, values: Values, usage: Usage | None) -> _Write:
         """The first write that stores what it means to. A trigger may be what encrypts."""
-        held = self._row.plaintexts[values.target]
+        held, tenant = self._row.plaintexts[values.target], self._row.tenants[values.target]
         candidates = [
             _Write(values, plaintext, old, usage)
             for plaintext in (varied(held), *filter(None, [held]))
-            for old in (values.legacy_sql(plaintext), values.as_column_sql(plaintext))
+            for old in (values.legacy_sql(plaintext, tenant), values.as_column_sql(plaintext))
             if old
         ]
         key = (Aspect.PLAINTEXT, str(values.target))
