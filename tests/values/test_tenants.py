@@ -5,7 +5,7 @@ import json
 import psycopg
 import pytest
 
-from schemas.helpers import BLOCKED, assert_says, column, encrypted, rejected, rows
+from schemas.helpers import BLOCKED, assert_says, column, encrypted, follow_remedies, rejected, rows
 
 BY_TENANT = {"legacy.secret_by": "tenant", "legacy.secret": {"file": "tenants.json"}}
 OLD_READ = "SELECT pgp_sym_decrypt(pii, 'pw-' || coalesce(tenant, '')) FROM player ORDER BY id"
@@ -168,3 +168,11 @@ def test_in_application_mode_a_row_moves_only_together_with_its_value(tenants):
     tenants.to(5)
     tenants.back_to(4)
     assert column(db, OLD_READ) == secrets(6)
+
+
+def test_an_older_extension_is_refused_under_either_version(tenants):
+    tenants.db.conn.execute("CREATE EXTENSION pg_aegis VERSION '1.0'")
+    result = tenants.run("add-columns", expect=BLOCKED)
+    assert_says(result, "legacy.secret_by of public.player.pii needs pg_aegis 1.1")
+    follow_remedies(tenants.db, result.text)
+    tenants.to(1)
