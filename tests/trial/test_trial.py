@@ -95,6 +95,13 @@ FAULTS = {
         FROM hidden h WHERE id = p_id); END $$;""",
         (5, "function public.peek", "another answer"),
     ),
+    "branched": (
+        """CREATE FUNCTION branch(who text, is_brief bool) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+        IF who <> '1' THEN RETURN 0; END IF;
+        IF is_brief THEN RETURN (SELECT count(*) FROM branched); END IF;
+        RETURN (SELECT count(v) FROM branched); END $$;""",
+        (5, "function branch", 'column "v" does not exist'),
+    ),
     "telling": (
         trigger(
             "telling",

@@ -69,6 +69,9 @@ class Exercise:
             elif last and not chosen and candidates[0].kind is not Kind.FILE:
                 why = f"it fails in phase 0: {self._wording.error(last)}"
                 self._report.not_exercise(candidates[0].action, why)
+        if chosen and all(each.should_read and not each.expected for each in chosen):
+            why = "no arguments that were tried led it to a migrated table"
+            self._report.not_exercise(f"part of {candidates[0].subject}", why)
         return chosen
 
     def add_tables_and_objects(

@@ -55,6 +55,8 @@ class ObjectProbes:
     ) -> None:
         self._prober, self._choose, self._actors, self._listed = prober, choose, actors, listed
         self._columns, self._templates = columns, templates
+        names = "|".join(re.escape(target.table.name.lower()) for target in columns)
+        self._migrated_names = re.compile(rf"(from|join|into|update)\s+(\S+\.)?\"?({names})\b")
 
     def _users(self, grantees: list[str]) -> list[Actor]:
         return list({a.name: a for a in (*self._listed, *self._actors.behind(grantees))}.values())
@@ -134,6 +136,7 @@ class ObjectProbes:
             subject = f"function {routine}({types})"
             finder = f"to_regprocedure({literal(f'{routine.sql}({types})')})"
             probe = partial(Probe, Kind.OBJECT, subject, actor=self._actors.owner, finder=finder)
+            probe = partial(probe, should_read=bool(self._migrated_names.search(text)))
             choices = [self._arguments(text, *argument) for argument in arguments]
             calls = sorted(
                 islice(product(*(enumerate(each) for each in choices)), 5000),
@@ -147,6 +150,12 @@ class ObjectProbes:
             ]
             called = self._choose(candidates, self._users(grantees))
             yield from called
+            if called and any(kind == "boolean" for _, kind, _ in arguments):
+                opposite = [
+                    replace(each, sql=str(each.sql).replace("'1'::boolean", "false"))
+                    for each in candidates
+                ]
+                yield from self._choose(opposite, self._users(grantees))
             if is_sql and not called:
                 check = f"SELECT fmgr_sql_validator({finder})"
                 yield from self._choose([probe(f"a check of {routine}", sql=check)], [])

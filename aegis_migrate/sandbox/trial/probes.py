@@ -67,12 +67,13 @@ class Probe:
     setup: Sequence[str] = field(default=(), repr=False)
     earlier: Sequence[str] = field(default=(), repr=False)  # run first, by the same role
     phases: range = ALWAYS
+    should_read: bool = False  # its code names a migrated table
     finder: str = "true"  # SQL that is NULL once the subject has been dropped
     expected: Observed = field(default_factory=dict, repr=False)
 
     @property
     def found_rows(self) -> bool:
-        return not self.expected or _found_something(self.expected)
+        return _found_something(self.expected) if self.expected else not self.should_read
 
     def __str__(self) -> str:
         return f"{self.action}, as {self.actor.name}"
@@ -173,7 +174,7 @@ class Prober:
             probe.expected.update(outcome)
             if probe.found_rows:
                 return probe
-            working = working or probe
+            working = working if working and (working.expected or not outcome) else probe
         return working or failure
 
     def settle(self, probe: Probe) -> bool:

@@ -75,7 +75,8 @@ class _Sampler:
         chosen = [
             oid
             for oid, table in self._tables.items()
-            if table in migrated or (oid not in self._partitions and _is_named(table, texts))
+            if table in migrated
+            or (oid not in self._partitions and _matters(table, texts, migrated))
         ]
         for oid in chosen:
             self._pick(oid, f"true LIMIT {_ROWS}")
@@ -141,6 +142,8 @@ class _Sampler:
         self._report.not_load(f"some rows of {self._tables[oid]}", why)
 
 
-def _is_named(table: Relation, texts: str) -> bool:
+def _matters(table: Relation, texts: str, migrated: Collection[Relation]) -> bool:
+    """A trigger may build a name such as player_history at run time."""
     name = table.name.lower()
-    return name in texts or name.replace('"', '""') in texts
+    is_kin = any(f"_{each.name}_" in f"_{table.name}_" for each in migrated)
+    return is_kin or name in texts or name.replace('"', '""') in texts
