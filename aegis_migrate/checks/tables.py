@@ -98,7 +98,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
                 f"ALTER TABLE {table} ALTER {column} DROP DEFAULT;",
             ),
         )
-    if target.legacy.is_raw and not target.lookup:
+    if target.legacy.is_raw and not target.legacy.iv_prefix_len and not target.lookup:
         yield warning(
             "searchable",
             f"{target} is deterministic, so queries can search, join or be unique on its "

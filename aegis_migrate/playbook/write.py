@@ -60,7 +60,9 @@ class Section:
     @property
     def kind(self) -> str:
         options = f" ({self.form.options})" if self.form.options else ""
-        return f"{self.form.form} in {self.form.storage}{options}"
+        prefix = f", after {_string(self.form.prefix)}" if self.form.prefix else ""
+        secret_by = f", with a secret by {self.form.secret_by}" if self.form.secret_by else ""
+        return f"{self.form.form} in {self.form.storage}{options}{prefix}{secret_by}"
 
 
 @dataclass(frozen=True)

@@ -227,7 +227,8 @@ keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTu
 	{
 		if (state->source == &state->legacy)
 			return follow_tenant(state, before, row, &source, &copy);
-		return copy.is_null ? row : copy_follows(state, row, &source);
+		/* An unfilled row is filled too, since a worker may have read it under its former tenant. */
+		return copy_follows(state, row, &source);
 	}
 	return source.changed || intent == INTENT_RECOMPUTE ? copy_follows(state, row, &source) : row;
 }

@@ -68,9 +68,9 @@ def test_a_row_that_changes_tenant_stays_readable_for_both_applications(tenants)
     tenants.run("rollback", "--yes", expect=BLOCKED)
     db.conn.execute(f"""
         ALTER TABLE others DROP CONSTRAINT stop;
-        UPDATE player SET tenant = 'a' WHERE id IN (1, 2);
+        UPDATE player SET tenant = 'a' WHERE id IN (1, 2, 6);
         UPDATE player SET tenant = 'b', pii = {rewritten} WHERE id = 5""")
-    assert column(db, OLD_READ.replace("ORDER", "WHERE id < 6 ORDER")) == secrets(5)
+    assert column(db, OLD_READ) == secrets(6)
     tenants.back_to(0)
     assert column(db, OLD_READ) == secrets(6)
 
