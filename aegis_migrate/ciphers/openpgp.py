@@ -1,10 +1,11 @@
-"""What can be read from OpenPGP packets without a secret (RFC 4880)."""
+"""OpenPGP packets: their framing, and what can be read without a secret (RFC 4880)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 CIPHER_NAMES = {2: "3des", 3: "cast5", 4: "bf", 7: "aes128", 8: "aes192", 9: "aes256"}
 _PUBLIC_SESSION_KEY, _SYMMETRIC_SESSION_KEY = 1, 3
+_CHUNK, _CHUNK_LENGTH = 2**14, bytes([224 + 14])
 _PUBLIC_TAG_OF_SECRET = {5: 6, 7: 14}
 # By algorithm: RSA in its three uses, Elgamal, DSA.
 _PUBLIC_NUMBERS = {1: 2, 2: 2, 3: 2, 16: 3, 17: 4}
@@ -46,6 +47,20 @@ def packets(data: bytes) -> Iterator[tuple[int, bytes]]:
         if at > len(data):
             return
         yield tag, data[start:at]
+
+
+def streamed(tag: int, body: bytes) -> bytes:
+    """A packet as pgcrypto frames it: in chunks of 16 kB, and then the rest."""
+    size = len(body) % _CHUNK
+    whole = len(body) - size
+    if size < 192:
+        length = bytes([size])
+    elif size < 8384:
+        length = (0xC000 + size - 192).to_bytes(2, "big")
+    else:
+        length = b"\xff" + size.to_bytes(4, "big")
+    chunks = [_CHUNK_LENGTH + body[at : at + _CHUNK] for at in range(0, whole, _CHUNK)]
+    return b"".join([bytes([0xC0 | tag]), *chunks, length, body[whole:]])
 
 
 def starts_like_a_message(data: bytes) -> bool:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from uuid import UUID
 
 from aegis_migrate.database.connection import Database
@@ -67,7 +66,7 @@ class WorkerContext:
                     self.writing, job, run, self._worker, targets, self._stop, shape
                 )
                 self.converters[name] = [
-                    partial(job.convert, ColumnCrypto(self.reading, target, keyring))
+                    Converter(job, ColumnCrypto(self.reading, target, keyring))
                     for target in targets
                 ]
         except BaseException:

@@ -1,15 +1,17 @@
 """What a job's `convert` takes, works with and gives. This is where a worker's time goes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from aegis_migrate.ciphers import envelope
+from aegis_migrate.ciphers.fast_path import Column, FastPath, Finished
 from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets, of_tenant
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.encrypter import Encrypter
 from aegis_migrate.database.opener import Opener
-from aegis_migrate.database.pgcrypto import Pgcrypto
-from aegis_migrate.errors import DecryptionError
+from aegis_migrate.errors import AegisMigrateError, DecryptionError
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.target import Target
@@ -34,6 +36,9 @@ class Values(NamedTuple):
             rows = zip(arrays[name], tenants, strict=True)
             arrays[name] = [None if value is None else of_tenant(value, t) for value, t in rows]
         return cls(**arrays)
+
+    def of_rows(self, rows: Sequence[int]) -> "Values":
+        return Values._make([array[row] for row in rows] if array else () for array in self)
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,20 @@ class ColumnCrypto:
         self.db = db
         self.target = target
         self.opener = Opener(db, target.legacy, secrets, db.encoding)
-        self.pgcrypto = Pgcrypto(db, target.legacy, secrets)
+        self.encrypter = Encrypter(db, target.legacy, secrets)
+        self._fast_path = FastPath(target.legacy, secrets, db.encoding)
         self._keyring = keyring
+
+    def seal_natively(self, stored: Column) -> Finished | None:
+        return self._fast_path.seal(stored, self._keyring.newest(self.target.key))
+
+    def compare_natively(self, stored: Column, sealed: Column) -> Finished | None:
+        keys = []
+        for row in self._keyring.active_versions(self.target.key):
+            # A version that does not unwrap is an error only for a value that needs it.
+            with suppress(AegisMigrateError):
+                keys.append(self._keyring.key(row))
+        return self._fast_path.compare(stored, sealed, keys)
 
     def sealer(self, count: int) -> Callable[[bytes], bytes]:
         return self._keyring.newest(self.target.key).sealer(count).seal

@@ -1,24 +1,33 @@
 """Converts batches: rows go in, and the arrays to write and the rejects to report come out."""
 
+import heapq
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from itertools import chain, groupby, islice
-from typing import NamedTuple
+from itertools import chain, compress, groupby, repeat
+from operator import is_not, itemgetter
+from typing import NamedTuple, cast
 
+from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.ciphers.legacy import Cause, Failure
-from aegis_migrate.engine.convert import Kept, Outcome, Oversized, Repaired, Restored, Values
+from aegis_migrate.engine.convert import (
+    ColumnCrypto,
+    Kept,
+    Outcome,
+    Oversized,
+    Repaired,
+    Restored,
+    Values,
+)
+from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.engine.reading import BATCH_BYTES, Batch, Rows, tid_text
 
 # Enough to keep the key-derivation lanes full, and few enough that slow values are noticed soon.
 _SLICE_ROWS = 2048
 _FLUSH_SECONDS = 0.5
-
-Converter = Callable[[Values], Iterator[Outcome]]  # a job's `convert`, for one target
-# The outcome for each of a row's targets, and whether the row is the last of its slice.
-_Converted = tuple[tuple[Outcome, ...], bool]
 
 
 @dataclass
@@ -70,71 +79,135 @@ class Results:
     is_last: bool = False
 
 
+class Converter:
+    """A job's conversion, for one target."""
+
+    def __init__(self, job: Job, crypto: ColumnCrypto) -> None:
+        self._job = job
+        self._crypto = crypto
+        self._chunk: Chunk | None = None
+
+    def enter(self, chunk: Chunk) -> None:
+        if chunk != self._chunk:
+            self._chunk = chunk
+            self._crypto.encrypter.sample_again()
+
+    def convert(self, values: Values) -> tuple[Finished, Iterator[Outcome]]:
+        """What the native call finished, and an outcome for each row that it left."""
+        finished = self._job.convert_natively(self._crypto, values)
+        if finished is None:
+            return Finished(range(len(values.sources))), self._job.convert(self._crypto, values)
+        if not finished.left:
+            return finished, iter(())
+        return finished, self._job.convert(self._crypto, values.of_rows(finished.left))
+
+
 def convert(
     batches: Sequence[Batch], converters: Mapping[str, Sequence[Converter]]
 ) -> Iterator[Results]:
     """One Results a batch, or more if it is slow or inflates to much more than was read."""
     for table, group in groupby(batches, lambda batch: batch.chunk.table_name):
-        of_table = list(group)
-        rows = Rows.join([batch.rows for batch in of_table])
-        converted = chain.from_iterable(_slices(rows, converters[table]))
-        for batch in of_table:
-            yield from _collect(batch, islice(converted, len(batch.rows)))
+        yield from _convert_table(list(group), converters[table])
 
 
-def _slices(rows: Rows, converters: Sequence[Converter]) -> Iterator[Iterator[_Converted]]:
+def _convert_table(batches: Sequence[Batch], converters: Sequence[Converter]) -> Iterator[Results]:
+    for batch in batches:
+        for converter in converters:
+            converter.enter(batch.chunk)
+    rows = Rows.join([batch.rows for batch in batches])
+    collector = _Collector(batches, rows)
     count = -(-len(rows) // _SLICE_ROWS)
     for number in range(count):
-        part = rows.part(len(rows) * number // count, len(rows) * (number + 1) // count)
-        outcomes = [each(values) for each, values in zip(converters, part.values, strict=True)]
-        ends_slice = [False] * (len(part) - 1) + [True]
-        yield zip(zip(*outcomes, strict=True), ends_slice, strict=True)
+        start, end = len(rows) * number // count, len(rows) * (number + 1) // count
+        left = []
+        for target, values in enumerate(rows.part(start, end).values):
+            finished, outcomes = converters[target].convert(values)
+            collector.add_finished(start, target, finished)
+            left.append(zip(finished.left, repeat(target), outcomes))
+        last_row = -1
+        for row, target, outcome in heapq.merge(*left, key=itemgetter(0)):
+            if row != last_row:
+                yield from collector.release(start + row)
+                last_row = row
+            if outcome is not None:
+                collector.add(start + row, target, outcome)
+        yield from collector.release(end, ends_slice=True)
+    yield from collector.release(len(rows))  # for batches that have no row
 
 
-def _collect(batch: Batch, converted: Iterator[_Converted]) -> Iterator[Results]:
-    tids, sources = batch.rows.tids, [values.sources for values in batch.rows.values]
-    results, first, size, began = Results(batch.chunk), 0, 0, time.monotonic()
-    for row, (outcomes, ends_slice) in enumerate(converted):
-        for target, outcome in enumerate(outcomes):
-            if outcome is None:
-                continue
-            source = sources[target][row]
-            digest = b"" if source is None else sha256(source).digest()
-            if isinstance(outcome, bytes):
-                results.writes.add(tids[row], target, digest, outcome)
-                size += len(outcome)
-            else:
-                size += _add_rare(results, batch.rows, row, target, digest, outcome)
-        is_slow = ends_slice and time.monotonic() - began > _FLUSH_SECONDS
-        if (size > 2 * BATCH_BYTES or is_slow) and row < len(tids) - 1:
-            results.rows, results.last_tid = row + 1 - first, tid_text(tids[row])
-            yield results
-            results, first, size, began = Results(batch.chunk), row + 1, 0, time.monotonic()
-    results.rows, results.last_tid = len(tids) - first, batch.last_tid
-    results.is_last = batch.is_last
-    yield results
+class _Collector:
+    """Takes the outcomes for one table's joined batches, and cuts them into Results, in order."""
 
+    def __init__(self, batches: Sequence[Batch], rows: Rows) -> None:
+        self._batches = deque(batches)
+        self._rows = rows
+        self._width = len(rows.values)
+        # Row by row, and within a row target by target. Without a digest there is nothing to write.
+        self._digests: list[bytes | None] = [None] * (len(rows) * self._width)
+        self._values = self._digests.copy()
+        self._batch_end = len(batches[0].rows)
+        self._begin(0)
 
-def _add_rare(
-    results: Results,
-    rows: Rows,
-    row: int,
-    target: int,
-    digest: bytes,
-    outcome: Failure | Oversized | Kept | Restored | Repaired,
-) -> int:
-    """Returns the number of bytes that it adds to the writes."""
-    if isinstance(outcome, Oversized):
-        digest, outcome = outcome.digest, Failure(Cause.TOO_LARGE)
-    if isinstance(outcome, Failure | Repaired):
-        results.rejects.append(Reject(target, digest, rows.keys[row] or "", str(outcome.cause)))
-        results.failed_tids.add(rows.tids[row])
-    if isinstance(outcome, Failure):
-        return 0
-    if isinstance(outcome, Kept):
-        results.kept.append((target, digest))
-    value = outcome.value if isinstance(outcome, Repaired) else outcome
-    if isinstance(value, Kept | Restored):
-        results.may_be_clear, value = True, value.value
-    results.writes.add(rows.tids[row], target, digest, value)
-    return len(value or b"")
+    def _begin(self, row: int) -> None:
+        self._results = Results(self._batches[0].chunk)
+        self._first, self._size, self._began = row, 0, time.monotonic()
+
+    def add_finished(self, start: int, target: int, finished: Finished) -> None:
+        width = self._width
+        places = slice(start * width + target, (start + len(finished.digests)) * width, width)
+        if finished.digests:
+            self._digests[places], self._values[places] = finished.digests, finished.sealed
+
+    def add(self, row: int, target: int, outcome: Outcome) -> None:
+        source = self._rows.values[target].sources[row]
+        digest = b"" if source is None else sha256(source).digest()
+        if isinstance(outcome, Oversized):
+            digest, outcome = outcome.digest, Failure(Cause.TOO_LARGE)
+        results = self._results
+        if isinstance(outcome, Failure | Repaired):
+            key = self._rows.keys[row] or ""
+            results.rejects.append(Reject(target, digest, key, str(outcome.cause)))
+            results.failed_tids.add(self._rows.tids[row])
+        if isinstance(outcome, Failure):
+            return
+        if isinstance(outcome, Kept):
+            results.kept.append((target, digest))
+        value = outcome.value if isinstance(outcome, Repaired) else outcome
+        if isinstance(value, Kept | Restored):
+            results.may_be_clear, value = True, value.value
+        place = row * self._width + target
+        self._digests[place], self._values[place] = digest, value
+        self._size += len(value or b"")
+
+    def release(self, end: int, ends_slice: bool = False) -> Iterator[Results]:
+        """The Results that are due, now that every row before `end` has its outcomes."""
+        while self._batches and end >= self._batch_end:
+            batch, row = self._batches.popleft(), self._batch_end
+            yield self._cut(row, batch.last_tid, batch.is_last)
+            if self._batches:
+                self._batch_end += len(self._batches[0].rows)
+                self._begin(row)
+        is_slow = ends_slice and time.monotonic() - self._began > _FLUSH_SECONDS
+        if self._batches and end > self._first and (is_slow or self._size > 2 * BATCH_BYTES):
+            yield self._cut(end, tid_text(self._rows.tids[end - 1]), is_last=False)
+            self._begin(end)
+
+    def _cut(self, end: int, last_tid: str | None, is_last: bool) -> Results:
+        """No step here loops in Python."""
+        results, width, count = self._results, self._width, end - self._first
+        results.rows, results.last_tid, results.is_last = count, last_tid, is_last
+        places = slice(self._first * width, end * width)
+        digests = self._digests[places]
+        is_written = list(map(is_not, digests, repeat(None)))
+        if any(is_written):
+            tids = chain.from_iterable(
+                zip(*[self._rows.tids[self._first : end]] * width, strict=True)
+            )
+            results.writes = Writes(
+                list(compress(tids, is_written)),
+                list(compress(list(range(width)) * count, is_written)),
+                cast(list[bytes], list(compress(digests, is_written))),
+                list(compress(self._values[places], is_written)),
+            )
+            self._values[places] = [None] * len(digests)
+        return results

@@ -1,6 +1,5 @@
 """Writes a batch in one message, which waits for nobody and overwrites nothing newer."""
 
-import struct
 import threading
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from psycopg import Cursor, Error, errors, postgres, pq
 from psycopg.abc import Buffer
 from psycopg.adapt import Dumper
 
+from aegis_migrate.ciphers import _native
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, Row, explain, is_contention
 from aegis_migrate.database.quoting import ROW, Relation
@@ -45,17 +45,13 @@ _NEEDS_KEY_LOCK = f"""SELECT EXISTS (
     WHERE i.indrelid IN {catalog.TREE} AND i.indisunique
       AND (a.attgenerated <> '' OR a.attname = ANY ($2)))"""
 _REFUSALS = (errors.CheckViolation, errors.UniqueViolation)
-_LENGTH = struct.Struct("!i").pack
-_NULL = _LENGTH(-1)
 
 
 class _Array:
     """An array in PostgreSQL's binary form. psycopg's general dumper costs more than the seal."""
 
     def __init__(self, element: str, items: Sequence[bytes | None]) -> None:
-        head = struct.pack("!iiIii", 1, 0, postgres.types[element].oid, len(items), 1)
-        body = [_NULL if item is None else _LENGTH(len(item)) + item for item in items]
-        self.data = b"".join([head, *body])
+        self.data = _native.pg_array(postgres.types[element].oid, tuple(items))
 
 
 class _ArrayDumper(Dumper):

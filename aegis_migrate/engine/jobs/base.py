@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from uuid import UUID
 
+from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, literal
 from aegis_migrate.engine import pages
@@ -123,6 +124,10 @@ class Job(ABC):
     def reject_key(self, row_key: str) -> str:
         """SQL for rejects.row_key. Without one, a reject is found again by its value's digest."""
         return "NULL::text"
+
+    def convert_natively(self, crypto: ColumnCrypto, values: Values) -> Finished | None:
+        """Finishes the ordinary rows in one call, if it can. `convert` gets the rows left."""
+        return None
 
     @abstractmethod
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:

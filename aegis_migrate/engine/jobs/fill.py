@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from aegis_migrate.ciphers.envelope import MAX_PLAINTEXT_BYTES
+from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
 from aegis_migrate.engine.convert import TOO_LARGE, ColumnCrypto, Outcome, Oversized, Values
 from aegis_migrate.engine.jobs.base import Side
@@ -15,6 +16,9 @@ class Fill(FillingJob):
     source, destination = Side.LEGACY, Side.NEW
     largest_source = MAX_VALUE_BYTES
     reopens_finished_run = True  # so that `status` keeps its totals
+
+    def convert_natively(self, crypto: ColumnCrypto, values: Values) -> Finished | None:
+        return None if any(values.oversized) else crypto.seal_natively(values.sources)
 
     @staticmethod
     def convert(crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:

@@ -1,4 +1,4 @@
-"""The rollback of a drop: encrypts each value with pgcrypto again, into the legacy column."""
+"""The rollback of a drop: encrypts each value in pgcrypto's form again, into the legacy column."""
 
 from collections.abc import Iterator
 from hashlib import sha256
@@ -28,7 +28,7 @@ class Rebuild(FillingJob):
     @staticmethod
     def convert(crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
-        encrypted = crypto.pgcrypto.encrypt(
+        encrypted = crypto.encrypter.encrypt(
             [
                 in_row_of(sealed, plain)
                 for sealed, plain in zip(values.sources, opened, strict=True)

@@ -6,6 +6,7 @@ from functools import partial
 from uuid import UUID, uuid4
 
 from aegis_migrate.ciphers.envelope import KEPT
+from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.ciphers.legacy import Failure
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
@@ -68,6 +69,13 @@ class Verify(Job):
 
     def reject_key(self, row_key: str) -> str:
         return row_key
+
+    def convert_natively(self, crypto: ColumnCrypto, values: Values) -> Finished | None:
+        if self.source is self.destination:
+            return None
+        if self.source is Side.NEW:
+            return crypto.compare_natively(values.copies, values.sources)
+        return crypto.compare_natively(values.sources, values.copies)
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         pairs = self._legacy_and_new(values)
