@@ -103,7 +103,7 @@ class NativeWriter:
                 self._native._replace(secrets=secret),
                 tuple(contents.values()),
                 (options.key_len, options.session_key_len, options.s2k_mode, options.coded_count),
-                b"" if self._form.is_raw else os.urandom(_RANDOM_BYTES * len(contents)),
+                os.urandom(_RANDOM_BYTES * len(contents)),
             )
             for row, stored in zip(contents, written, strict=True):
                 results[row] = stored and prefix + restyle(stored)
