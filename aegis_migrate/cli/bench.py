@@ -52,6 +52,10 @@ class BackfillCase(StrEnum):
     SCALE = "scale"
     LARGE_VALUES = "large-values"
     TABLE_SIZE = "table-size"
+    DISTANCE = "distance"
+    WAL_INDEXES = "wal-indexes"
+    WAL_NARROW = "wal-narrow"
+    WAL_PLAN = "wal-plan"
 
 
 class SqlCase(StrEnum):
@@ -67,6 +71,10 @@ def backfill(
         typer.Option(help="What to measure; default the headline. May be repeated."),
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Measure every case.")] = False,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Another installation's command, to compare with."),
+    ] = None,
     rows: Rows = 100_000,
     runs: Runs = 3,
     postgres: Postgres = None,
@@ -79,7 +87,7 @@ def backfill(
 
     cases = list(BackfillCase) if full else case or [BackfillCase.HEADLINE]
     with _rig(postgres, dsn, playbook) as rig:
-        _show(run(rig, rows, runs, cases), as_json)
+        _show(run(rig, rows, runs, cases, against), as_json)
 
 
 @app.command()

@@ -34,7 +34,8 @@ def chart_words(folder, report):
 
 
 def test_backfill_has_a_figure_for_every_target(project):
-    report = project.run("bench", "backfill", "--full", *SMALL, "--runs", 1, "--json").json
+    cases = [f"--case={name}" for name in backfill.CASES if name not in backfill._EMBEDDED_ONLY]
+    report = project.run("bench", "backfill", *cases, *SMALL, "--runs", 1, "--json").json
     figures = report["figures"]
     assert report["postgres"]["fsync"] == "on"
     assert report["postgres"]["version"].startswith(str(VERSION))

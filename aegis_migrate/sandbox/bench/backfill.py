@@ -8,7 +8,7 @@ from functools import partial
 from aegis_migrate.ciphers import _native
 from aegis_migrate.database.connection import Database
 from aegis_migrate.migration import runner
-from aegis_migrate.sandbox.bench import host
+from aegis_migrate.sandbox.bench import distance, host, other, wal
 from aegis_migrate.sandbox.bench.figures import Figure, Report, Target
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, NEW, Rig, Source, require, timed
 
@@ -22,6 +22,7 @@ class Sample:
     rows: int
     seconds: float
     cpu_seconds: float = 0
+    wal_bytes: float = 0
     worker_bytes: int = 0
     growth: float = 0  # the table's peak size over its first
 
@@ -30,7 +31,12 @@ class Sample:
         return self.rows / self.seconds
 
 
-def run(rig: Rig, rows: int, runs: int, cases: Collection[str]) -> Report:
+def run(
+    rig: Rig, rows: int, runs: int, cases: Collection[str], against: str | None = None
+) -> Report:
+    """`against` is the command of another installation, for the cases that compare with one."""
+    if against is not None:
+        other.split(against)
     report = rig.report("backfill", rows, runs)
     report.notes += [
         "The baseline is one session's UPDATE ... SET new = aegis_encrypt(pgp_sym_decrypt(old)), "
@@ -38,15 +44,24 @@ def run(rig: Rig, rows: int, runs: int, cases: Collection[str]) -> Report:
         "A back-fill is timed from phase 2 to phase 3: its preflight, the workers' start, its "
         "vacuums and its last sweep count. A sample of each result is checked on the server.",
     ]
-    bench = _Bench(rig, report, rows, runs)
+    bench = _Bench(rig, report, rows, runs, against)
+    if rig.server is None and (skipped := [name for name in cases if name in _EMBEDDED_ONLY]):
+        report.notes.append(f"These need the embedded server: {', '.join(skipped)}.")
+        cases = [name for name in cases if name not in skipped]
     for name, case in CASES.items():
         if name in cases:
             case(bench)
+    if rig.server and (chosen := [case for name, case in WAL_CASES.items() if name in cases]):
+        with wal.model_server(rig.server.version) as model:
+            wal_bench = wal.WalBench(model, report, rows, runs, against)
+            for wal_case in chosen:
+                wal_case(wal_bench)
     return report
 
 
 class _Bench:
-    def __init__(self, rig: Rig, report: Report, rows: int, runs: int) -> None:
+    def __init__(self, rig: Rig, report: Report, rows: int, runs: int, against: str | None) -> None:
+        self._against = against
         self._rig = rig
         self._report = report
         self._rows = rows
@@ -117,6 +132,9 @@ class _Bench:
         self._report.add_ratio("scale_rate", label, "%", tenfold, once, Target(85))
         self._memory("scale_1_memory", f"{self._rows:,} rows", samples["scale_1"])
         self._memory("scale_10_memory", f"{10 * self._rows:,} rows", samples["scale_10"])
+        for side, found in samples.items():
+            label = f"{found[0].rows:,} rows: WAL"
+            self._report.add(f"{side}_wal", label, "B/row", [s.wal_bytes / s.rows for s in found])
         self._growth("scale_10_growth", 10 * self._rows, samples["scale_10"])
         self._report.notes.append(
             f"The larger table repeats {self._rows:,} distinct ciphertexts ten times. "
@@ -135,6 +153,9 @@ class _Bench:
         side = partial(self._ours, self._rig.source(self._rows), 2, watch=True)
         (samples,) = self._rig.take_turns({"table size": side}, self._runs).values()
         self._growth("growth", self._rows, samples)
+
+    def distance(self) -> None:
+        distance.measure(self._rig, self._report, self._rows, self._runs)
 
     def _race(
         self, **sides: tuple[str, Callable[[], Sample]]
@@ -161,9 +182,11 @@ class _Bench:
             self._report.notes.append(note)
 
     def _measure(self, rows: int, work: Callable[[], object]) -> Sample:
-        cpu_before = self._rig.cpu_seconds()
+        position = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8"
+        wal_before, cpu_before = self._rig.db.value(position), self._rig.cpu_seconds()
         seconds = timed(work)
-        return Sample(rows, seconds, self._rig.cpu_seconds() - cpu_before)
+        cpu_seconds = self._rig.cpu_seconds() - cpu_before
+        return Sample(rows, seconds, cpu_seconds, self._rig.db.value(position) - wal_before)
 
     def _update(self, source: Source, value: str) -> Sample:
         rig = self._rig
@@ -212,4 +235,11 @@ CASES: dict[str, Callable[[_Bench], None]] = {
     "scale": _Bench.scale,
     "large-values": _Bench.large_values,
     "table-size": _Bench.table_size,
+    "distance": _Bench.distance,
 }
+WAL_CASES: dict[str, Callable[[wal.WalBench], None]] = {
+    "wal-indexes": wal.WalBench.indexes,
+    "wal-narrow": wal.WalBench.narrow,
+    "wal-plan": wal.WalBench.plan,
+}
+_EMBEDDED_ONLY = {"distance", *WAL_CASES}

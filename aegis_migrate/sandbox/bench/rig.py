@@ -23,11 +23,12 @@ from aegis_migrate.migration import runner
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Backfill, Playbook
+from aegis_migrate.sandbox import account
 from aegis_migrate.sandbox.bench import figures, host, scratch
 from aegis_migrate.sandbox.bench.figures import Report
 from aegis_migrate.sandbox.bench.scratch import SCHEMA
 from aegis_migrate.sandbox.common import run_side_by_side
-from aegis_migrate.sandbox.server import Server
+from aegis_migrate.sandbox.server import Server, Settings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -222,10 +223,19 @@ def require(is_right: bool, found: str) -> None:
 
 
 @contextmanager
-def embedded(version: int) -> Iterator[Rig]:
-    """PostgreSQL's own defaults, so fsync is on."""
+def embedded(
+    version: int, settings: Settings | None = None, wal_segment_mb: int | None = None
+) -> Iterator[Rig]:
+    """Without settings it has PostgreSQL's own defaults, so fsync is on."""
     log.info("Starting a throwaway PostgreSQL %d.", version)
     with Server(version) as server:
+        if settings or wal_segment_mb:
+            server.stop()
+            if wal_segment_mb:
+                size = f"--wal-segsize={wal_segment_mb}"
+                account.run([server.bin("pg_resetwal"), size, server.data_directory])
+            server.settings.update(settings or {})
+            server.start()
         server.install_root_keys([os.urandom(root.ROOT_KEY_LEN)])
         with Database(server.dsn()) as db:
             db.execute("CREATE EXTENSION pgcrypto")
