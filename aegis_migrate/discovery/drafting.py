@@ -11,7 +11,7 @@ from aegis_migrate.checks.usersql import copies
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
-from aegis_migrate.discovery import proposal
+from aegis_migrate.discovery import lookups, proposal
 from aegis_migrate.discovery.search import Sampled, Survey
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Draft, Section
@@ -34,7 +34,9 @@ def draft(db: Database, survey: Survey, sources: Sequence[SecretSource], folder:
         if not section.secrets:
             section.secrets = _placeholder(sampled, section, sources, in_use, folder)
         _propose_roles(db, sampled, section)
-    _share_keys(db, {(sampled.table, sampled.column): section for sampled, section in found})
+    by_column = {(sampled.table, sampled.column): section for sampled, section in found}
+    _share_keys(db, by_column)
+    lookups.propose(db, by_column)
     sure = [sampled for sampled, section in found if not section.doubt]
     has_extension = catalog.is_extension_available(db)
     sections = [section for _, section in found]

@@ -7,12 +7,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from aegis_migrate.ciphers.envelope import CIPHERS
+from aegis_migrate.ciphers import lookup
+from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
 from aegis_migrate.database.quoting import Relation, ident, literal, sql_file
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import root, rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import constraints, names, reader
+from aegis_migrate.schema import constraints, lookup_indexes, names, reader
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -117,6 +118,8 @@ def _add_reader(run: Run, target: Target) -> None:
     final = State("", phase=5, reads="aegis")
     for statement in (*reader.install(target, final, schema), *reader.publish(target)):
         run(statement)
+    for index in lookup_indexes.needed(target, final):
+        run(index.create_sql(target.table))
 
 
 def _add_key(run: Run, playbook: Playbook, column: Column, target: Target) -> None:
@@ -128,9 +131,10 @@ def _add_key(run: Run, playbook: Playbook, column: Column, target: Target) -> No
     sharing = [each for each in playbook.columns if each is column or each.key == target.key]
     roles = {role for each in sharing for role in each.roles or ()}
     roles.add(run("SELECT current_user::text")[0])
-    cipher = CIPHERS[target.cipher]
-    row = rows.KeyRow(rows.new_id([]), target.key, 1, cipher.id, tuple(sorted(roles)))
-    row = row.wrap(root.load(playbook.root)[0], os.urandom(cipher.key_len))
+    lookup_key = lookup.new_key(target.lookup)
+    key = SealingKey.generate(rows.new_id([]), CIPHERS[target.cipher], lookup_key)
+    row = rows.KeyRow(key.id, target.key, 1, key.format.id, tuple(sorted(roles)))
+    row = row.wrap(root.load(playbook.root)[0], key.payload)
     run(
         "INSERT INTO aegis.keys (id, name, version, format, roles, root_fingerprint, wrapped)"
         f" VALUES ({row.id}, {literal(row.name)}, 1, {row.format},"

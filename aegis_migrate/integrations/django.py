@@ -13,10 +13,11 @@ from typing import Any
 from django.conf import settings
 from django.db import migrations, models
 from django.db.models.expressions import Col
+from django.db.models.lookups import Exact, IExact, In
 
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import GateError, UsageError
-from aegis_migrate.integrations import _schema
+from aegis_migrate.integrations import _matchers, _schema
 from aegis_migrate.playbook import parse
 from aegis_migrate.schema import names
 
@@ -60,6 +61,54 @@ class _Plaintext(Col):
         if schema:  # row.reader is found only on the search_path
             return f"{_name(schema, field.reader_name)}({row}.*)::{field.plain_type}", []
         return f"{row}.{_name(field.reader_name)}::{field.plain_type}", []
+
+
+def _matcher(connection: Any, field: "_AegisField") -> _matchers.Matcher | None:
+    """Each connection looks it up once for each database."""
+    known = vars(connection).setdefault("_pg_aegis_matchers", {})
+    table = connection.ops.quote_name(field.model._meta.db_table)
+    place = (connection.settings_dict["NAME"], table, field.legacy_column)
+    if place not in known:
+        known[place] = _matchers.find(_runner(connection), table, field.legacy_column, field.key)
+    found: _matchers.Matcher | None = known[place]
+    return found
+
+
+class _ByMatcher(models.Lookup):
+    """Adds the matcher to a comparison with values, where the column has a fitting lookup."""
+
+    def as_sql(self, compiler: Any, connection: Any) -> _Sql:
+        sql, params = super().as_sql(compiler, connection)
+        column, ignores_case = self.lhs, self.lookup_name == "iexact"
+        is_simple = isinstance(column, _Plaintext) and column.alias and self.rhs_is_direct_value()
+        matcher = _matcher(connection, column.target) if is_simple else None
+        values = self.rhs if is_simple and self.lookup_name == "in" else [self.rhs]
+        if not matcher or (ignores_case and not matcher.is_caseless):
+            return sql, params
+        if any(hasattr(each, "resolve_expression") for each in values):
+            return sql, params
+        texts = [str(each) for each in values if each is not None]
+        row = compiler.quote_name_unless_alias(column.alias)
+        call = f"{_name(matcher.schema, matcher.name)}({row}.*, %s::text::{matcher.argument_type})"
+        calls = " OR ".join([call] * len(texts))
+        # A caseless lookup finds more than `exact` asks for, so the comparison stays.
+        return (calls, texts) if ignores_case else (f"({sql} AND ({calls}))", [*params, *texts])
+
+
+class _Exact(_ByMatcher, Exact):
+    pass
+
+
+class _IExact(_ByMatcher, IExact):
+    pass
+
+
+class _In(_ByMatcher, In):
+    pass
+
+
+class _IntegerExact(_ByMatcher, models.IntegerField.get_lookups()["exact"]):  # type: ignore[misc]
+    pass
 
 
 class _Sealed:
@@ -202,6 +251,15 @@ class AegisTimeField(_AegisField, models.TimeField):
         return "AegisTimeField"
 
 
+# Only these have one text for each value, and so one tag.
+for _field in (AegisTextField, AegisCharField, AegisEmailField):
+    for _lookup in (_Exact, _IExact, _In):
+        _field.register_lookup(_lookup)
+for _number in (AegisIntegerField, AegisBigIntegerField):
+    _number.register_lookup(_IntegerExact)
+    _number.register_lookup(_In)
+
+
 class SwitchField(migrations.AlterField):
     """In place of the AlterField that makemigrations writes for a field that became ours."""
 
@@ -253,6 +311,7 @@ class SwitchField(migrations.AlterField):
         run, field = _runner(editor.connection), model._meta.get_field(self.name)
         table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
         playbook = parse.load(Path(self.playbook))
+        vars(editor.connection).pop("_pg_aegis_matchers", None)
         for column in playbook.columns:
             if (target := _schema.find_target(run, column)) and target.table == table:
                 reader = target.reader or names.reader(target.column)  # `prepare` refuses None

@@ -14,16 +14,17 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import BYTEA
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql import operators
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
-from aegis_migrate.database.quoting import Relation
+from aegis_migrate.database.quoting import Relation, ident
 from aegis_migrate.errors import UsageError
-from aegis_migrate.integrations import _schema
+from aegis_migrate.integrations import _matchers, _schema
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Column
-from aegis_migrate.schema import names
+from aegis_migrate.schema import lookup_indexes, names
 from aegis_migrate.schema.target import Target
 
 __all__ = ["AegisType", "prepare_schema", "skip_migrated"]
@@ -62,7 +63,11 @@ class AegisType(sa.TypeDecorator[Any]):
             # SQLAlchemy finds a column in its own sets by ==, which must see the column itself.
             if op in (eq, ne) and not isinstance(other[0], sa.BindParameter):
                 return super().operate(op, *other, **options)
-            return op(self._plain(), *other, **options)
+            compared = op(self._plain(), *other, **options)
+            if op is operators.in_op and _are_values(other[0]):
+                matches = (_Matches(self.expr, sa.literal(each)) for each in other[0])
+                return sa.and_(compared, sa.or_(*matches))
+            return compared
 
         def reverse_operate(self, op: Any, other: Any, **options: Any) -> Any:
             return op(other, self._plain(), **options)
@@ -91,6 +96,19 @@ class _Encrypt(FunctionElement[Any]):
     inherit_cache = True
 
 
+class _Matches(FunctionElement[bool]):
+    """A call of the column's matcher. It is just `true` for a column with no lookup."""
+
+    name = "aegis_matches"
+    inherit_cache = True
+
+
+def _are_values(given: object) -> bool:
+    if not isinstance(given, list | tuple | set | frozenset):
+        return False
+    return bool(given) and all(type(each) in (str, int) for each in given)
+
+
 @sa.event.listens_for(sa.Engine, "before_execute")
 def _remember_connection(connection: sa.Connection, *_: Any) -> None:
     """The compiler is not told which connection it compiles for."""
@@ -100,13 +118,72 @@ def _remember_connection(connection: sa.Connection, *_: Any) -> None:
 @compiles(_Encrypt)
 def _name_extension_schema(call: _Encrypt, compiler: SQLCompiler, **options: Any) -> str:
     """pg_aegis may be off the search_path, so each engine looks its schema up once."""
-    dialect, executing = compiler.dialect, _executing.get()
-    schema, connection = _extension_schemas.get(dialect), executing() if executing else None
-    can_ask = connection and connection.dialect is dialect and not connection.closed
-    if not schema and connection and can_ask:
-        schema = _extension_schemas[dialect] = _schema.extension_schema(_runner(connection)) or ""
+    schema = _extension_schemas.get(compiler.dialect)
+    if not schema and (run := _asking(compiler)):
+        schema = _extension_schemas[compiler.dialect] = _schema.extension_schema(run) or ""
     prefix = f"{compiler.preparer.quote_schema(schema)}." if schema else ""
     return f"{prefix}{call.name}{compiler.process(call.clause_expr, **options)}"
+
+
+def _asking(compiler: SQLCompiler) -> _schema.Run | None:
+    """None for a statement that is compiled with no connection."""
+    executing = _executing.get()
+    connection = executing() if executing else None
+    if connection and connection.dialect is compiler.dialect and not connection.closed:
+        return _runner(connection)
+    return None
+
+
+@compiles(_Matches)
+def _call_matcher(call: _Matches, compiler: SQLCompiler, **options: Any) -> str:
+    column, value = call.clauses
+    return _matcher_sql(column, value, compiler, options) or "true"
+
+
+@compiles(sa.BinaryExpression, "postgresql")
+def _add_matcher(binary: sa.BinaryExpression[Any], compiler: SQLCompiler, **options: Any) -> str:
+    """A caseless lookup finds more than == asks for, so the comparison stays."""
+    sql = compiler.visit_binary(binary, **options)  # type: ignore[no-untyped-call]
+    column = binary.left
+    if binary.operator is not eq or not isinstance(binary.right, sa.BindParameter):
+        return str(sql)
+    if isinstance(column, sa.TypeCoerce):
+        column = column.clause
+    call = _matcher_sql(column, binary.right, compiler, options)
+    return f"({sql} AND {call})" if call else str(sql)
+
+
+def _matcher_sql(column: Any, value: Any, compiler: SQLCompiler, options: Any) -> str | None:
+    kind = column.type
+    if not isinstance(column, sa.Column) or not isinstance(kind, AegisType):
+        return None
+    # Only these have one text for each value, and so one tag.
+    if not isinstance(kind.plain, sa.String | sa.Integer) or not options.get("include_table", True):
+        return None
+    table, run = _table_of(column), _asking(compiler)
+    if table is None or run is None:
+        return None
+    quote, schema = compiler.preparer.quote, compiler.preparer.schema_for_object(table)
+    # With a schema_translate_map, one compiled statement serves tables that we can't name here.
+    if schema != table.schema:
+        return None
+    legacy = column.name.removesuffix(names.NEW_COLUMN_SUFFIX)
+    if legacy == column.name:
+        legacy = (kind.reader or "").removesuffix(names.reader(""))
+    name = ident(*filter(None, (schema, table.name)))
+    if not (matcher := _matchers.find(run, name, legacy, kind.key)):
+        return None
+    row = compiler.visit_column(column, **options).removesuffix(quote(column.name))
+    text = f"CAST(CAST({compiler.process(value, **options)} AS text) AS {matcher.argument_type})"
+    return f"{compiler.preparer.quote_schema(matcher.schema)}.{quote(matcher.name)}({row}*, {text})"
+
+
+def _table_of(column: sa.Column[Any]) -> sa.Table | None:
+    """None in a subquery, which has read the column already, and in ON CONFLICT's `excluded`."""
+    source: Any = column.table
+    while isinstance(source, sa.Alias | sa.TableSample) and source.name != "excluded":
+        source = source.element
+    return source if isinstance(source, sa.Table) else None
 
 
 def _string(text: str) -> str:
@@ -144,12 +221,7 @@ def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **option
     sql, kind = compiler.visit_column(column, **options), column.type
     if not isinstance(kind, AegisType) or not options.get("include_table", True):
         return sql
-    source: Any = column.table
-    while isinstance(source, sa.Alias | sa.TableSample):
-        if source.name == "excluded":  # ON CONFLICT copies the sealed value
-            return sql
-        source = source.element
-    if not isinstance(source, sa.Table):  # a subquery, which has read it already
+    if (source := _table_of(column)) is None:
         return sql
     quote = compiler.preparer.quote
     reader = kind.reader or names.reader(column.name.removesuffix(names.NEW_COLUMN_SUFFIX))
@@ -189,11 +261,20 @@ def skip_migrated(playbook: _schema.PlaybookPath) -> Callable[..., bool]:
     def include_object(item: Any, name: str | None, kind: str, *_: Any) -> bool:
         if kind == "table":
             return item.schema not in ("aegis", "aegis_migrate")
+        if kind in ("index", "unique_constraint"):
+            return not any(_is_managed_index(column, item) for column in columns)
         if kind not in ("column", "check_constraint"):
             return True
         return not any(name in _managed(column, item.table) for column in columns)
 
     return include_object
+
+
+def _is_managed_index(column: Column, index: Any) -> bool:
+    """Ours, or the user's own that a lookup replaces: neither is for Alembic to add or drop."""
+    managed = _managed(column, index.table) if column.lookup else ()
+    is_ours = bool(lookup_indexes.NAME.match(str(index.name)))
+    return bool(managed) and (is_ours or any(each.name in managed for each in index.columns))
 
 
 def _managed(column: Column, table: sa.Table) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """Our indexes on a column that has a lookup. They need no extension."""
 
+import re
+
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.indexes import Index
@@ -7,6 +9,7 @@ from aegis_migrate.database.quoting import body, fitted, ident, literal
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
+NAME = re.compile(r"aegis_[0-9a-f]{8}_")
 # Those that PostgreSQL made for a later partition have other names, and go with their parent.
 _OURS = f"""FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = i.indexrelid
     WHERE i.indrelid IN {TREE} AND pg_catalog.starts_with(c.relname, $2) AND NOT c.relispartition"""
