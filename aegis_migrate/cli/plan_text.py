@@ -44,6 +44,8 @@ def _verdict(report: Plan, kinds: list[FindingKind]) -> Iterator[str]:
         earlier = " The phases before it can go ahead." if first > report.phase + 1 else ""
         yield f"Blocked at phase {first} ({PHASE_NAMES[first]}).{earlier}"
         yield f"Next: apply the remedies below, then run {report.next}"
+    if report.trial:
+        yield f"These checks only read. To see on a private copy what breaks: {report.trial}"
     names = {"risk": "unaccepted risk", "accepted": "accepted risk"}
     counts = Counter(names.get(kind.severity, kind.severity) for kind in kinds)
     found = ", ".join(counted(n, name) for name, n in counts.items()) or "No findings"

@@ -6,7 +6,7 @@ from functools import partial
 
 import psycopg
 
-from aegis_migrate.checks import access, modes, preflight, reader_path
+from aegis_migrate.checks import access, modes, preflight, reader_path, trial
 from aegis_migrate.checks.finding import Finding, Severity, blocker
 from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.ciphers.legacy import LegacyForm
@@ -76,6 +76,7 @@ class Plan:
     findings: list[ShownFinding]
     ready: bool
     next: str | None
+    trial: str | None  # the command, until a trial of these columns was clean or the work has begun
 
 
 def build(session: Session) -> Plan:
@@ -86,6 +87,8 @@ def build(session: Session) -> Plan:
     mode = modes.of_playbook(playbook)
     usage = mode.usage(db, session.columns)
     words = "plan" if blocking else state.next_command
+    last_trial = trial.last(playbook, session.targets)
+    is_tried = last_trial is not None and not last_trial.failures
     return Plan(
         name=state.name,
         phase=state.phase,
@@ -102,6 +105,7 @@ def build(session: Session) -> Plan:
         findings=[_shown(each, state.position.next_phase) for each in seen.findings],
         ready=not blocking,
         next=words and next_step.command(playbook.path, words),
+        trial=None if state.phase or is_tried else next_step.command(playbook.path, "trial"),
     )
 
 

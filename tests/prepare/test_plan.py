@@ -170,6 +170,7 @@ def test_twelve_columns_fit_80_lines_with_the_verdict_first(project):
     project.write(*({"table": table, "key": None} for table in tables), version=2)
     lines = project.run("plan").out.splitlines()
     assert lines[0].startswith("Ready.")
+    assert lines[1].endswith("aegis-migrate trial")
     assert len(lines) <= 80
     assert "ALTER TABLE" not in "".join(lines)
     assert project.run("plan", "--sql").out.count("ADD COLUMN") == 12
