@@ -3,9 +3,11 @@
 import psycopg
 import pytest
 
+from aegis_migrate.integrations import Client
+from aegis_migrate.migration import proof
 from support import wait_until
 from support.ledger import PASSPHRASE
-from support.project import create_player, write_legacy
+from support.project import create_player, write_legacy, write_past_trigger
 
 SSN = {"column": "ssn", "key": "ssn", "legacy.form": "raw"}
 UNIQUE = {"lookup": "exact", "unique": True}
@@ -173,3 +175,36 @@ def test_plan_names_what_is_in_the_way_and_its_remedies_work(project):
         UPDATE player SET ssn = {raw("(id % 3)::text")}""")
     project.write(SSN | {"lookup": "exact", "key": "ssn-2"})
     assert "only 3 distinct" in findings(project)["few-values"]
+
+
+def test_a_row_with_no_new_value_is_found_after_the_flip_and_children_are_indexed(project):
+    db = project.db
+    create_player(db)
+    db.conn.execute("""CREATE TABLE child () INHERITS (player);
+        INSERT INTO child SELECT id + 100, note, pii FROM player WHERE id = 3""")
+    assert "children" in findings(project.write(UNIQUE))["unique-columns"]
+    project.write({"lookup": "exact"}).to(4)
+    write_past_trigger(db, "pii_aegis = NULL WHERE id < 5")
+    search = "SELECT array_agg(id ORDER BY id) FROM player p WHERE pii_is(p, 'secret 3')"
+    assert db.one(search) == [3, 103]
+    assert db.one("SELECT count(*) FROM player p WHERE NOT pii_is(p, 'secret 3')") == 49
+    assert "Seq Scan" not in plan_of(db, search)
+    project.back_to(2)
+    assert db.one(OURS.format("true")) == 0
+
+
+def test_application_mode_searches_with_the_clients_tags(project, monkeypatch):
+    monkeypatch.setattr(proof, "APPLICATION_GRACE_SECONDS", 0.01)
+    db = project.db
+    create(db, PLAIN)
+    before = users_indexes(db)
+    project.write(SSN | UNIQUE, dual_write="application").to(5)
+    assert db.one("SELECT count(*) FROM pg_extension WHERE extname = 'pg_aegis'") == 0
+    with Client.from_playbook(project.playbook, db.dsn) as client:
+        search = "SELECT id FROM player WHERE substr(ssn_aegis, 6, 16) = ANY (%s)"
+        assert db.one(search, (client.lookups("n7", "ssn"),)) == 7
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            insert = "INSERT INTO player (id, ssn_aegis) VALUES (99, %s)"
+            db.conn.execute(insert, (client.encrypt("n7", "ssn"),))
+    project.back_to(0)
+    assert users_indexes(db) == before
