@@ -72,7 +72,16 @@ def of_column(
             "policy before it looks at a tag, so their searches can't use the lookup index.",
             "Search in a SECURITY DEFINER function, or add a condition on an indexed column.",
         )
-    for each in user_indexes.replaced(db, target):
+    replaced = user_indexes.replaced(db, target)
+    is_raw = target.legacy.is_raw and state.reads == "legacy"
+    if replaced and target.matcher and is_raw and not matcher.has_one_ciphertext(target):
+        yield warning(
+            "lookup-scan",
+            f"Before the flip, {shown(target.matcher)} can't use your index on {target}, and "
+            "decrypts each row.",
+            "Keep the application's present search until the flip.",
+        )
+    for each in replaced:
         loses = "" if each.leads else " Queries that use only its first columns lose it."
         yield (note if each.leads else warning)(
             "replaced-index",

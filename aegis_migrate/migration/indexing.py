@@ -172,5 +172,5 @@ def _refuse_duplicates(builder: Builder, target: Target, index: Index) -> None:
     raise Duplicates(
         f"{target} must be unique, and has duplicates. The rows on each line hold one value:\n"
         + "\n".join(lines)
-        + "\nOf each line, change or delete all rows but one. Then run the next command again."
+        + "\nOf each line, change or delete all rows but one. Then run the command again."
     )

@@ -45,7 +45,9 @@ def refill(session: Session, keep: bool = False) -> int:
     def fill() -> int:
         if keep:
             filling.run(session, Keep)
-        return filling.run(session).rows_rejected
+        rejected = filling.run(session).rows_rejected
+        steps.execute(session, indexing.after_backfill(session, session.state))
+        return rejected
 
     return _in_place(session, fill, writes_rows=True)
 

@@ -31,7 +31,9 @@ def code(target: Target, state: State, extension_schema: str) -> str:
         return f"SELECT {by_tag}"
     # A snapshot older than the back-fill still sees NULL in the new column.
     is_unfilled = f"$1.{target.new_sql} IS NULL AND $1.{target.legacy_sql} IS NOT NULL"
-    return f"SELECT {by_tag} OR ({is_unfilled} AND {by_reading})"
+    # Without this, an unfilled row that differs would give NULL, and NOT would miss it.
+    is_filled = f"($1.{target.new_sql} IS NOT NULL OR $1.{target.legacy_sql} IS NULL)"
+    return f"SELECT ({by_tag} AND {is_filled}) OR ({is_unfilled} AND {by_reading})"
 
 
 def has_one_ciphertext(target: Target) -> bool:
