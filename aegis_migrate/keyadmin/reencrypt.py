@@ -9,7 +9,7 @@ from aegis_migrate.checks import finding, preflight
 from aegis_migrate.checks.locks import unfinished_step
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import engine, rejects
-from aegis_migrate.engine.convert import BAD_SEAL, DUPLICATE
+from aegis_migrate.engine.convert import BAD_SEAL
 from aegis_migrate.engine.jobs.reencrypt import Reencrypt
 from aegis_migrate.errors import GateError
 from aegis_migrate.keyadmin import columns, locate, waits
@@ -106,12 +106,13 @@ def refuse_leftovers(db: Database, key: str, report: Report) -> None:
 def refuse_rejects(report: Report) -> None:
     if total := sum(listing.total for listing in report.rejected.values()):
         remedy = "Write those rows anew, and run this again."
-        if any(DUPLICATE in listing.causes for listing in report.rejected.values()):
+        causes = {cause for listing in report.rejected.values() for cause in listing.causes}
+        if causes - {BAD_SEAL}:
             remedy = (
                 "Where a unique index refuses a row, another row has the same value: change or "
                 "delete one of the two. Write any other row anew. Then run this again."
             )
-        if any(BAD_SEAL in listing.causes for listing in report.rejected.values()):
+        if BAD_SEAL in causes:
             remedy += (
                 " A value does not open if it is damaged, if its version is retired, or if it was "
                 "sealed with associated data, which only its writer knows."

@@ -1,8 +1,11 @@
 /* The SQL functions that give a plaintext's lookup tag. */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "catalog/pg_type.h"
+#include "funcapi.h"
 #include "utils/array.h"
+#include "utils/memutils.h"
 
 #include "pg_aegis.h"
 
@@ -34,6 +37,27 @@ shares_lookup_key(const KeyRow *key, const KeyRow *other)
 	return key->lookup_key.len > 0 && bytes_equal(key->lookup_key, other->lookup_key);
 }
 
+/* The record (newest bytea, tags bytea[]). The install script says why it is one. */
+static Datum
+as_record(Datum *tags, int count)
+{
+	static TupleDesc descriptor;
+	Datum		values[] = {tags[0], PointerGetDatum(construct_array(tags, count, BYTEAOID, -1, false, TYPALIGN_INT))};
+	bool		nulls[] = {false, false};
+
+	if (descriptor == NULL)
+	{
+		MemoryContext outer = MemoryContextSwitchTo(TopMemoryContext);
+		TupleDesc	made = CreateTemplateTupleDesc(2);
+
+		TupleDescInitEntry(made, 1, "newest", BYTEAOID, -1, 0);
+		TupleDescInitEntry(made, 2, "tags", BYTEAARRAYOID, -1, 0);
+		descriptor = BlessTupleDesc(made);
+		MemoryContextSwitchTo(outer);
+	}
+	return HeapTupleGetDatum(heap_form_tuple(descriptor, values, nulls));
+}
+
 /* A version that can't be used raises: leaving its tag out would hide rows. */
 static Datum
 all_tags(FunctionCallInfo fcinfo, bytea *plain)
@@ -51,7 +75,7 @@ all_tags(FunctionCallInfo fcinfo, bytea *plain)
 		if (is_new)
 			tags[count++] = PointerGetDatum(tag_under(list_nth(keys, i), plain));
 	}
-	PG_RETURN_ARRAYTYPE_P(construct_array(tags, count, BYTEAOID, -1, false, TYPALIGN_INT));
+	return as_record(tags, count);
 }
 
 #define STRICT_FUNCTION(name, result) \

@@ -13,11 +13,21 @@ CREATE FUNCTION aegis_lookup(plaintext text, key_name text) RETURNS bytea
 CREATE FUNCTION aegis_lookup_bytea(plaintext bytea, key_name text) RETURNS bytea
 	AS 'MODULE_PATHNAME', 'aegis_lookup_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE;
 
+-- The planner takes an array that it can't compute to have ten elements. If it computed this one for
+-- a known value, a generic plan would look ten times dearer, and a prepared search would be planned
+-- anew each time. It never computes a function that returns a record, so the tags come in one.
+
+CREATE FUNCTION aegis_lookups_record(plaintext text, key_name text, OUT newest bytea, OUT tags bytea[])
+	AS 'MODULE_PATHNAME', 'aegis_lookups_text' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 50;
+
 CREATE FUNCTION aegis_lookups(plaintext text, key_name text) RETURNS bytea[]
-	AS 'MODULE_PATHNAME', 'aegis_lookups_text' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+	LANGUAGE sql STABLE STRICT PARALLEL SAFE RETURN (aegis_lookups_record(plaintext, key_name)).tags;
+
+CREATE FUNCTION aegis_lookups_record_bytea(plaintext bytea, key_name text, OUT newest bytea, OUT tags bytea[])
+	AS 'MODULE_PATHNAME', 'aegis_lookups_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 50;
 
 CREATE FUNCTION aegis_lookups_bytea(plaintext bytea, key_name text) RETURNS bytea[]
-	AS 'MODULE_PATHNAME', 'aegis_lookups_bytea' LANGUAGE C STABLE STRICT PARALLEL SAFE;
+	LANGUAGE sql STABLE STRICT PARALLEL SAFE RETURN (aegis_lookups_record_bytea(plaintext, key_name)).tags;
 
 -- For a column that has a secret for each tenant
 

@@ -72,6 +72,25 @@ def test_only_a_granted_role_and_a_key_with_a_lookup_give_a_tag(db, keys):
         assert "42501: permission denied" in refusal(db.conn, f"SELECT {function}('a', 'pii')")
 
 
+def test_a_prepared_search_settles_on_a_generic_plan_that_uses_the_index(db, keys):
+    TaggingKey(keys)
+    db.conn.execute(
+        """CREATE TABLE t AS
+        SELECT n, aegis_encrypt(n::text, 'pii') v FROM generate_series(1, 20000) n;
+        CREATE UNIQUE INDEX tags ON t (substr(v, 6, 16)); ANALYZE t;
+        PREPARE find AS SELECT n FROM t WHERE substr(v, 6, 16) = ANY (aegis_lookups($1, 'pii'))"""
+    )
+    assert [one(db.conn, f"EXECUTE find('{n}')") for n in range(1, 9)] == list(range(1, 9))
+    assert one(db.conn, "SELECT generic_plans FROM pg_prepared_statements") == 3
+    assert "Index Cond" in str(db.conn.execute("EXPLAIN EXECUTE find('1')").fetchall())
+
+    db.conn.execute(
+        "DROP INDEX tags; SET parallel_setup_cost = 0; SET min_parallel_table_scan_size = 0"
+    )
+    assert "Gather" in str(db.conn.execute("EXPLAIN EXECUTE find('1')").fetchall())
+    assert one(db.conn, "EXECUTE find('19999')") == 19999
+
+
 @pytest.mark.parametrize("normaliser", [b"", b"upper", b"exactly"])
 def test_a_key_with_an_unknown_normaliser_is_not_used(db, keys, normaliser):
     TaggingKey(keys, normaliser=normaliser)
