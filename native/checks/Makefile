@@ -34,7 +34,7 @@ $(BUILD)/$(1)/%.o: %.c $(HEADERS)
 	@$$(compile_$(1)) $(COMMON) -c $$< -o $$@
 endef
 
-.PHONY: all warnings arm constant-time fuzz fuzz-pgp fuzz-envelope clean
+.PHONY: all warnings arm constant-time fuzz fuzz-pgp fuzz-envelope fuzz-batch clean
 .SECONDARY:
 
 all: warnings arm constant-time
@@ -52,14 +52,14 @@ constant-time: $(call objects,constant-time,constant_time)
 	@$(CC) $^ -o $(BUILD)/$@/check
 	valgrind --quiet --error-exitcode=1 $(BUILD)/$@/check
 
-fuzz: fuzz-pgp fuzz-envelope
+fuzz: fuzz-pgp fuzz-envelope fuzz-batch
 
-fuzz-pgp fuzz-envelope: fuzz-%: $(BUILD)/fuzz/fuzz_%
+fuzz-pgp fuzz-envelope fuzz-batch: fuzz-%: $(BUILD)/fuzz/fuzz_%
 	@mkdir -p $<.corpus
 	$< -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=0 -timeout=20 \
 		-print_final_stats=1 -artifact_prefix=$<- $<.corpus
 
-$(BUILD)/fuzz/fuzz_pgp $(BUILD)/fuzz/fuzz_envelope: %: %.o $(call objects,fuzz,writer)
+$(BUILD)/fuzz/fuzz_pgp $(BUILD)/fuzz/fuzz_envelope $(BUILD)/fuzz/fuzz_batch: %: %.o $(call objects,fuzz,writer)
 	@$(CLANG) $(SANITIZE) -fsanitize=fuzzer $^ -o $@
 
 clean:

@@ -6,6 +6,7 @@
 #include "check.h"
 #include "paths.h"
 #include "pgp.h"
+#include "raw.h"
 #include "writer.h"
 
 #define MAX_LEN 300
@@ -102,6 +103,27 @@ check_batch(const char *aes, const char *s2k, size_t count, am_bytes passphrase)
 }
 
 static void
+check_raw(const char *aes, size_t key_len, size_t len)
+{
+	uint8_t		expected[MAX_LEN + AM_AES_BLOCK];
+	uint8_t		message[MAX_LEN + AM_AES_BLOCK];
+	uint8_t		out[MAX_LEN + AM_AES_BLOCK];
+	size_t		message_len;
+	size_t		out_len;
+	am_raw		raw;
+
+	use_paths("bitsliced", NULL);
+	am_raw_init(&raw, (am_bytes) {counting, key_len}, BYTES("an IV"), true, true);
+	message_len = am_raw_encrypt(&raw, expected, (am_bytes) {counting, len});
+	use_paths(aes, NULL);
+	am_raw_init(&raw, (am_bytes) {counting, key_len}, BYTES("an IV"), true, true);
+	CHECK(am_raw_encrypt(&raw, message, (am_bytes) {counting, len}) == message_len);
+	CHECK(memcmp(message, expected, message_len) == 0);
+	CHECK(am_raw_decrypt(&raw, out, &out_len, (am_bytes) {message, message_len}));
+	CHECK(out_len == len && memcmp(out, counting, len) == 0);
+}
+
+static void
 check_paths(const char *aes, const char *s2k)
 {
 	use_paths(aes, s2k);
@@ -114,6 +136,8 @@ check_paths(const char *aes, const char *s2k)
 			check_aegis(aes, 16, tag_len, len);
 			check_aegis(aes, 32, tag_len, len);
 		}
+	for (size_t len = 0; len < 200; len += 7)
+		check_raw(aes, 16 + 8 * (len % 3), len);
 	for (size_t count = 1; count <= BATCH; count++)
 		check_batch(aes, s2k, count, (am_bytes) {counting, count * count});
 	printf("ok: aes %s, s2k %s\n", aes, s2k != NULL ? s2k : "automatic");

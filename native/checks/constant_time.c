@@ -8,6 +8,8 @@
 #include "check.h"
 #include "lookup.h"
 #include "paths.h"
+#include "pgp_write.h"
+#include "raw.h"
 
 #define MAX_LEN 300
 
@@ -50,6 +52,33 @@ check_exact_lookup(size_t len)
 	check_tainted(tag);
 }
 
+static void
+check_raw(size_t key_len, bool chained, size_t len)
+{
+	uint8_t		message[MAX_LEN + AM_AES_BLOCK];
+	uint8_t		out[MAX_LEN + AM_AES_BLOCK];
+	size_t		message_len;
+	size_t		out_len;
+	am_raw		raw;
+
+	am_raw_init(&raw, (am_bytes) {key, key_len}, BYTES("an IV"), chained, true);
+	message_len = am_raw_encrypt(&raw, message, (am_bytes) {plain, len});
+	check_tainted(message);
+	CHECK(am_raw_decrypt(&raw, out, &out_len, (am_bytes) {message, message_len}) && out_len == len);
+}
+
+static void
+check_writer(size_t key_len)
+{
+	static const uint8_t random[AM_PGP_RANDOM_LEN];
+	const am_pgp_options options = {key_len, 0, 3, 0};
+	uint8_t		out[2 * MAX_LEN];
+	am_pgp_draft draft = {{plain, sizeof(plain)}, out, 0};
+
+	CHECK(am_pgp_write(&draft, 1, &options, (am_bytes) {key, sizeof(key)}, random));
+	check_tainted(out + draft.out_len - 1);
+}
+
 int
 main(void)
 {
@@ -73,7 +102,10 @@ main(void)
 
 		am_aes_current()->cfb_decrypt((am_bytes) {key, key_len}, data, sizeof(data));
 		check_tainted(data);
+		check_writer(key_len);
+		for (size_t len = 0; len < MAX_LEN; len += 23)
+			check_raw(key_len, len % 2, len);
 	}
-	puts("bitsliced AEGIS, AES-CFB and exact lookup tags ran on secret keys");
+	puts("bitsliced AEGIS, AES-CFB, raw AES, the OpenPGP writer and exact lookup tags ran on secret keys");
 	return 0;
 }
