@@ -182,6 +182,9 @@ def _values(
     if state.phase:  # what `rejects keep` sealed is known not to open
         not_kept = f"substr({ROW}.{target.new_sql}, 1, 1) IS DISTINCT FROM decode('00', 'hex')"
     sample = [row[0] for row in values.sample_rows(db, target, where=not_kept)]
+    if target.legacy.is_plain:
+        result.samples[target], result.secrets[target] = sample, LegacySecrets(())
+        return
     try:
         given = legacy_secrets.read(db, column, target.legacy, sample, stored)
     except SecretUnavailable as error:

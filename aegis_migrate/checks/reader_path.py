@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from aegis_migrate.checks.finding import Finding, grant, run, warning
-from aegis_migrate.database import catalog, extension
+from aegis_migrate.database import catalog, extension, plain
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal
 from aegis_migrate.playbook.model import Column
@@ -70,7 +70,12 @@ def usage(db: Database, columns: Mapping[Target, Column]) -> dict[Target, Usage]
             read = f"p.{reader}"
         else:
             read = f"{typed[schema]}.{reader}(p.*)"
-        found[target] = Usage(read, f"{new} = {prefix}aegis_encrypt{twin}($1, {key})")
+        value = "$1"
+        if target.has_spellings:
+            value = f"{prefix}aegis_text($1::{plain.without_length(target.column_type)})"
+            if not target.reader:
+                read = f"{prefix}aegis_value({read}, NULL::{target.column_type})"
+        found[target] = Usage(read, f"{new} = {prefix}aegis_encrypt{twin}({value}, {key})")
     return found
 
 

@@ -41,7 +41,8 @@ def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
             f"This is PostgreSQL {version}.",
             f"Upgrade to {OLDEST_VERSION} or later.",
         )
-    if catalog.extension_schema(db, "pgcrypto") is None:
+    needs_pgcrypto = not all(column.legacy.is_plain for column in playbook.columns)
+    if needs_pgcrypto and catalog.extension_schema(db, "pgcrypto") is None:
         yield blocker(
             "pgcrypto", "This database has no pgcrypto.", run("Run:", "CREATE EXTENSION pgcrypto;")
         )

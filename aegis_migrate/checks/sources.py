@@ -43,6 +43,7 @@ def extension(db: Database, playbook: Playbook, targets: Iterable[Target]) -> It
     for target in targets:
         form = target.legacy
         fields = {"prefix": form.prefix, "iv": form.iv_prefix_len, "secret_by": form.secret_by}
+        fields["form"] = form.is_plain
         if used := next((name for name, value in fields.items() if value), None):
             for each in old_extension(db, playbook):
                 needs = f"legacy.{used} of {target} needs pg_aegis {extension_version.NEEDED}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from aegis_migrate.checks import plain
 from aegis_migrate.checks.finding import Finding, Remedy, blocker, run, warning
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
@@ -63,11 +64,14 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         return
     column = catalog.quote_ident(db, target.column)
     is_text = facts.type == "text" or facts.type.startswith("character varying")
-    if facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
+    if target.legacy.is_plain:
+        yield from plain.findings(db, target)
+    elif facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
         yield blocker(
             "column-type",
             f"{target} has the type {facts.type}.",
-            "Only bytea, text and varchar columns can be migrated: change its type first.",
+            "Only bytea, text and varchar columns can be migrated: change its type first. If it "
+            'is not encrypted, set legacy.form = "plain".',
         )
     elif is_text and target.legacy.storage == "bytea":
         yield blocker(

@@ -22,7 +22,7 @@ from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW
-from aegis_migrate.schema.target import Target
+from aegis_migrate.schema.target import Target, text_settings
 
 RoundTrips = dict[tuple[LegacyForm, LegacySecrets], bytes | Failure]
 
@@ -44,12 +44,12 @@ _NOT_ENCRYPTED_AT_ALL = (
 def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -> list[Row]:
     """Stored values from all over the table, each with the further columns asked for."""
     pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
-    stored = f"octet_length({ROW}.{target.legacy_sql})"
+    stored = f"octet_length({target.stored()})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
     tenant = [target.tenant_bytes()] if target.legacy.secret_by else []
     carried = "*" if more or tenant else target.legacy_sql
     found: list[Row] = []
-    with db.transaction(undo=False, **READ_SETTINGS):
+    with db.transaction(undo=False, **READ_SETTINGS, **text_settings([target])):
         # The second try is for a column that is NULL nearly everywhere.
         for percent in dict.fromkeys((min(100, 100 * _SAMPLE_PAGES / max(1, pages)), 100)):
             found = db.rows(

@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from aegis_migrate.ciphers import _native, envelope, openpgp, storage
 
-FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv")
+FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv", "plain")
 UNENCRYPTED = ("reject", "blank", "any")
 IV_PREFIX = "prefix"  # each message starts with its own IV
 # For a stored value, and for what it decompresses to.
@@ -48,7 +48,12 @@ class LegacyForm:
 
     @property
     def is_text(self) -> bool:
-        return self.form in ("pgp_sym", "pgp_pub")
+        return self.form in ("pgp_sym", "pgp_pub") or (self.is_plain and self.storage != "bytea")
+
+    @property
+    def is_plain(self) -> bool:
+        """The column is not encrypted. Its storage is bytea, or text for every other type."""
+        return self.form == "plain"
 
     @property
     def is_raw(self) -> bool:

@@ -40,12 +40,19 @@ def init(
             help="A file with a passphrase, raw key or private key to try. May be repeated.",
         ),
     ] = None,
+    plain: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TABLE.COLUMN",
+            help="Also encrypt this column, which holds plaintext. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Find the pgcrypto columns by sampling, and write a playbook. The database is only read.
 
     It exits with 3 if it wrote a playbook but could not search every table.
     """
-    found = discover(playbook, dsn, table or [], secret_env or [], secret_file or [])
+    found = discover(playbook, dsn, table or [], secret_env or [], secret_file or [], plain or [])
     sampled = counted(found.survey.tables - found.missed, "table")
     output.say(f"Sampled {sampled} of {found.database}.")
     for line in _found(found.draft, found.survey):

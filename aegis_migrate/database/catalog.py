@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,8 +115,11 @@ def extension_status(db: Database) -> dict[str, Any] | None:
     return status
 
 
-def row_key_sql(db: Database, table: Relation) -> str:
-    """SQL that gives a WHERE clause for each row: on a unique key, or else on its ctid."""
+def row_key_sql(db: Database, table: Relation, without: Sequence[str] = ()) -> str:
+    """SQL that gives a WHERE clause for each row: on a unique key, or else on its ctid.
+
+    A key that has one of the columns `without` is passed over.
+    """
     names = db.value(
         """SELECT array_agg(a.attname::text ORDER BY k.position)
         FROM pg_index i, unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, position),
@@ -123,9 +127,11 @@ def row_key_sql(db: Database, table: Relation) -> str:
         WHERE i.indrelid = $1::regclass AND i.indisunique AND i.indisvalid AND i.indpred IS NULL
           AND i.indexprs IS NULL AND a.attrelid = i.indrelid AND a.attnum = k.attnum
         GROUP BY i.indexrelid, i.indisprimary
-        HAVING bool_and(a.attnotnull AND (i.indisprimary OR a.atttypid <> 'bytea'::regtype))
+        HAVING bool_and(a.attnotnull AND a.attname <> ALL ($2::name[])
+                        AND (i.indisprimary OR a.atttypid <> 'bytea'::regtype))
         ORDER BY i.indisprimary DESC, i.indexrelid LIMIT 1""",
         table.sql,
+        list(without),
     )
     placeholder, value = "%L", "{}"
     if db.encoding == "SQL_ASCII":

@@ -1,4 +1,7 @@
-SELECT format_type(a.atttypid, a.atttypmod),
+-- The type's name must mean the same under any search_path.
+SELECT CASE WHEN t.typnamespace <> 'pg_catalog'::regnamespace AND pg_type_is_visible(t.oid)
+           THEN t.typnamespace::regnamespace::text || '.' ELSE '' END
+           || format_type(a.atttypid, a.atttypmod),
        a.attnotnull AND NOT EXISTS (
            SELECT FROM pg_constraint k
            WHERE k.conrelid = a.attrelid AND k.contype = 'n' AND k.conkey = ARRAY[a.attnum]

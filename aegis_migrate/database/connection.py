@@ -35,8 +35,12 @@ _DEFAULTS = {
 }
 _INHERITS_SETTINGS = """SELECT current_setting('default_transaction_isolation') <> 'read committed'
     OR current_setting('statement_timeout') <> '0'
+    OR current_setting('DateStyle') !~ '^ISO' OR current_setting('IntervalStyle') <> 'postgres'
     OR coalesce(current_setting('transaction_timeout', true), '0') <> '0'"""
-_OUR_SETTINGS = r"-c default_transaction_isolation=read\ committed -c statement_timeout=0"
+_OUR_SETTINGS = (
+    r"-c default_transaction_isolation=read\ committed -c statement_timeout=0"
+    " -c DateStyle=ISO -c IntervalStyle=postgres"  # psycopg reads no other styles
+)
 # An error at connection time has no SQLSTATE. The last of these is PgBouncer's.
 _NO_FREE_SLOT = re.compile("too many c(lients|onnections)|connection slots|no more connections")
 
@@ -170,6 +174,12 @@ def _connect(dsn: str) -> psycopg.Connection[Row]:
         if _NO_FREE_SLOT.search(reason):
             remedy = "Close idle connections, or raise the connection limit that was reached."
         raise Unreachable(f"Can't connect to PostgreSQL: {reason}.", remedy) from None
+    if not (connection.info.parameter_status("DateStyle") or "ISO").startswith("ISO"):
+        connection.close()
+        raise UsageError(
+            "This connection's DateStyle is not ISO, and a start-up option did not change it.",
+            "Run the command with PGDATESTYLE=ISO in its environment.",
+        )
     return connection
 
 

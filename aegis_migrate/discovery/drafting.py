@@ -11,7 +11,7 @@ from aegis_migrate.checks.usersql import copies
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
-from aegis_migrate.discovery import lookups, proposal
+from aegis_migrate.discovery import lookups, plain, proposal
 from aegis_migrate.discovery.search import Sampled, Survey
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Draft, Section
@@ -21,7 +21,13 @@ DEFAULT_VARIABLE = "PII_PASSPHRASE"
 PRIVATE_KEY_FILE = "private-key.asc"
 
 
-def draft(db: Database, survey: Survey, sources: Sequence[SecretSource], folder: Path) -> Draft:
+def draft(
+    db: Database,
+    survey: Survey,
+    sources: Sequence[SecretSource],
+    folder: Path,
+    in_the_clear: Sequence[str] = (),
+) -> Draft:
     tried = sources if can_try_secrets(db) else ()
     found = [
         (sampled, section)
@@ -33,6 +39,8 @@ def draft(db: Database, survey: Survey, sources: Sequence[SecretSource], folder:
         section.is_confirmed = bool(section.secrets)
         if not section.secrets:
             section.secrets = _placeholder(sampled, section, sources, in_use, folder)
+    found = plain.added(db, found, in_the_clear)
+    for sampled, section in found:
         _propose_roles(db, sampled, section)
     by_column = {(sampled.table, sampled.column): section for sampled, section in found}
     _share_keys(db, by_column)

@@ -9,11 +9,9 @@ from aegis_migrate.ciphers import envelope
 from aegis_migrate.ciphers.fast_path import Column, FastPath, Finished
 from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets, of_tenant
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.encrypter import Encrypter
-from aegis_migrate.database.opener import Opener
 from aegis_migrate.errors import AegisMigrateError, DecryptionError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import legacy_record
+from aegis_migrate.schema import legacy_record, sources
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
@@ -28,6 +26,7 @@ class Values(NamedTuple):
     sources: Sequence[bytes | None]
     copies: Sequence[bytes | None] = ()  # the other column's values
     oversized: Sequence[bytes | None] = ()  # the digests of sources that were too large to fetch
+    versions: Sequence[bytes | None] = ()  # sent in place of the digests of plaintext sources
 
     @classmethod
     def of(cls, tenants: Sequence[bytes] = (), **arrays: Sequence[bytes | None]) -> "Values":
@@ -82,8 +81,8 @@ class ColumnCrypto:
         secrets = legacy_record.load(db, keyring, target) or LegacySecrets(())
         self.db = db
         self.target = target
-        self.opener = Opener(db, target.legacy, secrets, db.encoding)
-        self.encrypter = Encrypter(db, target.legacy, secrets)
+        self.opener = sources.opener(db, target, secrets)
+        self.encrypter = sources.writer(db, target, secrets)
         self._fast_path = FastPath(target.legacy, secrets, db.encoding)
         self._keyring = keyring
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import Database, Row
+from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine.convert import Values
 from aegis_migrate.engine.jobs.base import Job, Side
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.locking.retries import LOCK_TIMEOUT
-from aegis_migrate.schema.target import Target
+from aegis_migrate.schema.target import Target, plain_columns, text_settings
 
 BATCH_BYTES = 4_000_000
 _RECENT_BATCH_ROWS = 512
@@ -73,7 +73,8 @@ def tid_text(tid: bytes) -> str:
 class TableReader:
     def __init__(self, db: Database, job: Job, table: Relation, targets: Sequence[Target]) -> None:
         self._db = db
-        self._key = catalog.row_key_sql(db, table)
+        self._key = catalog.row_key_sql(db, table, plain_columns(targets, table))
+        self._text = text_settings(targets)
         self._reject_key = job.reject_key(self._key)
         self._fields: list[list[str]] = []  # for each target, the fields of Values that are fetched
         inner, outer, sizes = [f"{ROW}.ctid AS tid"], list[str](), []
@@ -85,6 +86,9 @@ class TableReader:
             if target.legacy.secret_by and Side.LEGACY in (job.source, job.destination):
                 inner.append(f"{target.tenant_bytes()} AS tenant{number}")
                 fetched["tenants"] = f"tenant{number}"
+            if job.reads_plaintext(target):
+                inner.append(f"{job.digest(target)} AS version{number}")
+                fetched["versions"] = f"version{number}"
             self._fields.append(list(fetched))
             outer += fetched.values()
         size = " + ".join(sizes)
@@ -94,7 +98,7 @@ class TableReader:
         self._untried = " OR ".join(job.untried(target) for target in targets)
 
     def read(self, chunk: Chunk, after_tid: str, limit: int) -> Batch:
-        settings = dict(_IN_PAGE_ORDER)
+        settings = _IN_PAGE_ORDER | self._text
         # A frozen worker must not hold its table lock for long.
         settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
         with self._db.table_read(**settings):
@@ -134,12 +138,19 @@ class TableReader:
 
     def leftovers(self, chunk: Chunk, limit: int) -> Iterator[tuple[Batch, str]]:
         """Rows still to do, wherever they lie by now: each as a batch of one, with its key."""
-        with self._db.table_read(lock_timeout=LOCK_TIMEOUT):
+        with self._db.table_read(lock_timeout=LOCK_TIMEOUT, **self._text):
             found = self._db.rows(self._query(chunk, self._key, self._untried), limit, binary=True)
         for row in found:
             rows, size = self._transpose([row])
             # As in any other batch of a job that writes, a reject is stored without its key.
             yield Batch(chunk, replace(rows, keys=[None]), size, is_last=False), str(rows.keys[0])
+
+    def at(self, chunk: Chunk, tid: str) -> Batch:
+        """One row, which the caller's transaction holds. It leaves that one's settings alone."""
+        query = self._query(chunk, "NULL::text", f"{ROW}.ctid = $2::tid")
+        with self._db.transaction(undo=True, **READ_SETTINGS, **self._text):
+            rows, size = self._transpose(self._db.rows(query, 1, tid, binary=True))
+        return Batch(chunk, rows, size, is_last=False)
 
     @contextmanager
     def written_since(
@@ -147,7 +158,7 @@ class TableReader:
     ) -> Iterator[Iterator[Batch]]:
         """Every row of these partitions written since `xid`, all in one snapshot."""
         # The caller converts each batch while the transaction is open.
-        settings = {**_IN_PAGE_ORDER, "idle_in_transaction_session_timeout": "10min"}
+        settings = {**_IN_PAGE_ORDER, **self._text, "idle_in_transaction_session_timeout": "10min"}
         with self._db.table_read(isolation="REPEATABLE READ", **settings):
             now = int(self._db.value("SELECT pg_snapshot_xmax(pg_current_snapshot())::text"))
             # A frozen row keeps its xmin, whose age turns negative after 2^31 transactions.

@@ -9,7 +9,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import scans
 from aegis_migrate.engine.jobs.base import Job
-from aegis_migrate.schema.target import Target
+from aegis_migrate.schema.target import Target, plain_columns
 
 UNTRIED = "not tried yet"
 
@@ -48,8 +48,9 @@ def _unconverted_in(
     db: Database, job: Job, target: Target, limit: int | None, untried_too: bool, marker: str
 ) -> Listing:
     listing = Listing()
+    key = catalog.row_key_sql(db, target.table, plain_columns(job.targets, target.table))
     query = f"""{marker} SELECT key, coalesce(cause, '{UNTRIED}') FROM (
-            SELECT {catalog.row_key_sql(db, target.table)} AS key, {job.reject_cause(target)}
+            SELECT {key} AS key, {job.reject_cause(target)}
             FROM {target.table.sql} AS {ROW} WHERE {job.pending(target)} OFFSET 0) found
         WHERE {untried_too} OR cause IS NOT NULL"""
     with db.table_read():

@@ -159,10 +159,13 @@ class _Collector:
             self._digests[places], self._values[places] = finished.digests, finished.sealed
 
     def add(self, row: int, target: int, outcome: Outcome) -> None:
-        source = self._rows.values[target].sources[row]
-        digest = b"" if source is None else sha256(source).digest()
+        values = self._rows.values[target]
+        if values.versions:
+            digest = values.versions[row] or b""
+        else:
+            digest = b"" if (source := values.sources[row]) is None else sha256(source).digest()
         if isinstance(outcome, Oversized):
-            digest, outcome = outcome.digest, Failure(Cause.TOO_LARGE)
+            digest, outcome = digest or outcome.digest, Failure(Cause.TOO_LARGE)
         results = self._results
         if isinstance(outcome, Failure | Repaired):
             key = self._rows.keys[row] or ""

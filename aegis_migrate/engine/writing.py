@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from uuid import UUID
 
@@ -11,7 +11,7 @@ from psycopg.abc import Buffer
 from psycopg.adapt import Dumper
 
 from aegis_migrate.ciphers import _native
-from aegis_migrate.database import catalog
+from aegis_migrate.database import catalog, plain
 from aegis_migrate.database.connection import Database, Row, explain, is_contention
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import cost, passes
@@ -22,7 +22,7 @@ from aegis_migrate.engine.results import Reject, Results, Writes
 from aegis_migrate.engine.shape import Shape
 from aegis_migrate.errors import Stale
 from aegis_migrate.locking import retries
-from aegis_migrate.schema.target import Target
+from aegis_migrate.schema.target import Target, text_settings
 
 _CALL = "SELECT aegis_migrate.write_batch($1, $2, $3, $4, $5::tid, $6, $7, $8, $9, $10, {})"
 _CALL_IN_PARTS = """CALL aegis_migrate.write_in_parts(
@@ -116,6 +116,27 @@ class TableWriter:
         with self._db.in_use, suppress(errors.LockNotAvailable, *_REFUSALS):
             self._cursor().execute(_CALL.format(f"{newest}, $12, $13"), params)
 
+    def write_held_row(
+        self, leaf: Relation, key: str, convert: Callable[[str], Iterable[Results]]
+    ) -> None:
+        """The same for a table with a plain column, which has no digest to find the row by.
+
+        It locks the row first, and only then has `convert` read it by its ctid.
+        """
+        untried = " OR ".join(map(self._job.untried, self._targets))
+        query = f"""SELECT {ROW}.ctid::text FROM ONLY {leaf.sql} AS {ROW}
+            WHERE {"true" if key.startswith("ctid = ") else key} AND ({untried})
+            LIMIT 1 {self._lock}"""
+        params: list[object] = [self._run, -1, -1, self._worker, None, False, None, 0]
+        params += [self._as_replica, self.statement(leaf)]
+        with (
+            suppress(errors.LockNotAvailable, errors.DeadlockDetected, *_REFUSALS),
+            self._db.transaction(lock_timeout="200ms", idle_in_transaction_session_timeout="1s"),
+        ):
+            for results in convert(tid) if (tid := self._db.value(query)) else ():
+                if results.writes:
+                    self._send_unlogged(params, self._arrays(results.writes))
+
     def _cursor(self) -> Cursor[Row]:
         cursor = self._db.connection.cursor()
         cursor.adapters.register_dumper(_Array, _ArrayDumper)
@@ -189,9 +210,10 @@ class TableWriter:
         return f"A write keeps failing, and is tried again. {explain(error).cause}"
 
     def _send_unlogged(self, params: list[object], arrays: list[_Array]) -> int | None:
-        """Kept bytes may be in the clear, and parameters can reach the server's log."""
+        """For values that may be in the clear, since parameters can reach the server's log."""
         db, cursor = self._db, self._cursor()
-        with db.transaction(idle_in_transaction_session_timeout="1s"):
+        settings = plain.INPUT_SETTINGS if text_settings(self._targets) else {}
+        with db.transaction(undo=False, idle_in_transaction_session_timeout="1s", **settings):
             db.execute(
                 "CREATE TEMP TABLE aegis_batch (t tid[], d bytea[], v bytea[]) ON COMMIT DROP"
             )

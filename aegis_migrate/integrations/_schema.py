@@ -50,7 +50,9 @@ def find_target(run: Run, column: Column) -> Target | None:
     table = find_table(run, column.table)
     if table is None:
         return None
-    return Target.of(column, table, names.legacy_column(column.column, columns_of(run, table)))
+    name = names.legacy_column(column.column, columns_of(run, table))
+    # The ORM types seal text, and cast what the reader gives.
+    return Target.of(column, table, name, "text" if column.legacy.is_plain else "bytea")
 
 
 def prepare(run: Run, playbook: Playbook, column: Column) -> None:

@@ -9,13 +9,12 @@ from aegis_migrate.ciphers import _native
 from aegis_migrate.ciphers.envelope import SealingKey
 from aegis_migrate.ciphers.legacy import Failure, LegacySecrets
 from aegis_migrate.database import catalog, extension
-from aegis_migrate.database import opener as legacy_opener
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW, ident
 from aegis_migrate.errors import GateError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import legacy_record
+from aegis_migrate.schema import legacy_record, sources
 from aegis_migrate.schema.target import Target
 
 Opened = bytes | Failure
@@ -23,21 +22,25 @@ Opener = Callable[[Database, Keyring, Target, list[bytes]], list[Opened]]
 
 
 def compare(
-    db: Database, keyring: Keyring, target: Target, open_sealed: Opener
+    db: Database, keyring: Keyring, target: Target, open_sealed: Opener, hidden: Sequence[str]
 ) -> tuple[int, list[str]]:
-    """The size of the sample, and its rows whose legacy value pgcrypto opens differently."""
+    """The size of the sample, and its rows whose legacy value pgcrypto opens differently.
+
+    No row is named by one of the `hidden` columns.
+    """
     secrets = legacy_record.load(db, keyring, target)
     if secrets is None:
         raise GateError(
             f"The legacy secrets of {target} are not stored.", "Run `aegis-migrate doctor`."
         )
     new = f"{ROW}.{target.new_sql}"
-    key = catalog.row_key_sql(db, target.table).replace(f'{ROW}."ctid"', "'sampled'")
+    key = catalog.row_key_sql(db, target.table, hidden).replace(f'{ROW}."ctid"', "'sampled'")
     not_kept = f"substr({new}, 1, 1) <> decode('00', 'hex')"
     rows = values.sample_rows(db, target, new, key, where=not_kept)
-    opener = legacy_opener.Opener(db, target.legacy, secrets, db.encoding)
+    opener = sources.opener(db, target, secrets)
     expected = opener.open_with_pgcrypto([stored for stored, _, _ in rows])
     actual = open_sealed(db, keyring, target, [sealed for _, sealed, _ in rows])
+    expected = sources.spelt_like(db, target, list(expected), actual)
     return len(rows), [
         row_key
         for (_, _, row_key), old, new in zip(rows, expected, actual, strict=True)

@@ -16,7 +16,7 @@ from aegis_migrate.migration.session import Session
 from aegis_migrate.schema import state_store, triggers
 from aegis_migrate.schema.facts import VERIFIED, Verified
 from aegis_migrate.schema.state import State
-from aegis_migrate.schema.target import Target
+from aegis_migrate.schema.target import Target, plain_columns
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,8 @@ def _compare(session: Session, job: Job) -> Report:
 def _with_sample(session: Session, targets: Sequence[Target], report: Report) -> Report:
     for target in targets:
         open_sealed = modes.of(session.state).open_sample
-        size, differing = sample.compare(session.db, session.keyring, target, open_sealed)
+        hidden = plain_columns(targets, target.table)
+        size, differing = sample.compare(session.db, session.keyring, target, open_sealed, hidden)
         report.found.causes.update([SERVER_DISAGREES] * len(differing))
         report.found.rows.extend(BadRow(str(target), row, SERVER_DISAGREES) for row in differing)
         report = replace(report, sampled=report.sampled + size)

@@ -175,11 +175,15 @@ def _column(fields: Fields) -> model.Column:
     fields.require("column", 'column = "pii"')
     legacy = fields.table("legacy")
     legacy.allow()
-    legacy.require("secret", 'legacy.secret = { env = "PII_PASSPHRASE" }')
+    is_plain = legacy.choice("form", FORMS, "pgp_sym") == "plain"
+    if not is_plain:
+        legacy.require("secret", 'legacy.secret = { env = "PII_PASSPHRASE" }')
+    elif extra := next((name for name in legacy.values if name != "form"), None):
+        raise legacy.wrong(extra, 'left out: with legacy.form = "plain", nothing is encrypted yet')
     form = _form(legacy)
-    listed = legacy.values["secret"]
+    listed = legacy.values.get("secret", [])
     secrets = listed if isinstance(listed, list) else [listed]
-    if not secrets:
+    if not secrets and not is_plain:
         raise legacy.wrong("secret", f"{_SOURCE_EXAMPLE}, or a list of those")
     if form.secret_by and form.is_public:
         raise legacy.wrong("secret_by", "left out: for a pgp_pub form, it is not supported")

@@ -156,6 +156,9 @@ def _fields(section: Section) -> Iterator[str]:
     yield from _comment(" ".join([advice, *section.role_notes]))
     listed = ", ".join(map(_string, section.roles))
     yield f"roles = [{listed}]" if section.roles else '# roles = ["app"]'
+    if form.is_plain:
+        yield f"legacy.form = {_string(form.form)}"
+        return
     sources = ", ".join(map(_source, section.secrets))
     yield f"legacy.secret = {f'[{sources}]' if len(section.secrets) > 1 else sources}"
     if form.is_public:

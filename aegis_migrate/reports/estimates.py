@@ -12,11 +12,11 @@ from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
-from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import slots, throttle, vacuum
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.playbook.model import Backfill, Playbook
+from aegis_migrate.schema import sources
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -96,7 +96,7 @@ def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _
     # The first round also pays for choosing a code path.
     for _ in range(1 + warm_up if target in seen.secrets else 0):
         began = time.perf_counter()
-        opened = Opener(db, target.legacy, seen.secrets[target], db.encoding).open(sample)
+        opened = sources.opener(db, target, seen.secrets[target]).open(sample)
         seal = key.sealer(len(sample)).seal
         sealed = [len(seal(each)) for each in opened if isinstance(each, bytes)]
         timings.append(time.perf_counter() - began)

@@ -50,7 +50,10 @@ class Discovery:
             return f"{self._gap()} Apply the remedies above, and run this again."
         if self.draft.doubtful:
             return "To confirm one of those above, give its secret: --secret-env or --secret-file."
-        return "Check the database and the role. An empty column can't be recognised."
+        return (
+            "Check the database and the role. An empty column can't be recognised. Name a column "
+            "that is not encrypted yet with --plain."
+        )
 
     def _gap(self) -> str:
         return f"{counted(self.missed, 'table')} could not be searched."
@@ -86,7 +89,12 @@ class Discovery:
 
 
 def discover(
-    path: Path, dsn: str, tables: list[str], variables: list[str], files: list[Path]
+    path: Path,
+    dsn: str,
+    tables: list[str],
+    variables: list[str],
+    files: list[Path],
+    plain: list[str],
 ) -> Discovery:
     folder = path.absolute().parent
     if os.path.lexists(path):
@@ -101,7 +109,7 @@ def discover(
                 "No secret is tried: that needs pgcrypto, a primary and the TEMP privilege."
             )
         survey = search.survey(db, tables)
-        draft = drafting.draft(db, survey, sources, folder)
+        draft = drafting.draft(db, survey, sources, folder, plain)
         name = db.connection.info.dbname
         return Discovery(path, name, survey, draft, tried, has_keys=bool(rows.fetch(db)))
 
@@ -134,7 +142,7 @@ def _sources(variables: list[str], files: list[Path], folder: Path) -> list[Secr
 
 
 def _missing_secrets(draft: Draft, tried: list[SecretSource]) -> Iterator[str]:
-    for section in draft.sure:
+    for section in (each for each in draft.sure if each.secrets):
         source = section.secrets[0]
         if section.form.form == "raw_iv" and not section.form.iv:
             yield f"Fill in legacy.iv for {section}."

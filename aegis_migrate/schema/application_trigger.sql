@@ -16,8 +16,8 @@ BEGIN
         END IF;
     END IF;
 {tenant_check}    -- The master holds every write. With no key here, the copy can only be trusted or emptied.
-    copy_changed := NEW.{copy} IS DISTINCT FROM OLD.{copy};
-    IF NEW.{master} IS DISTINCT FROM OLD.{master} THEN
+    copy_changed := {copy_changed};
+    IF {master_changed} THEN
         IF names_copy AND NOT names_master THEN
             -- An earlier trigger changed the master, which would hide this write to the copy.
             RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;

@@ -15,12 +15,23 @@ def code(target: Target, state: State, extension_schema: str) -> str:
     schema, twin = ident(extension_schema), "" if target.legacy.is_text else "_bytea"
     legacy = f"{schema}.aegis_legacy_decrypt{twin}($1.{target.legacy_sql}, {_record(target)})"
     new = f"{schema}.aegis_decrypt{twin}($1.{target.new_sql}, {literal(target.key)}::text)"
+    if target.legacy.is_plain:
+        legacy = f"{schema}.aegis_legacy_value($1.{target.legacy_sql}, {literal(target.key)})"
+        new = _as_column_type(target, new, schema)
     if state.reads == "legacy":
         return f"SELECT {legacy}"
     if state.new_is_master:
         return f"SELECT {new}"
     # A snapshot older than the back-fill still sees NULL in the new column.
     return f"SELECT CASE WHEN $1.{target.new_sql} IS NULL THEN {legacy} ELSE {new} END"
+
+
+def _as_column_type(target: Target, plaintext: str, schema: str) -> str:
+    """A cast would depend on the session's settings, and quote a plaintext that it refuses."""
+    if target.has_spellings:
+        return f"{schema}.aegis_value({plaintext}, NULL::{target.column_type})"
+    is_domain = target.column_type not in ("text", "bytea")
+    return f"{plaintext}::{target.column_type}" if is_domain else plaintext
 
 
 def _record(target: Target) -> str:
@@ -33,9 +44,8 @@ def install(target: Target, state: State, extension_schema: str) -> list[str]:
     """Not STRICT and with no SET clause, since either would stop the planner inlining it."""
     if target.reader is None:
         return []
-    returns = "text" if target.legacy.is_text else "bytea"
     return [
-        f"CREATE OR REPLACE FUNCTION {target.reader_signature} RETURNS {returns}"
+        f"CREATE OR REPLACE FUNCTION {target.reader_signature} RETURNS {target.plaintext_type}"
         f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(code(target, state, extension_schema))}",
         *matcher.install(target, state, extension_schema),
     ]

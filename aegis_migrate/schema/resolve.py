@@ -8,7 +8,7 @@ from itertools import count
 
 import psycopg
 
-from aegis_migrate.database import catalog
+from aegis_migrate.database import catalog, plain
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import MAX_NAME_BYTES, ROW, Relation, shown, unquoted
 from aegis_migrate.errors import GateError, UsageError
@@ -183,6 +183,9 @@ def _target(
     db: Database, playbook: Playbook, column: Column, table: Relation, known: Target | None
 ) -> Target:
     name, column_type = (known.column, known.column_type) if known else _column(db, table, column)
+    if column.legacy.is_plain:
+        is_bytea = known.holds_bytes if known else plain.base_type(db, column_type) == "bytea"
+        column = replace(column, legacy=replace(column.legacy, storage=names.storage(is_bytea)))
     first_table = (*known.former_tables, known.table)[0] if known else table  # names the key
     target = replace(Target.of(column, first_table, name, column_type), table=table)
     if not MODES[playbook.cutover.dual_write].uses_extension:

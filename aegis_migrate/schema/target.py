@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aegis_migrate.ciphers.legacy import LegacyForm
+from aegis_migrate.database import plain
 from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, shown, unquoted
 from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema import names
@@ -129,10 +130,31 @@ class Target:
 
     def stored_bytes(self) -> str:
         """SQL for the legacy value's bytes, whatever the column's type."""
-        value = f"{ROW}.{self.legacy_sql}"
-        if self.column_type == "bytea":
+        value = self.stored()
+        if self.holds_bytes:
             return value
         return f"pg_catalog.convert_to({value}, pg_catalog.getdatabaseencoding())"
+
+    def stored(self) -> str:
+        """SQL for the legacy value as text or bytea. Read it under `text_settings`."""
+        value = f"{ROW}.{self.legacy_sql}"
+        return plain.text_sql(value, self.column_type) if self.has_spellings else value
+
+    @property
+    def holds_bytes(self) -> bool:
+        return not self.legacy.is_text if self.legacy.is_plain else self.column_type == "bytea"
+
+    @property
+    def plaintext_type(self) -> str:
+        """What the reader returns."""
+        if self.legacy.is_plain:
+            return self.column_type
+        return "text" if self.legacy.is_text else "bytea"
+
+    @property
+    def has_spellings(self) -> bool:
+        """True if different plaintexts can stand for one value of the column, as for a date."""
+        return self.legacy.is_plain and self.legacy.is_text and self.column_type != "text"
 
     def tenant_text(self, row: str = ROW) -> str:
         """SQL for what chooses the row's secret, under `legacy.secret_by`."""
@@ -222,6 +244,16 @@ def _relation_to_json(table: Relation) -> dict[str, str]:
 
 def _relation_from_json(stored: dict[str, str]) -> Relation:
     return Relation(schema=stored["schema"], name=stored["name"])
+
+
+def text_settings(targets: Iterable[Target]) -> dict[str, str]:
+    """The settings for reading these targets' legacy values."""
+    return plain.TEXT_SETTINGS if any(target.has_spellings for target in targets) else {}
+
+
+def plain_columns(targets: Iterable[Target], table: Relation) -> list[str]:
+    """The table's columns that hold plaintext, and so must not serve to name a row."""
+    return [t.legacy_column for t in targets if t.legacy.is_plain and t.table == table]
 
 
 def by_table(targets: Iterable[Target]) -> dict[Relation, list[Target]]:

@@ -179,12 +179,20 @@ def _code(target: Target, state: State) -> str:
             named_legacy=_flag(target, "legacy"),
         )
     master, copy = ("new", "legacy") if _duty(state) is Duty.REBUILD else ("legacy", "new")
-    # A raw form gives the same bytes for the same plaintext, so a write can look like none.
-    repeats = {"legacy": str(target.legacy.is_raw).lower(), "new": "false"}
+    # A raw or plain form stores the same for the same plaintext, so a write can look like none.
+    repeats = {
+        "legacy": str(target.legacy.is_raw or target.legacy.is_plain).lower(),
+        "new": "false",
+    }
+    test = "NEW.{0} IS DISTINCT FROM OLD.{0}"
+    if target.legacy.is_plain:  # its type may have no `=`, or one that ignores case or scale
+        test = "NOT pg_catalog.record_image_eq(ROW(NEW.{0}), ROW(OLD.{0}))"
     headers = [f"pg_catalog.substr({row}.{target.new_sql}, 1, 5)" for row in ("NEW", "OLD")]
     return _APPLICATION.format(
         master=ident(columns[master]),
         copy=ident(columns[copy]),
+        master_changed=test.format(ident(columns[master])),
+        copy_changed=test.format(ident(columns[copy])),
         master_name=literal(columns[master]),
         copy_name=literal(columns[copy]),
         copy_trigger=literal(target.trigger(copy)),

@@ -1,48 +1,13 @@
 """All five phases and their rollbacks, as a plain owner, on a server without the extension."""
 
-import threading
-
 import pytest
 
 from aegis_migrate.integrations import Client, Flags
 from aegis_migrate.migration import proof
 from support import wait_until
 from support.ledger import PASSPHRASE, Ledger
-from support.ledger_styles import Expr, OldStyle, Reading, Style
+from support.ledger_styles import ByFlags, OldStyle
 from support.project import create_player, write_legacy
-
-
-class ByFlags(Style):
-    """Seals and opens with the client, and names the columns that the flags allow."""
-
-    def __init__(self, client):
-        self.client = client
-        self.old = OldStyle(PASSPHRASE)
-        self.column_reading = Reading(Expr("p.pii_aegis"), self.open)
-        # A COPY's rows must agree on their columns, so a writer asks for flags only as it reads.
-        self.latest = threading.local()
-
-    def open(self, sealed, plaintext=None):
-        return plaintext if sealed is None else self.client.decrypt(sealed, "pii")
-
-    @property
-    def reading(self):
-        flags = self.latest.flags = self.client.flags()
-        legacy, params = self.old.reading.select
-        if flags.writes == "aegis":
-            return self.column_reading
-        if flags.reads == "legacy":
-            return Reading(Expr(f"NULL, {legacy}", params), self.open)
-        fallback = f"p.pii_aegis, CASE WHEN p.pii_aegis IS NULL THEN {legacy} END"
-        return Reading(Expr(fallback, params), self.open)
-
-    def write(self, plaintext):
-        writes = (getattr(self.latest, "flags", None) or self.client.flags()).writes
-        columns = {} if writes == "aegis" else self.old.write(plaintext)
-        if writes != "legacy":
-            sealed = None if plaintext is None else self.client.encrypt(plaintext, "pii")
-            columns["pii_aegis"] = Expr("%s::bytea", (sealed,))
-        return columns
 
 
 @pytest.fixture
@@ -54,7 +19,7 @@ def client(hosted):
 def test_the_ledger_through_five_phases_and_every_rollback(hosted, client):
     assert not hosted.db.one("SELECT rolsuper FROM pg_roles WHERE rolname = current_user")
     assert not hosted.db.one("SELECT true FROM pg_available_extensions WHERE name = 'pg_aegis'")
-    ledger = Ledger(hosted.db.dsn, styles={"new": ByFlags(client)}, pace=0.02)
+    ledger = Ledger(hosted.db.dsn, styles={"new": ByFlags(client, OldStyle(PASSPHRASE))}, pace=0.02)
     ledger.create(300, cheap=True)
     hosted.write(dual_write="application", backfill={"batch_rows": 50})
     before = hosted.schema()

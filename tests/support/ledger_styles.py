@@ -3,6 +3,7 @@
 Another application is another subclass of `Style`, handed to `Ledger(styles=...)`.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
@@ -77,3 +78,46 @@ class NewStyle(Style):
 
     def write(self, plaintext):
         return {"pii_aegis": Expr("aegis_encrypt(%s::text, %s::text)", (plaintext, self.key))}
+
+
+class PlainStyle(OldStyle):
+    """The legacy column, which is not encrypted."""
+
+    def __init__(self):
+        self.reading = self.column_reading = Reading(Expr("p.pii"))
+
+    def write(self, plaintext):
+        return {"pii": Expr("%s::text", (plaintext,))}
+
+
+class ByFlags(Style):
+    """Seals and opens with the client, and names the columns that the flags allow."""
+
+    def __init__(self, client, old):
+        self.client = client
+        self.old = old
+        self.column_reading = Reading(Expr("p.pii_aegis"), self.open)
+        # A COPY's rows must agree on their columns, so a writer asks for flags only as it reads.
+        self.latest = threading.local()
+
+    def open(self, sealed, plaintext=None):
+        return plaintext if sealed is None else self.client.decrypt(sealed, "pii")
+
+    @property
+    def reading(self):
+        flags = self.latest.flags = self.client.flags()
+        legacy, params = self.old.reading.select
+        if flags.writes == "aegis":
+            return self.column_reading
+        if flags.reads == "legacy":
+            return Reading(Expr(f"NULL, {legacy}", params), self.open)
+        fallback = f"p.pii_aegis, CASE WHEN p.pii_aegis IS NULL THEN {legacy} END"
+        return Reading(Expr(fallback, params), self.open)
+
+    def write(self, plaintext):
+        writes = (getattr(self.latest, "flags", None) or self.client.flags()).writes
+        columns = {} if writes == "aegis" else self.old.write(plaintext)
+        if writes != "legacy":
+            sealed = None if plaintext is None else self.client.encrypt(plaintext, "pii")
+            columns["pii_aegis"] = Expr("%s::bytea", (sealed,))
+        return columns

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 # seconds to wait before it is called again.
 EndRound = Callable[["RunStatus"], float]
 
+# The digest of a plaintext can be guessed, so the row's version stands in for it. A rewrite of the
+# table keeps xmin and can give a ctid to another row, but it also changes the file.
+_ROW_VERSION = f"""(pg_catalog.tidsend({ROW}.ctid) || pg_catalog.xidsend({ROW}.xmin)
+    || pg_catalog.oidsend(pg_catalog.pg_relation_filenode({ROW}.tableoid)))"""
+
 
 class Side(Enum):
     """One of a target's two columns. Workers see every value as bytes, even if it is text."""
@@ -36,14 +41,20 @@ class Side(Enum):
     def sql(self, target: Target) -> str:
         return target.new_sql if self is Side.NEW else target.legacy_sql
 
+    def stored(self, target: Target) -> str:
+        """SQL for the row's value as text or bytea."""
+        return f"{ROW}.{target.new_sql}" if self is Side.NEW else target.stored()
+
     def to_bytes(self, target: Target, value: str) -> str:
         return self._converted("convert_to", target, value)
 
     def from_bytes(self, target: Target, value: str) -> str:
-        return self._converted("convert_from", target, value)
+        text = self._converted("convert_from", target, value)
+        is_typed = self is Side.LEGACY and target.has_spellings
+        return f"{text}::{target.column_type}" if is_typed else text
 
     def _converted(self, function: str, target: Target, value: str) -> str:
-        if self is Side.NEW or target.column_type == "bytea":
+        if self is Side.NEW or target.holds_bytes:
             return value
         return f"pg_catalog.{function}({value}, pg_catalog.getdatabaseencoding())"
 
@@ -93,8 +104,13 @@ class Job(ABC):
     def has_value(self, target: Target) -> str:
         return f"{ROW}.{self.source.sql(target)} IS NOT NULL"
 
+    def reads_plaintext(self, target: Target) -> bool:
+        return self.source is Side.LEGACY and target.legacy.is_plain
+
     def digest(self, target: Target) -> str:
         """A write lands only while the source value still has the digest that the worker saw."""
+        if self.reads_plaintext(target):
+            return _ROW_VERSION
         source = self.source.to_bytes(target, f"{ROW}.{self.source.sql(target)}")
         return f"pg_catalog.sha256({source})"
 
@@ -113,7 +129,7 @@ class Job(ABC):
 
     def columns_read(self, target: Target) -> list[str]:
         """SQL for the values that a batch reads. In a row, another target may be the one to do."""
-        column = f"{ROW}.{self.source.sql(target)}"
+        column = self.source.stored(target)
         several = sum(each.table == target.table for each in self.targets) > 1
         return [f"CASE WHEN {self.pending(target)} THEN {column} END" if several else column]
 

@@ -27,5 +27,6 @@ class Keep(SweepingJob):
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         """A value that opens by now is converted as usual."""
         for value, outcome in zip(values.sources, Fill.convert(crypto, values), strict=True):
-            is_reject = isinstance(outcome, Failure)
+            # A kept value's digest is stored, which would give a plaintext away.
+            is_reject = isinstance(outcome, Failure) and not crypto.target.legacy.is_plain
             yield Kept(crypto.keep(value)) if value is not None and is_reject else outcome

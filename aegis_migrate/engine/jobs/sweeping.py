@@ -72,6 +72,10 @@ class FillingJob(SweepingJob):
         return found
 
 
+def _again(context: WorkerContext, chunk: Chunk, tid: str) -> Iterable[results.Results]:
+    return results.convert([context.readers[chunk.table_name].at(chunk, tid)], context.converters)
+
+
 class _Sweeper:
     def __init__(self, db: Database, assignment: Assignment, job: SweepingJob) -> None:
         self._db = db
@@ -115,6 +119,7 @@ class _Sweeper:
     def _write_busy_rows(self, ranges: Iterable[PageRange]) -> None:
         """A row that is updated without a pause is locked, or has moved, whenever a batch comes."""
         keyring = Keyring(self._assignment.roots)
+        has_plain = any(target.legacy.is_plain for target in self._job.targets)
         with WorkerContext(self._assignment, uuid4(), keyring, self._db) as context:
             for chunk in {Chunk.whole(each.table, each.leaf) for each in ranges}:
                 reader, writer = (
@@ -123,7 +128,9 @@ class _Sweeper:
                 )
                 for batch, key in reader.leftovers(chunk, _BUSY_ROWS_AT_ONCE):
                     for converted in results.convert([batch], context.converters):
-                        if converted.writes and not converted.may_be_clear:
+                        if converted.writes and has_plain:
+                            writer.write_held_row(chunk.leaf, key, partial(_again, context, chunk))
+                        elif converted.writes and not converted.may_be_clear:
                             writer.write_busy_row(converted, key)
                         else:
                             writer.write(converted)

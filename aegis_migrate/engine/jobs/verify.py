@@ -26,6 +26,7 @@ from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.keys.keyring import Keyring
+from aegis_migrate.schema import sources
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -60,7 +61,7 @@ class Verify(Job):
         return f"({self.has_value(target)} OR {ROW}.{self.destination.sql(target)} IS NOT NULL)"
 
     def columns_read(self, target: Target) -> list[str]:
-        return [*super().columns_read(target), f"{ROW}.{self.destination.sql(target)}"]
+        return [*super().columns_read(target), self.destination.stored(target)]
 
     def fetched(self, target: Target, read: Sequence[str]) -> dict[str, str]:
         return super().fetched(target, read) | {
@@ -79,9 +80,11 @@ class Verify(Job):
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         pairs = self._legacy_and_new(values)
-        opened = crypto.opener.open(
-            [old for old, new in pairs if old is not None and new is not None]
-        )
+        both = [(old, new) for old, new in pairs if old is not None and new is not None]
+        opened = crypto.opener.open([old for old, _ in both])
+        if crypto.target.has_spellings:
+            sealed = [crypto.unseal(new) for _, new in both]
+            opened = sources.spelt_like(crypto.db, crypto.target, list(opened), sealed)
         for source, (old, new) in zip(values.sources, pairs, strict=True):
             if old is None or new is None:
                 cause = None if old is new else ONLY_A_COPY if source is None else NOT_CONVERTED

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from functools import cache
 
 from aegis_migrate.ciphers.legacy import LegacySecrets, of_tenant
-from aegis_migrate.database.opener import Opener
-from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import DecryptionError
 from aegis_migrate.migration.session import Session
+from aegis_migrate.schema import sources
 from aegis_migrate.schema.target import Target
 
 UNREADABLE, OUT_OF_STEP = "a value that does not open", "two columns that disagree"
@@ -20,8 +19,8 @@ class Values:
         db = session.db
         self.target, self.secrets = target, secrets
         self._session = session
-        self._opener = Opener(db, target.legacy, secrets, db.encoding)
-        self._pgcrypto = Pgcrypto(db, target.legacy, secrets)
+        self._opener = sources.opener(db, target, secrets)
+        self._pgcrypto = sources.writer(db, target, secrets)
         self.open = cache(self._open)
 
     @property
@@ -60,7 +59,7 @@ class Values:
         return self.as_column_sql(stored) if isinstance(stored, bytes) else None
 
     def as_column_sql(self, raw: bytes) -> str:
-        return _literal(raw, is_text=self.target.column_type != "bytea")
+        return _literal(raw, is_text=not self.target.holds_bytes)
 
     def plaintext_sql(self, plaintext: bytes) -> str:
         return _literal(plaintext, self.target.legacy.is_text)

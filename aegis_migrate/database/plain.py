@@ -1,0 +1,107 @@
+"""The values of a column that is not encrypted, as the text that is sealed, and back.
+
+Values go to the server only by COPY, which no logging setting records.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from aegis_migrate.ciphers.legacy import Cause, Failure, LegacyForm, to_utf8
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import body, sql_file
+
+# These change how the sealed text is read.
+INPUT_SETTINGS = {"lc_monetary": "C", "xmloption": "content", "array_nulls": "on"}
+# With these, a value has the same text in every session. pg_aegis has the same list.
+TEXT_SETTINGS = INPUT_SETTINGS | {
+    "DateStyle": "ISO, YMD",
+    "TimeZone": "UTC",
+    "timezone_abbreviations": "Default",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "1",
+    "bytea_output": "hex",
+}
+NOT_OF_TYPE = "not a valid value of the column's type"
+
+_CODE = sql_file(__file__, "plain.sql")
+_FUNCTION = """CREATE FUNCTION pg_temp.aegis_each() RETURNS SETOF bytea LANGUAGE plpgsql AS """
+_BASE_TYPE = """WITH RECURSIVE chain AS (
+        SELECT oid, typbasetype, typtypmod, -1 AS modifier FROM pg_type WHERE oid = $1::regtype
+        UNION ALL SELECT t.oid, t.typbasetype, t.typtypmod, c.typtypmod
+        FROM chain c JOIN pg_type t ON t.oid = c.typbasetype)
+    SELECT format_type(oid, modifier) FROM chain WHERE typbasetype = 0"""
+
+
+def text_sql(value: str, column_type: str) -> str:
+    """SQL for the type's own text form. A cast differs for boolean, inet and char(n)."""
+    if column_type == "text" or (
+        column_type.startswith("character varying") and not column_type.endswith("]")
+    ):
+        return value
+    return f"CASE WHEN {value} IS NOT NULL THEN pg_catalog.concat({value}) END"
+
+
+def without_length(column_type: str) -> str:
+    """For a cast, which would cut a longer string short."""
+    unlimited = re.sub(r"^(character varying|bit varying)\(\d+\)", r"\1", column_type)
+    return re.sub(r"^character\(\d+\)", "bpchar", unlimited)
+
+
+def base_type(db: Database, column_type: str) -> str:
+    """The type itself, unless it is a domain."""
+    with db.transaction(search_path="pg_catalog"):
+        return str(db.value(_BASE_TYPE, column_type))
+
+
+class PlainValues:
+    """It stands in for both `Opener` and `Encrypter`. A stored value is the column's text."""
+
+    def __init__(self, db: Database, form: LegacyForm, column_type: str) -> None:
+        self._db = db
+        self._is_text = form.is_text
+        self._type = column_type
+
+    def open(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
+        encoding = self._db.encoding
+        texts = [to_utf8(value, encoding) if self._is_text else value for value in stored]
+        left = [value for value, text in zip(stored, texts, strict=True) if text is None]
+        converted = self._each(left, "text", "convert_from(value, encoding)", "unicode")
+        for text in texts:
+            yield next(converted) or Failure(Cause.BAD_TEXT) if text is None else text
+
+    open_with_pgcrypto = open
+
+    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | Failure]:
+        """What the column would hold for each plaintext."""
+        for stored in self._through_type(plaintexts, "encoding"):
+            yield Failure(NOT_OF_TYPE) if stored is None else stored
+
+    def sample_again(self) -> None:
+        """The server judges every value, so there is no sample to take."""
+
+    def respell(self, plaintexts: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        """Each plaintext as we would seal its value, or None if the type refuses it."""
+        return dict(zip(plaintexts, self._through_type(plaintexts, "unicode"), strict=True))
+
+    def _through_type(self, values: Sequence[bytes], encoding: str) -> Iterator[bytes | None]:
+        given = "convert_from(value, unicode)" if self._is_text else "value"
+        return self._each(values, self._type, given, encoding)
+
+    def _each(
+        self, values: Sequence[bytes], type_name: str, given: str, encoding: str
+    ) -> Iterator[bytes | None]:
+        if not values:
+            return iter(())
+        db = self._db
+        result = f"convert_to(concat(typed), {encoding})" if self._is_text else "typed"
+        code = _CODE.format(type=type_name, given=given, result=result)
+        quiet = {"search_path": "pg_catalog", "client_min_messages": "error"}
+        with db.transaction(undo=True, **quiet, **TEXT_SETTINGS):
+            db.execute("CREATE TEMP TABLE aegis_values (n integer, value bytea)")
+            command = "COPY pg_temp.aegis_values FROM STDIN (FORMAT binary)"
+            with db.connection.cursor().copy(command) as copy:
+                copy.set_types(["int4", "bytea"])
+                for row in enumerate(values):
+                    copy.write_row(row)
+            db.execute(_FUNCTION + body(code))
+            return (row[0] for row in db.rows("SELECT * FROM pg_temp.aegis_each()", binary=True))
