@@ -16,8 +16,9 @@ def signature(target: Target) -> str:
 def code(target: Target, state: State, extension_schema: str) -> str:
     schema, key = ident(extension_schema), f"{literal(target.key)}::text"
     twin = "" if target.legacy.is_text else "_bytea"
-    # While a lookup key is being rotated, a plaintext has a tag under each.
-    is_wanted = f"{_EQUALS} ANY ({schema}.aegis_lookups{twin}($2, {key}))"
+    # While a lookup key is being rotated, a plaintext has a tag under each. This is the body of
+    # aegis_lookups, which the planner would otherwise inline in every statement.
+    is_wanted = f"{_EQUALS} ANY (({schema}.aegis_lookups_record{twin}($2, {key})).tags)"
     by_tag = f"{tag_sql(f'$1.{target.new_sql}')} {is_wanted}"
     # Comparing tags folds case exactly as the index does.
     plaintext = f"{_beside_reader(target, target.reader)}($1)"
