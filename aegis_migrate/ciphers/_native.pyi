@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 Primitive = Literal["aes", "s2k"]
-_Form = tuple[int, int, tuple[bytes, ...], bool, bool, bool, bytes]  # fast_path.Form
+_Form = tuple[int, int, tuple[bytes, ...], bool, bool, bool, bytes, bool]  # fast_path.Form
 _Key = tuple[int, int, bytes, bytes]  # format, id, secret and lookup key
 _Column = tuple[bytes | None, ...]
 # The rows left; some finished rows with their plaintexts; the digests; the sealed values.

@@ -6,7 +6,7 @@ The C core finishes only the rows that are plainly in order, and names the other
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Form(NamedTuple):
     chained: bool = False
     padded: bool = False
     iv: bytes = b""
+    secret_per_row: bool = False  # `secrets` has one for each row, which is empty if it has none
 
     def __repr__(self) -> str:
         return "Form(...)"
@@ -77,11 +78,14 @@ class FastPath:
 
     def __init__(self, form: LegacyForm, secrets: LegacySecrets, encoding: str) -> None:
         converts_lines = form.is_text and form.converts_crlf
-        self._form = None if converts_lines else native_form(form, secrets.keys, encoding)
+        keys, self._secrets = secrets.keys, secrets
+        if form.secret_by and not form.is_raw:  # each call is given its rows' passphrases
+            form, keys = replace(form, secret_by=""), (b"any",)
+        self._form = None if converts_lines else native_form(form, keys, encoding)
         self._calls_to_skip = 0
 
     def seal(self, stored: Column, key: SealingKey) -> Finished | None:
-        if not (form := self._form_if_worthwhile()):
+        if not (form := self._form_if_worthwhile(stored)):
             return None
         nonces = os.urandom(len(stored) * key.format.key_len)
         left, sample, digests, sealed = _native.seal_batch(form, tuple(stored), _key(key), nonces)
@@ -92,16 +96,24 @@ class FastPath:
         self, stored: Column, sealed: Column, keys: Sequence[SealingKey]
     ) -> Finished | None:
         """A finished row's two values hold the same plaintext."""
-        if not (form := self._form_if_worthwhile()):
+        if not (form := self._form_if_worthwhile(stored)):
             return None
         native_keys = tuple(map(_key, keys))
         left, sample, _, _ = _native.compare_batch(form, tuple(stored), tuple(sealed), native_keys)
         _check_with_pyaegis(sample, sealed, keys)
         return self._noted(Finished(left), len(stored))
 
-    def _form_if_worthwhile(self) -> Form | None:
+    def _form_if_worthwhile(self, stored: Column) -> Form | None:
         self._calls_to_skip -= 1
-        return self._form if self._calls_to_skip < 0 else None
+        if not self._form or self._calls_to_skip >= 0:
+            return None
+        if self._secrets.keys:
+            return self._form
+        # A value under one of its tenant's earlier secrets is left for the general path.
+        own = tuple(
+            keys[0] if (keys := self._secrets.of(value or b"")) else b"" for value in stored
+        )
+        return self._form._replace(secrets=own, secret_per_row=True) if own else None
 
     def _noted(self, finished: Finished, rows: int) -> Finished:
         if self._form and not self._form.is_raw and len(finished.left) > max(16, rows * _MOST_LEFT):

@@ -92,15 +92,18 @@ class NativeWriter:
             return results
         kind = b"b" if not self._form.is_text else b"u" if options.unicode else b"t"
         header = kind + b"\0" + (int(time.time()) % 2**32).to_bytes(4, "big")
+        # Messages share vector lanes whatever their passphrases. A raw key needs a call of its own.
+        per_row = bool(self._form.secret_by) and not self._form.is_raw
         by_secret: dict[tuple[bytes, ...], dict[int, bytes]] = defaultdict(dict)
         for row, plaintext in enumerate(plaintexts):
             secret = self._secrets.of(plaintext)[:1]
             if any(secret) and (content := self._content(plaintext, header, options)) is not None:
-                by_secret[secret][row] = content
+                by_secret[() if per_row else secret][row] = content
         prefix, restyle = self._form.prefix.encode(), self._secrets.style.apply
         for secret, contents in by_secret.items():
+            keys = secret or tuple(self._secrets.of(plaintexts[row])[0] for row in contents)
             written = _native.write_batch(
-                self._native._replace(secrets=secret),
+                self._native._replace(secrets=keys, secret_per_row=per_row),
                 tuple(contents.values()),
                 (options.key_len, options.session_key_len, options.s2k_mode, options.coded_count),
                 os.urandom(_RANDOM_BYTES * len(contents)),

@@ -65,11 +65,11 @@ is_blank(am_bytes stored)
 static void
 open_messages(am_pgp_item *items, am_row **owners, size_t count, const am_legacy_form *form)
 {
-	for (size_t turn = 0; turn < form->passphrase_count && count > 0; turn++)
+	for (size_t turn = 0; turn < (form->one_per_row ? 1 : form->passphrase_count) && count > 0; turn++)
 	{
 		size_t		unopened = 0;
 
-		am_pgp_open(items, count, form->passphrases[turn]);
+		am_pgp_open(items, count, form->one_per_row ? (am_bytes) {0} : form->passphrases[turn]);
 		for (size_t i = 0; i < count; i++)
 			if (items[i].kind == AM_PGP_UNOPENED)
 			{
@@ -106,6 +106,8 @@ am_batch_open(am_row *rows, size_t count, const am_legacy_form *form)
 		else
 		{
 			items[messages] = (am_pgp_item) {.message = message, .out = row->room};
+			if (form->one_per_row)
+				items[messages].passphrase = form->passphrases[row - rows];
 			owners[messages++] = row;
 		}
 	}

@@ -28,6 +28,7 @@ typedef struct
 	const am_raw *raw;			/* NULL for OpenPGP messages */
 	const am_bytes *passphrases;	/* for those, in the order to try */
 	size_t		passphrase_count;
+	bool		one_per_row;	/* instead, each row has its own; an empty one opens nothing */
 } am_legacy_form;
 
 typedef struct

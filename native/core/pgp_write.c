@@ -178,7 +178,7 @@ am_pgp_write(am_pgp_draft *drafts, size_t count, const am_pgp_options *options, 
 		keys[i].salt_len = options->s2k_mode == 0 ? 0 : AM_S2K_SALT;
 		keys[i].count = options->s2k_mode == S2K_ITERATED ? (16 + (coded & 15)) << ((coded >> 4) + 6) : 0;
 		keys[i].key_len = options->key_len;
-		keys[i].passphrase = passphrase;
+		keys[i].passphrase = drafts[i].passphrase.len > 0 ? drafts[i].passphrase : passphrase;
 	}
 	am_s2k_derive(keys, count);
 	for (size_t i = 0; i < count; i++)

@@ -20,6 +20,7 @@ typedef struct
 	am_bytes	content;		/* a whole literal or compressed packet */
 	uint8_t    *out;			/* the caller's, am_pgp_write_bound(content.len) bytes */
 	size_t		out_len;
+	am_bytes	passphrase;		/* if not empty, it is used instead of the batch's */
 } am_pgp_draft;
 
 extern bool am_pgp_options_valid(const am_pgp_options *options);

@@ -24,35 +24,37 @@ am_py_item(PyObject *tuple, size_t index, am_bytes *bytes)
 }
 
 bool
-am_py_form(PyObject *tuple, form_argument *argument)
+am_py_form(PyObject *tuple, size_t rows, form_argument *argument)
 {
 	int			storage,
 				text,
 				is_raw,
 				chained,
-				padded;
+				padded,
+				one_per_row = false;
 	PyObject   *secrets,
 			   *iv_object;
 	am_bytes	iv;
 	size_t		count;
 
-	if (!PyArg_ParseTuple(tuple, "iiO!pppS", &storage, &text, &PyTuple_Type, &secrets, &is_raw, &chained, &padded,
-						  &iv_object) || !view(iv_object, &iv))
+	if (!PyArg_ParseTuple(tuple, "iiO!pppS|p", &storage, &text, &PyTuple_Type, &secrets, &is_raw, &chained, &padded,
+						  &iv_object, &one_per_row) || !view(iv_object, &iv))
 		return false;
 	count = (size_t) PyTuple_Size(secrets);
 	if (!am_py_require(storage >= 0 && storage < AM_STORAGES && text >= 0 && text < AM_TEXT_RULES && count > 0,
-					   "the form needs a known storage and text rule, and a secret"))
+					   "the form needs a known storage and text rule, and a secret") ||
+		!am_py_require(!one_per_row || (count == rows && !is_raw), "each OpenPGP message needs one passphrase"))
 		return false;
 	if ((argument->secrets = PyMem_Calloc(count, sizeof(am_bytes))) == NULL)
 		return PyErr_NoMemory() != NULL;
 	for (size_t i = 0; i < count; i++)
 		if (!am_py_item(secrets, i, &argument->secrets[i]) ||
-			!am_py_require(argument->secrets[i].len > 0, "a secret must not be empty"))
+			!am_py_require(argument->secrets[i].len > 0 || one_per_row, "a secret must not be empty"))
 			return false;
 	if (is_raw)
 		am_raw_init(&argument->raw, argument->secrets[0], iv, chained, padded);
 	argument->form = (am_legacy_form) {
-		(am_storage) storage, (am_text_rule) text, is_raw ? &argument->raw : NULL, argument->secrets, count
+		(am_storage) storage, (am_text_rule) text, is_raw ? &argument->raw : NULL, argument->secrets, count, one_per_row
 	};
 	return true;
 }

@@ -17,7 +17,7 @@ typedef struct
 extern bool am_py_item(PyObject *tuple, size_t index, am_bytes *bytes);
 
 /* Reads ciphers.fast_path.Form into a zeroed struct. Release it, whatever the result. */
-extern bool am_py_form(PyObject *tuple, form_argument *argument);
+extern bool am_py_form(PyObject *tuple, size_t rows, form_argument *argument);
 extern void am_py_release_form(form_argument *argument);
 
 /* Reads (format, id, secret, lookup key). */

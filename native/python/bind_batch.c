@@ -25,7 +25,7 @@ static bool
 prepare(batch *b, PyObject *form)
 {
 	b->count = (size_t) PyTuple_Size(b->stored);
-	if (!am_py_form(form, &b->legacy))
+	if (!am_py_form(form, b->count, &b->legacy))
 		return false;
 	if ((b->rows = PyMem_Calloc(b->count, sizeof(*b->rows))) == NULL)
 		return PyErr_NoMemory() != NULL;

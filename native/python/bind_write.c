@@ -56,6 +56,9 @@ write_all(am_pgp_draft *drafts, PyObject *contents, const am_legacy_form *form, 
 		if (!am_py_item(contents, i, &drafts[i].content) ||
 			!am_py_require(drafts[i].content.data != NULL, "a content must not be None"))
 			return NULL;
+		drafts[i].passphrase = form->passphrases[form->one_per_row ? i : 0];
+		if (!am_py_require(drafts[i].passphrase.len > 0, "a secret must not be empty"))
+			return NULL;
 		if (__builtin_add_overflow(total, MESSAGE_ROOM(drafts[i]), &total))
 			return PyErr_NoMemory();
 	}
@@ -94,7 +97,7 @@ am_py_write_batch(PyObject *Py_UNUSED(module), PyObject *args)
 	count = (size_t) PyTuple_Size(contents);
 	if ((drafts = PyMem_Calloc(count, sizeof(*drafts))) == NULL)
 		return PyErr_NoMemory();
-	if (am_py_form(form, &legacy) && am_py_require(am_pgp_options_valid(&options), "the options are not valid") &&
+	if (am_py_form(form, count, &legacy) && am_py_require(am_pgp_options_valid(&options), "the options are not valid") &&
 		am_py_require((size_t) PyBytes_Size(random) >= count * AM_PGP_RANDOM_LEN, "too few random bytes"))
 		result = write_all(drafts, contents, &legacy.form, &options, PyBytes_AsString(random));
 	am_py_release_form(&legacy);
