@@ -1,7 +1,7 @@
 """Sealed values: format (1 byte) | key id (4, big-endian) | nonce | ciphertext | tag.
 
 A key with a lookup puts the plaintext's lookup tag (16) after the key id.
-These run on pyaegis, while the server runs our own C, so each checks the other.
+These run on pyaegis, while the server and the fast path run our own C, so each checks the other.
 """
 
 import os

@@ -52,6 +52,8 @@ class BackfillCase(StrEnum):
     SCALE = "scale"
     LARGE_VALUES = "large-values"
     TABLE_SIZE = "table-size"
+    COMMANDS = "commands"
+    REBUILD = "rebuild"
     DISTANCE = "distance"
     WAL_INDEXES = "wal-indexes"
     WAL_NARROW = "wal-narrow"

@@ -1,4 +1,4 @@
-"""Opens a sample of both columns once more after a verify, with none of the workers' code."""
+"""Opens a sample of both columns once more after a verify, with pgcrypto and pg_aegis."""
 
 from collections.abc import Callable, Iterable, Sequence
 

@@ -27,7 +27,7 @@ def test_each_run_begins_with_another_side():
 
 
 def test_the_command_line_offers_every_case():
-    assert list(bench.BackfillCase) == list(backfill.CASES)
+    assert list(bench.BackfillCase) == [*backfill.CASES, *backfill.WAL_CASES]
     assert list(bench.SqlCase) == list(sql.CASES)
 
 

@@ -47,6 +47,7 @@ def test_backfill_has_a_figure_for_every_target(project):
         **({"cpu_share": {"at_most": 10}} if "baseline_cpu" in figures else {}),
         "aes256_gain": {"at_least": 4.5},
         "s2k1_share_of_copy": {"at_least": 50},
+        "rebuild_share": {"at_least": 60},
         "scale_rate": {"at_least": 85},
         **{f"{case}_memory": {"at_most": 200} for case in ("scale_1", "scale_10", "large")},
         **{name: {"at_most": 2.3} for name in ("scale_10_growth", "growth")},

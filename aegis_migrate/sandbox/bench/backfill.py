@@ -8,7 +8,7 @@ from functools import partial
 from aegis_migrate.ciphers import _native
 from aegis_migrate.database.connection import Database
 from aegis_migrate.migration import runner
-from aegis_migrate.sandbox.bench import distance, host, other, wal
+from aegis_migrate.sandbox.bench import commands, distance, host, other, wal
 from aegis_migrate.sandbox.bench.figures import Figure, Report, Target
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, NEW, Rig, Source, require, timed
 
@@ -154,6 +154,12 @@ class _Bench:
         (samples,) = self._rig.take_turns({"table size": side}, self._runs).values()
         self._growth("growth", self._rows, samples)
 
+    def commands(self) -> None:
+        commands.compare(self._rig, self._report, self._rows, self._runs, self._against)
+
+    def rebuild(self) -> None:
+        commands.rebuild(self._rig, self._report, self._rows, self._runs)
+
     def distance(self) -> None:
         distance.measure(self._rig, self._report, self._rows, self._runs)
 
@@ -235,6 +241,8 @@ CASES: dict[str, Callable[[_Bench], None]] = {
     "scale": _Bench.scale,
     "large-values": _Bench.large_values,
     "table-size": _Bench.table_size,
+    "commands": _Bench.commands,
+    "rebuild": _Bench.rebuild,
     "distance": _Bench.distance,
 }
 WAL_CASES: dict[str, Callable[[wal.WalBench], None]] = {
@@ -242,4 +250,4 @@ WAL_CASES: dict[str, Callable[[wal.WalBench], None]] = {
     "wal-narrow": wal.WalBench.narrow,
     "wal-plan": wal.WalBench.plan,
 }
-_EMBEDDED_ONLY = {"distance", *WAL_CASES}
+_EMBEDDED_ONLY = {"commands", "distance", *WAL_CASES}
