@@ -33,7 +33,21 @@ def of_tags(target: Target) -> Index:
 def of_unfilled_rows(target: Target) -> Index:
     """For the rows that have no tag. It is nearly always empty, and goes with the legacy column."""
     where = f"{target.new_sql} IS NULL AND {target.legacy_sql} IS NOT NULL"
-    return Index(fitted(prefix(target), target.column, "_unfilled"), [target.new_sql], where=where)
+    keys = [f"pg_catalog.num_nulls({column})" for column in (target.new_sql, target.legacy_sql)]
+    return Index(fitted(prefix(target), target.column, "_unfilled"), keys, where=where)
+
+
+def is_unfilled_sql(target: Target, row: str) -> str:
+    """It says the same twice, once in that index's keys, so that the planner expects few rows.
+
+    It takes the two columns' NULLs for independent. From those tests alone it would expect up to a
+    quarter of the table, and give each search parallel workers and JIT.
+    """
+    new, legacy = f"{row}.{target.new_sql}", f"{row}.{target.legacy_sql}"
+    return (
+        f"{new} IS NULL AND {legacy} IS NOT NULL"
+        f" AND pg_catalog.num_nulls({new}) = 1 AND pg_catalog.num_nulls({legacy}) = 0"
+    )
 
 
 def needed(target: Target, state: State) -> list[Index]:

@@ -2,7 +2,7 @@
 
 from aegis_migrate.ciphers.legacy import IV_PREFIX
 from aegis_migrate.database.quoting import body, ident, literal
-from aegis_migrate.schema.lookup_indexes import tag_sql
+from aegis_migrate.schema.lookup_indexes import is_unfilled_sql, tag_sql
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -31,7 +31,7 @@ def code(target: Target, state: State, extension_schema: str) -> str:
     if state.new_is_master:
         return f"SELECT {by_tag}"
     # A snapshot older than the back-fill still sees NULL in the new column.
-    is_unfilled = f"$1.{target.new_sql} IS NULL AND $1.{target.legacy_sql} IS NOT NULL"
+    is_unfilled = is_unfilled_sql(target, "$1")
     # Without this, an unfilled row that differs would give NULL, and NOT would miss it.
     is_filled = f"($1.{target.new_sql} IS NOT NULL OR $1.{target.legacy_sql} IS NULL)"
     return f"SELECT ({by_tag} AND {is_filled}) OR ({is_unfilled} AND {by_reading})"

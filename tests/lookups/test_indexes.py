@@ -1,5 +1,7 @@
 """A lookup's indexes and matcher through the phases, and the user's indexes that they replace."""
 
+import re
+
 import psycopg
 import pytest
 
@@ -39,7 +41,8 @@ def users_indexes(db):
             pg_get_constraintdef(k.oid), obj_description(k.oid)
         FROM pg_index JOIN pg_class c ON c.oid = indexrelid
         LEFT JOIN pg_constraint k ON conindid = c.oid
-        WHERE relname ~ '^(player|by_ssn)' AND relname !~ 'substr|aegis' ORDER BY 1""").fetchall()
+        WHERE relname ~ '^(player|by_ssn)' AND pg_get_indexdef(c.oid) !~ 'aegis'
+        ORDER BY 1""").fetchall()
 
 
 def plan_of(db, query):
@@ -208,3 +211,12 @@ def test_application_mode_searches_with_the_clients_tags(project, monkeypatch):
             db.conn.execute(insert, (client.encrypt("n7", "ssn"),))
     project.back_to(0)
     assert users_indexes(db) == before
+
+
+def test_the_planner_expects_few_unfilled_rows_in_a_column_with_many_nulls(project):
+    db = project.db
+    create_player(db, rows=200)
+    db.conn.execute("INSERT INTO player SELECT generate_series(201, 400)")
+    project.write(UNIQUE).to(4)
+    plan = plan_of(db, "SELECT id FROM player p WHERE pii_is(p, 'secret 3')")
+    assert re.search(r"_unfilled .* rows=1 ", plan), plan
