@@ -176,3 +176,19 @@ def test_an_older_extension_is_refused_under_either_version(tenants):
     assert_says(result, "legacy.secret_by of public.player.pii needs pg_aegis 1.1")
     follow_remedies(tenants.db, result.text)
     tenants.to(1)
+
+
+def test_a_raw_value_follows_its_row_unless_both_tenants_keys_open_it(project):
+    db, key = project.db, "('pw-' || tenant)::bytea"
+    db.conn.execute(f"""
+        CREATE TABLE player (id int, tenant text, pii bytea);
+        INSERT INTO player SELECT id, tenant, encrypt(('secret ' || id)::bytea, {key}, 'aes')
+        FROM generate_series(1, 1000) id, (VALUES ('a')) t (tenant)""")
+    list_tenants(project, "a", "b")
+    project.write(BY_TENANT | {"legacy.form": "raw"}).to(2)
+    db.conn.execute("""DO $$ BEGIN FOR n IN 1..1000 LOOP BEGIN
+        UPDATE player SET tenant = 'b' WHERE id = n;
+        EXCEPTION WHEN triggered_action_exception THEN END; END LOOP; END $$""")
+    assert 0 < db.one("SELECT count(*) FROM player WHERE tenant = 'a'") < 20
+    read = f"SELECT convert_from(decrypt(pii, {key}, 'aes'), 'UTF8') FROM player ORDER BY id"
+    assert column(db, read) == secrets(1000)
