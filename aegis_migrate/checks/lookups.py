@@ -11,12 +11,11 @@ from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, indexes
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import ROW, ident, shown
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.playbook.write import lookup_fields
-from aegis_migrate.schema import lookup_indexes, matcher, user_indexes
+from aegis_migrate.schema import lookup_indexes, matcher, sources, user_indexes
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -73,12 +72,13 @@ def of_column(
             "Search in a SECURITY DEFINER function, or add a condition on an indexed column.",
         )
     replaced = user_indexes.replaced(db, target)
-    is_raw = target.legacy.is_raw and state.reads == "legacy"
-    if replaced and target.matcher and is_raw and not matcher.has_one_ciphertext(target):
+    is_searched = (target.legacy.is_raw or target.legacy.is_plain) and state.reads == "legacy"
+    uses_index = matcher.has_one_ciphertext(target) or matcher.compares_plaintext(target)
+    if replaced and target.matcher and is_searched and not uses_index:
         yield warning(
             "lookup-scan",
             f"Before the flip, {shown(target.matcher)} can't use your index on {target}, and "
-            "decrypts each row.",
+            "reads each row.",
             "Keep the application's present search until the flip.",
         )
     for each in replaced:
@@ -146,7 +146,7 @@ def _reveals(target: Target, state: State) -> Iterator[Finding]:
     )
     if state.mode.uses_extension:
         form, needs = target.legacy, " and has the legacy secret"
-        if form.form == "plain" or form.unencrypted == "any":
+        if form.is_plain or form.unencrypted == "any":
             needs = ""
         elif form.is_public:
             needs = " and has the public key"
@@ -168,7 +168,7 @@ def of_sample(
     # A key with a NULL in it is never a duplicate.
     more = [f"CASE WHEN {rest} IS NOT NULL THEN {rest}::text END"] if others else []
     sample = values.sample_rows(db, target, *more)
-    opened = Opener(db, target.legacy, secrets, db.encoding).open([row[0] for row in sample])
+    opened = sources.opener(db, target, secrets).open([row[0] for row in sample])
     throwaway = lookup.new_key(target.lookup)
     keys = [
         (lookup.tag(throwaway, plain), *row[1:])

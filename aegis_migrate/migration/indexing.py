@@ -17,11 +17,11 @@ from aegis_migrate.locking.index_builds import Builder
 from aegis_migrate.migration.parts import Part, parts
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Task
-from aegis_migrate.schema import columns, lookup_indexes
+from aegis_migrate.schema import columns, lookup_indexes, state_store
 from aegis_migrate.schema.facts import REPLACED_INDEXES
 from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.state import State
-from aegis_migrate.schema.target import Target
+from aegis_migrate.schema.target import Target, plain_columns
 
 log = logging.getLogger(__name__)
 
@@ -145,7 +145,8 @@ def _restore(builder: Builder, target: Target, index: Index) -> None:
 
 def _refuse_duplicates(builder: Builder, target: Target, index: Index) -> None:
     db, keys = builder.db, ", ".join(index.keys)
-    row = catalog.row_key_sql(db, target.table)
+    in_use = [each for state in state_store.load_all(db) for each in state.targets]
+    row = catalog.row_key_sql(db, target.table, plain_columns(in_use, target.table))
     if [leaf.relation for leaf in catalog.leaves(db, target.table)] != [target.table]:
         row += f" || ' in ' || {ROW}.tableoid::pg_catalog.regclass"
     source = (

@@ -7,7 +7,9 @@ import psycopg
 import pytest
 
 from aegis_migrate.integrations import Client
+from operate.test_reclaim import found_on_disk
 from support import wait_until
+from support.project import create_player, legacy_plaintext
 
 PLAIN = {"legacy.form": "plain", "legacy.secret": None}
 # Each column's type, a value, the text that is sealed for it, and another spelling of it.
@@ -251,3 +253,86 @@ def test_a_large_table_is_not_rewritten_for_a_domain(project):
 def test_a_plain_column_takes_no_other_legacy_field(project):
     project.write({"legacy.form": "plain"})
     assert "legacy.secret" in project.run("plan", expect=2).text
+
+
+@pytest.mark.parametrize(
+    ("kind", "index", "first", "same", "other", "near"),
+    [
+        ("varchar(9)", "pii", "Ann", "Ann", "Bob", "ann"),
+        ("text", "lower(pii)", "Ann", "aNN", "Bob", "Anne"),
+        ("citext", "pii", "Ann", "aNN", "Bob", "Anne"),
+        ("date", "pii", "1990-03-04", "March 4, 1990", "1991-01-01", "1990-04-03"),
+        ("numeric(8,2)", "pii", "1.50", "1.5", "2", "1.501"),
+    ],
+)
+def test_init_carries_a_unique_index_over(project, kind, index, first, same, other, near):
+    db = project.db
+    db.conn.execute(
+        f"""CREATE EXTENSION citext; CREATE TABLE player (id int PRIMARY KEY, pii {kind});
+        CREATE UNIQUE INDEX theirs ON player ({index});
+        INSERT INTO player VALUES (1, '{first}'), (2, '{other}'), (3, NULL);
+        SET enable_seqscan = off"""
+    )
+    before = project.schema()
+    project.playbook.unlink()
+    project.run("init", "--plain", "player.pii")
+    text = project.playbook.read_text().replace("version = 2", "version = 1")
+    project.playbook.write_text(text + 'soak = "0s"\nquiet = "0s"\n')
+    search = "SELECT id FROM player p WHERE pii_is(p, '{}')".format
+    for phase in (2, 4, 5):
+        project.to(phase)
+        assert db.conn.execute(search(same)).fetchall() == [(1,)]
+        assert db.one(search(near)) is None
+        plan = str(db.conn.execute(f"EXPLAIN {search(same)}").fetchall())
+        assert ("Index Cond" in plan) == (phase > 2 or '"exact"' in text)
+        sealed = f"aegis_encrypt(aegis_text('{same}'::{kind}), 'public.player.pii')"
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            db.conn.execute(f"INSERT INTO player (id, pii_aegis) VALUES (4, {sealed})")
+    project.back_to(0)
+    assert project.schema() == before
+
+
+def test_duplicates_are_not_named_by_a_plain_key(project):
+    project.db.conn.execute(
+        """CREATE TABLE player (pii text NOT NULL, code text PRIMARY KEY);
+        INSERT INTO player VALUES ('hush', 'hush-1'), ('hush', 'hush-2')"""
+    )
+    project.write(plain(lookup="exact", unique=True), plain("code", key="other"))
+    said = project.to(3).text
+    assert "ctid = " in said
+    assert "hush" not in said
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("pii", "TABLE.COLUMN"),
+        ("a b", "TABLE.COLUMN"),
+        ("nobody.pii", "no table"),
+        ("player.nothing", "no column"),
+        ("player.pii", "holds pgcrypto's values"),
+    ],
+)
+def test_init_refuses_a_wrong_column(project, name, complaint):
+    create_player(project.db)
+    project.playbook.unlink()
+    assert complaint in project.run("init", "--plain", name, expect=2).text
+    assert not project.playbook.exists()
+
+
+def test_beside_a_pgcrypto_column_and_then_off_the_disk(project):
+    db = project.db
+    create_player(db)
+    db.conn.execute(
+        """UPDATE player SET note = 'hush-' || id % 5; CREATE INDEX ON player (lower(note));
+        UPDATE player SET note = (SELECT string_agg('hush-' || md5(n::text), '')
+            FROM generate_series(1, 60) n) WHERE id = 1;
+        ANALYZE player"""
+    )
+    project.write({}, plain("note", key="note", lookup="caseless")).to(5)
+    assert found_on_disk(db, [b"hush-"])
+    project.run("reclaim", "--vacuum-full", "--yes")
+    assert not found_on_disk(db, [b"hush-"])
+    project.back_to(0)
+    assert db.one("SELECT note FROM player WHERE id = 2") == "hush-2"
+    assert legacy_plaintext(db, 2) == "secret 2"
