@@ -115,7 +115,7 @@ def test_values_past_the_limits_are_rejected_and_stop_no_other_row(project):
         UPDATE player SET pii = {bomb} WHERE id = 2;
         UPDATE player SET pii = convert_to({huge}, 'UTF8') WHERE id = 3;
         UPDATE player SET pii = {slowest} WHERE id = 4""")
-    assert_says(project.to(1), "1 decompresses to more than the 128 MB limit")
+    assert_says(project.run("add-columns"), "1 decompresses to more than the 128 MB limit")
     project.to(2)
     project.run("backfill")
     assert rejected(project) == {
