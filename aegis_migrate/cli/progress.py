@@ -15,7 +15,8 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.engine import engine
 from aegis_migrate.engine.context import Assignment
-from aegis_migrate.engine.throttle import Controls
+from aegis_migrate.engine.throttle import Controls, Reason
+from aegis_migrate.playbook import sizes
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reports import progress
 from aegis_migrate.reports.dashboard import job_name
@@ -82,10 +83,21 @@ class _Display:
             log.info("A rate limit of %s rows a second is in force. %s lifts it.", rate, lift)
         elif before.rate_limit and not controls.rate_limit:
             log.info("The rate limit is lifted.")
+        if controls.wal_limit and controls.wal_limit != before.wal_limit:
+            log.info(
+                "The workers wait while the server writes more than %s of WAL a second, the "
+                "application's included (max_wal_per_second).",
+                sizes.show(controls.wal_limit),
+            )
         if (controls.hold == "paused") != (before.hold == "paused") or not before.hold:
             self._held.reset()
         if controls.hold == "paused":
             self._held.say(f"Waiting: paused. {self._command('resume')} goes on.")
+        elif Reason.ARCHIVER.explains(controls.hold):
+            self._held.say(
+                f"Waiting: {controls.hold}. The work goes on when the archiver catches up, or when "
+                "this command is run again with a higher max_archive_lag."
+            )
         elif controls.hold:
             self._held.say(
                 f"Waiting: {controls.hold}. The work goes on when the replica catches up, or when "

@@ -129,23 +129,52 @@ class Database:
         self, *, undo: bool = False, isolation: str = "READ COMMITTED", **settings: str
     ) -> Iterator[None]:
         """A transaction, or a savepoint inside one, that a frozen client can't hold open."""
-        local = {
-            "idle_in_transaction_session_timeout": "30s",
-            "tcp_user_timeout": "30s",
-            "statement_timeout": "0",
-            **settings,
-        }
-        statements = [f"SET LOCAL {name} = {literal(value)}" for name, value in local.items()]
+        statements = _set_local(settings)
         with self.in_use:
-            if self.connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
-                statements.insert(0, f"SET TRANSACTION ISOLATION LEVEL {isolation}")
-            with self.connection.transaction(force_rollback=undo):
-                self.execute("; ".join(statements))
+            connection = self.connection
+            if connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                with connection.transaction(force_rollback=undo):
+                    self.execute(statements)
+                    yield
+                return
+            try:
+                # In one message, since the server may be far away.
+                self.execute(f"BEGIN ISOLATION LEVEL {isolation}; {statements}")
                 yield
+            except BaseException:
+                with suppress(psycopg.Error):
+                    connection.rollback()
+                raise
+            if undo:
+                connection.rollback()
+            else:
+                connection.commit()
 
     def table_read(self, **settings: str) -> AbstractContextManager[None]:
         """A transaction with the settings for reading a user's table."""
         return self.transaction(undo=False, **READ_SETTINGS, **settings)
+
+    def read_at_once(self, query: str, **settings: str) -> list[Row]:
+        """A read of a user's table in one round trip. The query can have no parameters."""
+        # Only a cursor gives binary rows to a message of several statements.
+        message = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+            {_set_local(READ_SETTINGS | settings)};
+            DECLARE batch BINARY NO SCROLL CURSOR FOR {query}; FETCH ALL FROM batch"""
+        with self.in_use:
+            cursor = self.connection.execute(message)
+            while cursor.nextset():
+                pass
+            return cursor.fetchall()
+
+
+def _set_local(settings: dict[str, str]) -> str:
+    local = {
+        "idle_in_transaction_session_timeout": "30s",
+        "tcp_user_timeout": "30s",
+        "statement_timeout": "0",
+        **settings,
+    }
+    return "; ".join(f"SET LOCAL {name} = {literal(value)}" for name, value in local.items())
 
 
 def _connect(dsn: str) -> psycopg.Connection[Row]:

@@ -5,7 +5,7 @@ first change after each checkpoint, and a checkpoint follows a fixed amount of W
 finds how many rows fit between two checkpoints, given the pages that so many rows touch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import expm1, inf
 
@@ -55,6 +55,7 @@ class Work:
 def best_method(work: Work) -> Method:
     if not work.shape.allows_hot or not work.shape.indexes or not work.rows:
         return Method.BATCHES
+    work = replace(work, seconds=0)  # the workers do not know it, and `plan` must choose as they do
     limit = (1 - _LEAST_SAVING) * wal_bytes(work, Method.BATCHES)
     return Method.PASSES if wal_bytes(work, Method.PASSES) < limit else Method.BATCHES
 

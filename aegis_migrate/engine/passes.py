@@ -13,7 +13,8 @@ from operator import itemgetter
 
 from aegis_migrate.engine.shape import ROOM_ON_A_PAGE
 
-MOST_PASSES = 12  # each is a transaction, and waits for older snapshots to end
+MOST_PASSES = 18  # each is a transaction, and waits for older snapshots to end
+_PRUNED_BELOW = 819  # a read prunes a page with less room than this, or one that a row had to leave
 _TOAST_THRESHOLD, _TOAST_POINTER = 2032, 18
 _LINE_POINTER, _HEADER_AND_PADDING = 4, 8
 _page_of = itemgetter(slice(0, 4))
@@ -30,7 +31,12 @@ def sizes(rows: int, row_bytes: int, growth: int) -> tuple[int, ...]:
     """The number of rows in each pass, for a page with this many rows to update."""
     old = min(row_bytes, ROOM_ON_A_PAGE // rows)
     new = old + growth
-    for moving in range(ceil((rows * growth + old) / new), rows):
+    if old + new > _PRUNED_BELOW:
+        # Rows this large can leave a page with too much room to be pruned, and too little for two
+        # of them. So they go one at a time. Then a row moves only if there is no room for it.
+        first = min(rows, max(1, _must_move(rows, old, growth) - 1, rows + 1 - MOST_PASSES))
+        return (first, *[1] * (rows - first))
+    for moving in range(_must_move(rows, old, growth), rows):
         found, room, left = [moving], moving * old, rows - moving
         while left and room >= new and len(found) < MOST_PASSES:
             found.append(min(left, room // new))
@@ -40,10 +46,16 @@ def sizes(rows: int, row_bytes: int, growth: int) -> tuple[int, ...]:
     return (rows,)
 
 
+def _must_move(rows: int, row_bytes: float, growth: int) -> int:
+    """So many leave room for the growth of the others, and for one row's two versions."""
+    return ceil((rows * growth + row_bytes) / (row_bytes + growth))
+
+
 def moving_share(row_bytes: float, growth: int) -> float:
     """The share of the rows of a full page that move all the same."""
     rows = max(1, round(ROOM_ON_A_PAGE / max(1.0, row_bytes)))
-    return sizes(rows, round(row_bytes), growth)[0] / rows
+    first = sizes(rows, round(row_bytes), growth)[0]
+    return min(1.0, max(first, _must_move(rows, row_bytes, growth) - 0.5) / rows)
 
 
 def assign(tids: Iterable[bytes], row_bytes: float, growth: int) -> bytes:

@@ -7,7 +7,7 @@ from itertools import chain
 
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
-from aegis_migrate.database.quoting import ROW, Relation
+from aegis_migrate.database.quoting import ROW, Relation, literal
 from aegis_migrate.engine.convert import Values
 from aegis_migrate.engine.jobs.base import Job, Side
 from aegis_migrate.engine.queue import Chunk
@@ -99,33 +99,27 @@ class TableReader:
 
     def read(self, chunk: Chunk, after_tid: str, limit: int) -> Batch:
         settings = _IN_PAGE_ORDER | self._text
-        # A frozen worker must not hold its table lock for long.
-        settings["idle_in_transaction_session_timeout"] = settings["tcp_user_timeout"] = "10s"
-        with self._db.table_read(**settings):
-            return self._read(chunk, after_tid, chunk.end_page, limit)
+        # A frozen worker must not hold its table lock for long, and no batch goes to a temp file.
+        settings |= {"lock_timeout": LOCK_TIMEOUT, "tcp_user_timeout": "10s", "work_mem": "64MB"}
+        query = self._range_query(chunk, after_tid, chunk.end_page, limit)
+        return self._batch(chunk, self._db.read_at_once(query, **settings), limit)
 
-    def _read(
-        self,
-        chunk: Chunk,
-        after_tid: str,
-        end_page: int,
-        limit: int,
-        where: str = "true",
-        marker: str = "",
-    ) -> Batch:
-        in_range = f"{ROW}.ctid > $2::tid AND {ROW}.ctid < $3::tid"
-        query = self._query(
-            chunk, self._reject_key, f"{in_range} AND {where} AND ({self._pending})"
-        )
-        found = self._db.rows(f"{marker} {query}", limit, after_tid, f"({end_page},0)", binary=True)
+    def _range_query(
+        self, chunk: Chunk, after_tid: str, end_page: int, limit: int, where: str = "true"
+    ) -> str:
+        in_range = f"{ROW}.ctid > {literal(after_tid)} AND {ROW}.ctid < '({end_page},0)'"
+        where = f"{in_range} AND {where} AND ({self._pending})"
+        return self._query(chunk, self._reject_key, where, limit)
+
+    def _batch(self, chunk: Chunk, found: list[Row], limit: int) -> Batch:
         rows, size = self._transpose(found)
         return Batch(chunk, rows, size, is_last=len(rows) < limit and size < BATCH_BYTES)
 
-    def _query(self, chunk: Chunk, key: str, where: str) -> str:
+    def _query(self, chunk: Chunk, key: str, where: str, limit: int) -> str:
         # Large values stay TOAST pointers in the inner query; the outer fetches those that fit.
         return f"""SELECT tid, so_far, key, {self._outer} FROM (
             SELECT {key} AS key, {self._inner} FROM ONLY {chunk.leaf.sql} AS {ROW}
-            WHERE {where} LIMIT $1) batch WHERE so_far - size < {BATCH_BYTES}"""
+            WHERE {where} LIMIT {limit}) batch WHERE so_far - size < {BATCH_BYTES}"""
 
     def _transpose(self, found: list[Row]) -> tuple[Rows, int]:
         """The rows that `_query` gave, and their size."""
@@ -139,7 +133,7 @@ class TableReader:
     def leftovers(self, chunk: Chunk, limit: int) -> Iterator[tuple[Batch, str]]:
         """Rows still to do, wherever they lie by now: each as a batch of one, with its key."""
         with self._db.table_read(lock_timeout=LOCK_TIMEOUT, **self._text):
-            found = self._db.rows(self._query(chunk, self._key, self._untried), limit, binary=True)
+            found = self._db.rows(self._query(chunk, self._key, self._untried, limit), binary=True)
         for row in found:
             rows, size = self._transpose([row])
             # As in any other batch of a job that writes, a reject is stored without its key.
@@ -147,9 +141,9 @@ class TableReader:
 
     def at(self, chunk: Chunk, tid: str) -> Batch:
         """One row, which the caller's transaction holds. It leaves that one's settings alone."""
-        query = self._query(chunk, "NULL::text", f"{ROW}.ctid = $2::tid")
+        query = self._query(chunk, "NULL::text", f"{ROW}.ctid = $1::tid", 1)
         with self._db.transaction(undo=True, **READ_SETTINGS, **self._text):
-            rows, size = self._transpose(self._db.rows(query, 1, tid, binary=True))
+            rows, size = self._transpose(self._db.rows(query, tid, binary=True))
         return Batch(chunk, rows, size, is_last=False)
 
     @contextmanager
@@ -170,8 +164,8 @@ class TableReader:
     def _all(self, chunk: Chunk, where: str, marker: str) -> Iterator[Batch]:
         after_tid: str | None = "(0,0)"
         while after_tid:
-            batch = self._read(
-                chunk, after_tid, _PAST_THE_LAST_PAGE, _RECENT_BATCH_ROWS, where, marker
-            )
+            limit = _RECENT_BATCH_ROWS
+            query = self._range_query(chunk, after_tid, _PAST_THE_LAST_PAGE, limit, where)
+            batch = self._batch(chunk, self._db.rows(f"{marker} {query}", binary=True), limit)
             yield batch
             after_tid = None if batch.is_last else batch.last_tid

@@ -6,7 +6,7 @@ from textwrap import wrap
 
 from rich.text import Text
 
-from aegis_migrate.playbook import durations
+from aegis_migrate.playbook import durations, sizes
 from aegis_migrate.reports.progress import Counts, Progress
 from aegis_migrate.reports.snapshot import Snapshot
 from aegis_migrate.schema.position import PHASE_NAMES
@@ -183,8 +183,11 @@ def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
     """Each is a label, a text, and a style if it needs attention."""
     now = seen.current
     limit = f"at most {now.rate_limit:,.10g} rows/s" if now.rate_limit else ""
-    throttle = "; ".join(filter(None, (now.hold, limit))) or "none"
+    wal_limit = f"at most {sizes.show(now.wal_limit)}/s of WAL" if now.wal_limit else ""
+    throttle = "; ".join(filter(None, (now.hold, limit, wal_limit))) or "none"
     facts = [("Throttle", throttle, "yellow" if now.hold else "")]
+    if now.wal_bytes is not None:
+        facts.append(("WAL", f"{sizes.show(now.wal_bytes)}, with the application's own", ""))
     if seen.replica_lags is None:
         facts.append(("Replicas", "lag unknown: grant pg_read_all_stats, or list `replicas`", ""))
     elif seen.replica_lags:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import psycopg
 
@@ -13,7 +14,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.quoting import ROW, Relation
-from aegis_migrate.engine import slots, throttle, vacuum
+from aegis_migrate.engine import cost, shape, slots, throttle
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.playbook.model import Backfill, Playbook
 from aegis_migrate.schema import sources
@@ -24,7 +25,7 @@ _SAMPLE_PAGES = 1000
 _MANY_COLUMNS, _SHORT_SAMPLE = 20, 32
 # Writing can't be timed without changing the table, so these are allowances.
 _SECONDS_PER_READ, _SECONDS_PER_WRITE, _SECONDS_PER_INDEX = 10e-6, 30e-6, 10e-6
-_WAL_PER_ROW, _WAL_PER_INDEX = 160, 80
+_LARGER_WAL = 4  # times max_wal_size
 _HOW_ROUGH = (
     "Decrypting and sealing were timed on this host, on up to 200 values a column; reading and "
     "writing are an allowance. Expect from half to three times as long, and more on a busy server."
@@ -41,7 +42,12 @@ class TableEstimate:
     new_column_bytes: int
     growth_bytes: int  # with the vacuums that the back-fill runs
     growth_bytes_without_vacuum: int
-    wal_bytes: int
+    method: str  # "passes" keeps most rows on their page, and "batches" moves them all
+    wal_bytes: int  # up to and with the vacuum that follows the back-fill
+    wal_bytes_in_batches: int  # if an old snapshot stops the passes
+    larger_max_wal_size: int
+    wal_bytes_with_larger_max_wal_size: int
+    wal_bytes_with_compression: int | None  # None if wal_compression is on already
     backfill_seconds: float | None  # None if no sampled value decrypts
     verify_seconds: float | None
 
@@ -105,13 +111,11 @@ def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _
     return _Cost(min(timings) / len(sample), sum(sealed) / len(sealed))
 
 
-def _checkpoints(db: Database, wal_bytes: float, seconds: float) -> float:
-    """The checkpoints during a job. One starts when about half of max_wal_size is written."""
-    size, timeout = db.rows(
-        """SELECT pg_size_bytes(current_setting('max_wal_size')),
-            extract(epoch FROM current_setting('checkpoint_timeout')::interval)::float8"""
-    )[0]
-    return float(max(wal_bytes / (size / 2), seconds / timeout))
+def _wal_if(work: cost.Work, **settings: Any) -> int:
+    """The WAL under other settings, with the method that the engine would choose then."""
+    changed = replace(work.shape, wal=replace(work.shape.wal, **settings))
+    work = replace(work, shape=changed)
+    return round(cost.wal_bytes(work, cost.best_method(work)))
 
 
 def _table(
@@ -141,30 +145,30 @@ def _table(
             FROM pg_class c WHERE oid IN {TREE} AND relkind = 'r'""",
             table.sql,
         )[0]
+        written = [target.new_column for target in targets]
+        facts = shape.read(db, table, written, counts[0] / share)
     rows, todo, *by_column = (round(count / share) for count in counts)
     to_fill, to_verify = by_column[: len(targets)], by_column[len(targets) :]
 
     part = todo / max(1, rows)
-    new = sum(count * (cost.sealed_bytes + 4) for count, cost in zip(to_fill, costs, strict=True))
+    new = sum(count * (each.sealed_bytes + 4) for count, each in zip(to_fill, costs, strict=True))
     # An UPDATE writes the whole row anew, with an entry in each index.
     rewritten = part * (heap + index_bytes) + new
-    between_vacuums = min(1.0, max(vacuum.FEWEST_ROWS / max(1, todo), 2 * vacuum.SHARE_OF_ROWS))
-    records = part * heap + new + todo * (_WAL_PER_ROW + indexes * _WAL_PER_INDEX)
 
     def seconds(values: Sequence[int], allowance: float) -> float | None:
-        if any(cost.seconds is None for cost in costs):
+        if any(each.seconds is None for each in costs):
             return None
-        spent = sum(n * (cost.seconds or 0) for n, cost in zip(values, costs, strict=True))
+        spent = sum(n * (each.seconds or 0) for n, each in zip(values, costs, strict=True))
         limited = max(values) / tuning.max_rows_per_second if tuning.max_rows_per_second else 0
         return round(max((spent + allowance) / tuning.workers, limited), 3)
 
     per_row = _SECONDS_PER_READ + _SECONDS_PER_WRITE + indexes * _SECONDS_PER_INDEX
     backfill_seconds = seconds(to_fill, todo * per_row)
-    # A page is also logged whole at its first change after a checkpoint. Where checkpoints fall
-    # between our vacuums, that is once more for each old page, and twice for each new one.
-    old_pages = part * (heap + index_bytes)
-    checkpoints = _checkpoints(db, records + old_pages, backfill_seconds or 0)
-    again = min(1.0, checkpoints * vacuum.SHARE_OF_ROWS) * (old_pages + 2 * rewritten)
+    work = cost.Work(facts, todo, new / max(1, todo), backfill_seconds or 0)
+    method, larger = cost.best_method(work), _LARGER_WAL * facts.wal.max_wal_size
+    wal_bytes = _wal_if(work)
+    if backfill_seconds is not None and tuning.max_wal_per_second:
+        backfill_seconds = max(backfill_seconds, round(wal_bytes / tuning.max_wal_per_second, 3))
     return TableEstimate(
         table=str(table),
         rows=rows,
@@ -172,9 +176,14 @@ def _table(
         rows_to_convert=todo,
         table_bytes=total,
         new_column_bytes=round(new),
-        growth_bytes=round(new + part * index_bytes + between_vacuums * part * heap),
+        growth_bytes=round(min(rewritten, cost.growth_bytes(work, method))),
         growth_bytes_without_vacuum=round(rewritten),
-        wal_bytes=round(records + old_pages + again),
+        method=method,
+        wal_bytes=wal_bytes,
+        wal_bytes_in_batches=round(cost.wal_bytes(work, cost.Method.BATCHES)),
+        larger_max_wal_size=larger,
+        wal_bytes_with_larger_max_wal_size=_wal_if(work, max_wal_size=larger),
+        wal_bytes_with_compression=None if facts.wal.compresses else _wal_if(work, compresses=True),
         backfill_seconds=backfill_seconds,
         verify_seconds=seconds(to_verify, rows * _SECONDS_PER_READ),
     )

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from aegis_migrate.engine.throttle import Reason
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.reports.snapshot import Snapshot
 
@@ -22,9 +23,17 @@ GAUGES = {
     "eta_seconds": (("task",), "Time left, at the 2-minute rate. Absent while nothing moves."),
     "under_way": (("task",), "1 if the task has begun and is not finished."),
     "last_progress_timestamp_seconds": (("task",), "When a row was last done, in Unix time."),
+    "wal_bytes": (
+        ("task",),
+        "The server's WAL during the task, with the application's own.",
+    ),
     "workers": ((), "Live workers on all hosts."),
-    "throttled": (("reason",), "1 while `paused`, `replica_lag` or `rate_limit` applies."),
+    "throttled": (
+        ("reason",),
+        "1 while `paused`, `replica_lag`, `archiver`, `rate_limit` or `wal_limit` applies.",
+    ),
     "rate_limit_rows_per_second": ((), "The rate limit. Absent if there is none."),
+    "wal_limit_bytes_per_second": ((), "`max_wal_per_second`. Absent if there is none."),
     "blocked": ((), "1 while another session keeps a command or a worker waiting."),
     "replica_lag_seconds": (("replica",), "How far a replica's replay is behind."),
     "soak_seconds_left": ((), "In phase 4, what is left of the soak."),
@@ -47,13 +56,17 @@ def _readings(seen: Snapshot | None) -> Iterator[Reading]:
             yield "rows_rejected", (each.job, table.table), table.rows_rejected
         yield "rows_per_second", (each.job,), each.rows_per_second
         yield "eta_seconds", (each.job,), each.eta_seconds
+        yield "wal_bytes", (each.job,), each.wal_bytes
         yield "under_way", (each.job,), each.is_under_way
         if each.last_progress_at:
             yield "last_progress_timestamp_seconds", (each.job,), each.last_progress_at.timestamp()
     now = seen.current
     yield "workers", (), len(now.workers)
     yield "throttled", ("paused",), now.paused
-    yield "throttled", ("replica_lag",), bool(now.hold) and not now.paused
+    yield "throttled", ("replica_lag",), Reason.REPLICA.explains(now.hold)
+    yield "throttled", ("archiver",), Reason.ARCHIVER.explains(now.hold)
+    yield "throttled", ("wal_limit",), now.wal_limit is not None
+    yield "wal_limit_bytes_per_second", (), now.wal_limit
     yield "throttled", ("rate_limit",), now.rate_limit is not None
     yield "rate_limit_rows_per_second", (), now.rate_limit
     yield "blocked", (), seen.blocked is not None

@@ -89,6 +89,8 @@ class Progress(Counts):
     last_progress_at: datetime | None = None
     paused: bool = False
     rate_limit: float | None = None
+    wal_bytes: int | None = None  # what the server wrote while this job was worked on
+    wal_limit: float | None = None  # in bytes a second
     hold: str | None = None  # why the workers wait
     waiting_for: str | None = None  # what keeps a command from its lock
 
@@ -133,6 +135,7 @@ def load(
             other_than,
         )
         run, job, finished, progress_at, hold, closing, is_drained = runs[0] if runs else _NO_RUN
+        wal_bytes, wal_limit = _wal(db, run) if run else (None, None)
         workers = _workers(db, run) if run and not finished else []
         samples = _samples(db, run) if run and not finished else {}
         is_moving = bool(workers) and not paused
@@ -160,9 +163,17 @@ def load(
         last_progress_at=progress_at,
         paused=paused,
         rate_limit=rate_limit,
+        wal_bytes=wal_bytes,
+        wal_limit=None if finished else wal_limit,
         hold="paused" if paused else hold,
         waiting_for=waiting_for,
     )
+
+
+def _wal(db: Database, run: UUID) -> tuple[int | None, float | None]:
+    query = "SELECT bytes, bytes_per_second FROM aegis_migrate.wal WHERE run = $1"
+    found = db.has_relation("aegis_migrate", "wal") and db.rows(query, run)
+    return (found[0][0], found[0][1]) if found else (None, None)
 
 
 def _workers(db: Database, run: UUID) -> list[WorkerView]:

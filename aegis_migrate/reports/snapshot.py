@@ -55,6 +55,8 @@ class Snapshot:
             "last_progress_at": now.last_progress_at and now.last_progress_at.isoformat(),
             "paused": now.paused,
             "rate_limit": now.rate_limit,
+            "wal_bytes": self.progress.wal_bytes,
+            "wal_limit": now.wal_limit,
             "hold": now.hold,
             "blocked": self.blocked,
             "replica_lag_seconds": _tenths(self.replica_lag),

@@ -7,7 +7,7 @@ pages as often as one of 20 GB does under 4 GB. So these cases run on a server o
 import json
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -104,7 +104,7 @@ class WalBench:
                 ]
 
     def _compare(
-        self, id: str, label: str, sides: dict[str, tuple[str, Callable[[], Cost]]]
+        self, id: str, label: str, sides: Mapping[str, tuple[str, Callable[[], Cost]]]
     ) -> None:
         labels = {f"{label}, {name}": work for name, work in sides.values()}
         add, wal = self._report.add, []
