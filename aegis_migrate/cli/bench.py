@@ -64,6 +64,7 @@ class SqlCase(StrEnum):
     SPEED = "speed"
     TRIGGER = "trigger"
     SIZE = "size"
+    LOOKUP = "lookup"
 
 
 @app.command()
@@ -104,7 +105,7 @@ def sql(
     playbook: RootKeyFrom = DEFAULT_PLAYBOOK,
     as_json: AsJson = False,
 ) -> None:
-    """INSERT and SELECT against pgcrypto, the trigger's cost, and table sizes."""
+    """INSERT and SELECT against pgcrypto, the trigger's cost, table sizes, and lookups."""
     from aegis_migrate.sandbox.bench.sql import run
 
     with _rig(postgres, dsn, playbook) as rig:

@@ -82,6 +82,11 @@ def test_sql(project):
         "select_gain": {"at_least": 100},
         "trigger_bulk_share": {"at_most": 60},
         "trigger_single_share": {"at_most": 60},
+        "lookup_flipped_planned": {"at_most": 2},
+        "lookup_flipped_prepared": {"at_most": 2},
+        "lookup_dropped_planned": {"at_most": 2},
+        "lookup_dropped_prepared": {"at_most": 2},
+        "insert_tags": {"at_most": 2},
     }
     assert len(figures["select_gain"]["samples"]) == 2
     assert_ratio(figures, "select_gain", "select_aegis", "select_pgcrypto")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from aegis_migrate.ciphers.envelope import CIPHERS
+from aegis_migrate.sandbox.bench import lookups
 from aegis_migrate.sandbox.bench.figures import Figure, Report, Target
 from aegis_migrate.sandbox.bench.rig import (
     COPY,
@@ -195,4 +196,5 @@ CASES: dict[str, Callable[[Rig, Report, int, int], None]] = {
     "speed": _speed,
     "trigger": _trigger,
     "size": _sizes,
+    "lookup": lookups.run,
 }
