@@ -15,7 +15,6 @@ from aegis_migrate.schema import legacy_record, sources
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
-DUPLICATE = "a unique index refuses it: another row has the same value"
 WRONG_LOOKUP = "the lookup tag is wrong"
 TOO_LARGE = Failure(Cause.TOO_LARGE)
 

@@ -16,7 +16,6 @@ from aegis_migrate.database.connection import Database, Row, explain, is_content
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import cost, passes
 from aegis_migrate.engine.batch_size import WRITE_SECONDS
-from aegis_migrate.engine.convert import DUPLICATE
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.results import Reject, Results, Writes
 from aegis_migrate.engine.shape import Shape
@@ -44,7 +43,6 @@ _NEEDS_KEY_LOCK = f"""SELECT EXISTS (
     JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY (i.indkey)
     WHERE i.indrelid IN {catalog.TREE} AND i.indisunique
       AND (a.attgenerated <> '' OR a.attname = ANY ($2)))"""
-_REFUSALS = (errors.CheckViolation, errors.UniqueViolation)
 
 
 class _Array:
@@ -96,7 +94,7 @@ class TableWriter:
             self._remember_rejects(results.rejects)
             try:
                 return self._call(results, results.writes, final=True)
-            except _REFUSALS:
+            except errors.CheckViolation:
                 return self._bisect(results, results.writes) + self._call(results, Writes(), True)
         except errors.ForeignKeyViolation:
             raise Stale from None
@@ -113,7 +111,7 @@ class TableWriter:
             LIMIT 1 {self._lock})"""
         params = [self._run, -1, -1, self._worker, None, False, None, 0, self._as_replica]
         params += [self.statement(leaf), digest, *self._arrays(writes)[1:]]
-        with self._db.in_use, suppress(errors.LockNotAvailable, *_REFUSALS):
+        with self._db.in_use, suppress(errors.LockNotAvailable, errors.CheckViolation):
             self._cursor().execute(_CALL.format(f"{newest}, $12, $13"), params)
 
     def write_held_row(
@@ -130,7 +128,7 @@ class TableWriter:
         params: list[object] = [self._run, -1, -1, self._worker, None, False, None, 0]
         params += [self._as_replica, self.statement(leaf)]
         with (
-            suppress(errors.LockNotAvailable, errors.DeadlockDetected, *_REFUSALS),
+            suppress(errors.LockNotAvailable, errors.DeadlockDetected, errors.CheckViolation),
             self._db.transaction(lock_timeout="200ms", idle_in_transaction_session_timeout="1s"),
         ):
             for results in convert(tid) if (tid := self._db.value(query)) else ():
@@ -146,12 +144,10 @@ class TableWriter:
         """Finds the rows that a CHECK or a unique index refuses, and writes the others."""
         try:
             return self._call(results, writes, final=False) if writes else 0
-        except _REFUSALS as error:
+        except errors.CheckViolation as error:
             tids = list(dict.fromkeys(writes.tids))
             if len(tids) == 1:
                 cause = f"the row can't be updated: {error.diag.message_primary}"
-                if isinstance(error, errors.UniqueViolation):
-                    cause = DUPLICATE
                 self._remember_rejects([Reject(n, digest, "", cause) for _, n, digest, _ in writes])
                 results.failed_tids.add(tids[0])
                 return 0
