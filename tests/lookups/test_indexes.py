@@ -220,3 +220,19 @@ def test_the_planner_expects_few_unfilled_rows_in_a_column_with_many_nulls(proje
     project.write(UNIQUE).to(4)
     plan = plan_of(db, "SELECT id FROM player p WHERE pii_is(p, 'secret 3')")
     assert re.search(r"_unfilled .* rows=1 ", plan), plan
+
+
+def test_a_caseless_lookup_replaces_an_index_on_lower_of_a_plain_column(project):
+    db = project.db
+    db.conn.execute("""CREATE TABLE player (id int PRIMARY KEY, pii varchar(80));
+        CREATE UNIQUE INDEX player_lower ON player (lower(pii));
+        INSERT INTO player SELECT g, 'User ' || g FROM generate_series(1, 40) g""")
+    before, plain = users_indexes(db), {"legacy.form": "plain", "legacy.secret": None}
+    assert 'lookup = "caseless"' in findings(project.write(plain | UNIQUE))["dependent"]
+    assert "lookup-scan" in findings(project.write(plain | UNIQUE | {"lookup": "caseless"}))
+    search = "SELECT id FROM player p WHERE pii_is(p, 'USER 7')"
+    for command in (["run", "--to", 4], ["drop", "--rehearse"], ["drop"], ["rollback"]):
+        project.run(*command, "--yes")
+        assert db.one(search) == 7
+        assert "Seq Scan" not in plan_of(db, search)
+    assert users_indexes(db) == before
