@@ -100,6 +100,7 @@ def how_to_rewrite(db: Database, target: Target) -> str:
         return f"There is no reader, so read or copy the new column, {new}, {until}"
     reader = catalog.quote_table(db, Relation(target.table.schema, target.reader))
     return (
+        "`aegis-migrate rewrite` writes the DDL for views and functions. "
         f"Read through the reader: {reader}(p.*) gives the plaintext, where p is the table's name "
         f"or alias, or OLD or NEW in a trigger. Its users must be in `roles`, and must seal what "
         f"they store. Write the new column, {new}. Copy the new column {until}"

@@ -15,9 +15,11 @@ from aegis_migrate.cli import (
     history,
     init,
     keys,
+    leftovers,
     plan,
     reclaim,
     rejects,
+    rewrite,
     rollback,
     status,
     steer,
@@ -58,6 +60,7 @@ PREPARE, MIGRATE, OPERATE = "Prepare", "Migrate", "Watch and steer"
 app.command("demo", rich_help_panel=PREPARE)(demo.demo)
 app.command("init", rich_help_panel=PREPARE)(init.init)
 app.command("plan", rich_help_panel=PREPARE)(plan.plan)
+app.command("rewrite", rich_help_panel=PREPARE)(rewrite.rewrite)
 app.command("trial", rich_help_panel=PREPARE)(trial.trial)
 app.command("doctor", rich_help_panel=PREPARE)(doctor.doctor)
 app.add_typer(keys.app, name="keys", rich_help_panel=PREPARE)
@@ -77,6 +80,7 @@ app.add_typer(rejects.app, name="rejects", rich_help_panel=MIGRATE)
 
 app.command("status", rich_help_panel=OPERATE)(status.status)
 app.command("history", rich_help_panel=OPERATE)(history.history)
+app.command("leftovers", rich_help_panel=OPERATE)(leftovers.leftovers)
 app.command("pause", rich_help_panel=OPERATE)(steer.pause)
 app.command("resume", rich_help_panel=OPERATE)(steer.resume)
 app.command("throttle", rich_help_panel=OPERATE)(steer.throttle)

@@ -9,7 +9,7 @@ import typer
 
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath
-from aegis_migrate.discovery import search
+from aegis_migrate.discovery import copies, search
 from aegis_migrate.discovery.drafting import DEFAULT_VARIABLE
 from aegis_migrate.playbook.write import Draft
 from aegis_migrate.reports.dashboard import counted
@@ -57,6 +57,8 @@ def init(
     output.say(f"Sampled {sampled} of {found.database}.")
     for line in _found(found.draft, found.survey):
         output.say(line)
+    for line in _copies(found.copies):
+        output.say(line)
     found.write_playbook()
     output.say(f"\nWrote {playbook}. Next:")
     for number, step in enumerate(found.next_steps(), start=1):
@@ -64,6 +66,15 @@ def init(
     if dsn and dsn != os.environ.get("AEGIS_MIGRATE_DSN"):
         output.say("Give each command the same --dsn, or export it as AEGIS_MIGRATE_DSN.")
     found.require_complete()
+
+
+def _copies(found: copies.Copies) -> Iterator[str]:
+    if found.holders:
+        yield "\nCopies that a playbook does not move; `aegis-migrate leftovers` lists them too:"
+    yield from (f"  {each}: {each.description}." for each in found.holders)
+    if found.unsearched:
+        yield "\nNot searched for copies:"
+    yield from (f"  {each}" for each in found.unsearched)
 
 
 def _found(draft: Draft, survey: search.Survey) -> Iterator[str]:

@@ -10,6 +10,7 @@ from aegis_migrate.ciphers import recognition
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.quoting import ROW, Relation, ident, shown
+from aegis_migrate.discovery.progress import Progress
 from aegis_migrate.errors import UsageError
 from aegis_migrate.playbook.write import Unsearched
 from aegis_migrate.schema import state_store
@@ -77,8 +78,10 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
         for target in state.targets
         for name in (target.legacy_column, target.new_column)
     }
+    progress = Progress()
     for table in _tables(db, patterns):
         result.tables += 1
+        progress.say(f"Sampling {table.relation} (table {result.tables}).")
         where, wanted, hidden = table.relation, [], []
         for name, is_bytea, may_read in table.columns:
             if migration := taken.get((where, name)):
@@ -133,7 +136,7 @@ def _tables(db: Database, patterns: Sequence[str]) -> Iterator[_Table]:
         for row in db.rows(_TABLES)
     ]
     for pattern in patterns:
-        if not any(_matches(table.relation, pattern) for table in tables):
+        if not any(matches(table.relation, pattern) for table in tables):
             raise UsageError(
                 f"No table with a bytea or text column matches {pattern} in the database "
                 f"{db.connection.info.dbname}.",
@@ -141,11 +144,11 @@ def _tables(db: Database, patterns: Sequence[str]) -> Iterator[_Table]:
                 "parent.",
             )
     for table in tables:
-        if not patterns or any(_matches(table.relation, pattern) for pattern in patterns):
+        if not patterns or any(matches(table.relation, pattern) for pattern in patterns):
             yield table
 
 
-def _matches(table: Relation, pattern: str) -> bool:
+def matches(table: Relation, pattern: str) -> bool:
     names = (table.name, shown(table.name), f"{table.schema}.{table.name}", str(table), table.sql)
     return any(
         name == spelling or fnmatch.fnmatchcase(name, spelling)

@@ -45,6 +45,9 @@ def routines_that_would_fail(
 
 
 def _remedy(state: State) -> str:
-    remedy = "Point it back at the legacy column or drop it, then run the rollback again."
+    remedy = (
+        "Point it back at the legacy column or drop it, then run the rollback again. For what "
+        "`aegis-migrate rewrite` changed, apply its undo.sql."
+    )
     first = "First run `aegis-migrate rollback --to 4`, which brings the legacy column back."
     return f"{first} {remedy}" if state.new_is_master else remedy

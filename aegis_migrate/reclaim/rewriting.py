@@ -113,8 +113,20 @@ def plan(db: Database, playbook: Playbook) -> Plan:
                 )
             obstacle = missing or repack.obstacle(db, leaf.relation)
             planned.append(Rewrite(leaf.relation, size, *_measure(db, leaf, size), obstacle))
-    has_statistics = not _statistics_are_clear(db, state)
+    has_statistics = not statistics_are_clear(db, state)
     return Plan(state, planned, has_statistics, has_statistics and statistics.may_rewrite(db))
+
+
+def not_rewritten(db: Database, state: State) -> list[tuple[Relation, Relation]]:
+    """Each table with each of its partitions that `reclaim` has yet to rewrite."""
+    had_it = "SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1::oid AND attisdropped)"
+    return [
+        (table, leaf.relation)
+        for table in by_table(state.targets)
+        if db.has_relation(table.schema, table.name)
+        for leaf in catalog.leaves(db, table)
+        if str(leaf.relation) not in _progress(state).tables and db.value(had_it, leaf.oid)
+    ]
 
 
 def _measure(db: Database, leaf: catalog.Leaf, size: int) -> tuple[int, float | None]:
@@ -180,7 +192,7 @@ def run(db: Database, playbook: Playbook, planned: Plan) -> tuple[int, State]:
     return freed, state
 
 
-def _statistics_are_clear(db: Database, state: State) -> bool:
+def statistics_are_clear(db: Database, state: State) -> bool:
     """Also true once someone else has rewritten the catalogs that an earlier run left to them."""
     progress = _progress(state)
     if progress.are_statistics_clear:
@@ -192,7 +204,7 @@ def _statistics_are_clear(db: Database, state: State) -> bool:
 def clear_statistics(db: Database, playbook: Playbook, state: State) -> bool:
     """False if this role may not. It raises NotCleared if a snapshot or a lock is in the way."""
     cutover = playbook.cutover
-    if not _statistics_are_clear(db, state):
+    if not statistics_are_clear(db, state):
         drop = statistics.last_drop(db, list(by_table(state.targets)))
         statistics.wait_until_removable(db, drop, min(cutover.lock_wait, _SNAPSHOT_WAIT_SECONDS))
         if not statistics.may_rewrite(db):

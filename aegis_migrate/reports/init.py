@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.discovery import drafting, search
+from aegis_migrate.discovery import copies, drafting, search
 from aegis_migrate.discovery.drafting import DEFAULT_VARIABLE
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.keys import providers, rows
@@ -29,6 +29,7 @@ class Discovery:
     draft: Draft
     tried: list[SecretSource]
     has_keys: bool
+    copies: copies.Copies  # pgcrypto values that no playbook can move
 
     @property
     def missed(self) -> int:
@@ -111,7 +112,8 @@ def discover(
         survey = search.survey(db, tables)
         draft = drafting.draft(db, survey, sources, folder, plain)
         name = db.connection.info.dbname
-        return Discovery(path, name, survey, draft, tried, has_keys=bool(rows.fetch(db)))
+        copied = copies.beside(db, survey, tables)
+        return Discovery(path, name, survey, draft, tried, bool(rows.fetch(db)), copied)
 
 
 def _exists(path: Path) -> UsageError:

@@ -1,0 +1,229 @@
+"""Rewrites the expressions that read or write a legacy column, and doubts every other use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aegis_migrate.database.quoting import shown
+from aegis_migrate.discovery.rewrite.names import Names, Range
+from aegis_migrate.discovery.rewrite.syntax import Node, Source
+from aegis_migrate.schema.target import Target
+
+Scope = tuple[tuple[Range, ...], ...]  # the items of each FROM, innermost first
+_CALLS = {
+    "pgp_sym": "pgp_sym_{}crypt",
+    "pgp_sym_bytea": "pgp_sym_{}crypt_bytea",
+    "pgp_pub": "pgp_pub_{}crypt",
+    "pgp_pub_bytea": "pgp_pub_{}crypt_bytea",
+    "raw": "{}crypt",
+    "raw_iv": "{}crypt_iv",
+}
+_CODECS = ("decode", "encode", "dearmor", "armor")
+_STORED_TYPES = ("bytea", "text", "varchar")
+_EQUALITIES = ("AEXPR_OP", "AEXPR_DISTINCT", "AEXPR_NOT_DISTINCT")
+
+
+class Use(NamedTuple):
+    """A mention of a legacy column."""
+
+    row: Range
+    target: Target
+    at: int
+
+
+@dataclass
+class Expressions:
+    """One instance serves one view or function. `visit` is given by the class that walks it."""
+
+    source: Source
+    names: Names
+    variables: dict[str, Range] = field(default_factory=dict)
+    prefers_variables: bool = False
+    used: set[Target] = field(default_factory=set)
+    read_keys: list[Node] = field(default_factory=list)  # of the decryptions that were removed
+    unresolved: list[Node] = field(default_factory=list)  # named like a legacy column
+
+    def visit(self, tree: Any, scope: Scope) -> None:
+        raise NotImplementedError
+
+    def use(self, node: Node, scope: Scope) -> Use | None:
+        """The legacy column that an expression is, in or out of its storage."""
+        node = _unwrapped(node)
+        if node.kind != "ColumnRef" or not isinstance(name := node["fields"][-1], str):
+            return None
+        row = self.row_of(node, scope)
+        return Use(row, row.targets[name], node.at) if row and name in row.targets else None
+
+    def row_of(self, reference: Node, scope: Scope) -> Range | None:
+        """None if that can't be told."""
+        *qualifiers, name = reference["fields"]
+        if qualifiers:
+            return self.named(qualifiers[-1], scope)
+        is_certain = not (self.prefers_variables and name in self.variables)
+        for level in scope:
+            having = [row for row in level if name in row.targets or name in (row.columns or ())]
+            if having:
+                row = having[0]
+                if is_certain and len(having) == 1 and self.named(row.name, scope) is row:
+                    return row
+                targets = {c: t for each in having for c, t in each.targets.items()}
+                return Range("", targets=targets, doubt="put its table's alias before it")
+            is_certain &= all(row.columns is not None for row in level)
+        return Range("", ()) if is_certain or name in self.variables else None
+
+    def named(self, name: str, scope: Scope) -> Range | None:
+        rows = (row for level in scope for row in level if row.name == name)
+        return next(rows, self.variables.get(name))
+
+    def rewrite(self, node: Node, scope: Scope, is_filter: bool) -> bool:
+        """False if the node is none of ours. A filter may give false in place of NULL."""
+        if is_filter and self._search(node, scope):
+            return True
+        if use := self._decrypted(node, scope):
+            self._read(node, use)
+        elif node.kind == "NullTest" and (use := self.use(node["arg"], scope)):
+            self._read(node["arg"], use)
+        elif uses := self._compared_versions(node, scope):
+            self._read(node["lexpr"], uses[0])
+            self._read(node["rexpr"], uses[1])
+        elif node.kind == "ColumnRef" and (use := self.use(node, scope)):
+            self.source.doubt(node.at, _as_stored(use.target))
+        else:
+            return False
+        return True
+
+    def seal(self, node: Node, target: Target, scope: Scope) -> None:
+        """Rewrites a value for the legacy column into one for the new column.
+
+        The whole value goes inside aegis_encrypt, so that a NULL is a proven erasure, and a value
+        that is kept comes through the reader even if its row is not back-filled.
+        """
+        if node.kind == "SetToDefault":
+            self.source.doubt(node.at, f"it sets {target} to its default: write NULL or a value")
+            return
+        (start, end), (before, after) = self.source.span(node), self.names.sealing(target)
+        self.used.add(target)
+        self.source.insert(start, before)
+        self._unseal(node, target, scope)
+        self.source.insert(end, after)
+
+    def _unseal(self, node: Node, target: Target, scope: Scope) -> None:
+        inner = _unwrapped(node)
+        use = self.use(inner, scope)
+        if self._is_call(inner, target, "en"):
+            plaintext = inner["args"][0]
+            again = self._decrypted(plaintext, scope)
+            if again and again.target == target and plaintext["args"][1] != inner["args"][1]:
+                reason = f"it changes the passphrase of {target}: `keys rotate` takes its place"
+                self.source.doubt(inner.at, reason)
+            self._keep_only(node, plaintext)
+            self.visit(plaintext, scope)
+        elif use and _are_alike(use.target, target):
+            self._read(node, use)
+        elif inner.kind == "A_Const" and inner["isnull"]:
+            self.source.replace(self.source.span(node), "NULL")
+        elif inner.kind in ("CoalesceExpr", "CaseExpr"):
+            self._keep_only(node, inner)
+            values = [
+                each["result"] if inner.kind == "CaseExpr" else each for each in inner["args"]
+            ]
+            for value in filter(None, [*values, inner["defresult"]]):
+                self._unseal(value, target, scope)
+            self.visit([inner["arg"], *(each["expr"] for each in inner["args"])], scope)
+        else:
+            call = _CALLS.get(target.legacy.form, "").format("en")
+            wanted = f"does not come straight from {call}()" if call else "needs sealing by hand"
+            self.source.doubt(self.source.span(node)[0], f"the value for {target} {wanted}")
+
+    def _keep_only(self, outer: Node, inner: Node, before: str = "", after: str = "") -> None:
+        (start, end), (inner_start, inner_end) = self.source.span(outer), self.source.span(inner)
+        self.source.replace((start, inner_start), before)
+        self.source.replace((inner_end, end), after)
+
+    def _is_call(self, node: Node, target: Target, direction: str) -> bool:
+        wanted = _CALLS.get(target.legacy.form, "?").format(direction)
+        return self.names.pgcrypto_call(node) == wanted and len(node["args"]) > 1
+
+    def _decrypted(self, node: Node, scope: Scope) -> Use | None:
+        if node.kind == "FuncCall" and node["args"] and (use := self.use(node["args"][0], scope)):
+            return use if self._is_call(node, use.target, "de") else None
+        return None
+
+    def _read(self, node: Node, use: Use) -> None:
+        self.read_keys += node["args"][1:] if self.names.pgcrypto_call(node) else []
+        self.source.replace(self.source.span(node), self._call(use, use.target.reader) + ")")
+
+    def _call(self, use: Use, function: str | None) -> str:
+        self.used.add(use.target)
+        if not function:
+            self.source.doubt(use.at, f"{use.target} has no reader")
+        elif use.row.doubt:
+            self.source.doubt(use.at, f"it reads {shown(use.target.column)}, but {use.row.doubt}")
+        return self.names.row_function(use.target, function or "", use.row)
+
+    def _compared_versions(self, node: Node, scope: Scope) -> Sequence[Use]:
+        """A trigger's test of whether the column has changed."""
+        if node["kind"] not in _EQUALITIES or node["name"] not in (["="], ["<>"]):
+            return ()
+        uses = [use for side in _sides(node) if (use := self.use(side, scope))]
+        is_change = {use.row.name for use in uses} == {"old", "new"}
+        return uses if is_change and uses[0].target == uses[1].target else ()
+
+    def _search(self, node: Node, scope: Scope) -> bool:
+        """Turns a search by equality into a call of the matcher, if its lookup fits."""
+        if node["kind"] != "AEXPR_OP" or node["name"] != ["="] or len(sides := _sides(node)) < 2:
+            return False
+        for column, value in (sides, sides[::-1]):
+            kind, keys = "exact", []
+            if _is_lower(column) and _is_lower(value):
+                kind, column, value = "caseless", column["args"][0], value["args"][0]
+            if use := self._decrypted(column, scope):
+                keys = column["args"][1:]
+            elif (use := self.use(column, scope)) and use.target.legacy.is_raw and kind == "exact":
+                if not self._is_call(_unwrapped(value), use.target, "en"):
+                    continue
+                value, *keys = _unwrapped(value)["args"]
+            else:
+                continue
+            if use.target.lookup == kind and use.target.matcher:
+                self.read_keys += keys
+                self._keep_only(node, value, f"{self._call(use, use.target.matcher)}, ", ")")
+                self.visit(value, scope)
+                return True
+        return False
+
+
+def _as_stored(target: Target) -> str:
+    call = _CALLS.get(target.legacy.form, "").format("de")
+    if not call:
+        return f"it uses {target} with no call of pgcrypto: read it through the reader"
+    search = '. A search needs lookup = "exact"' * (target.legacy.is_raw and not target.lookup)
+    return (
+        f"it uses {target} as it is stored, outside {call}(). If it copies the value to another "
+        f"column, migrate that one in this playbook too{search}"
+    )
+
+
+def _are_alike(one: Target, other: Target) -> bool:
+    """True if the reader of one gives what the other's aegis_encrypt takes."""
+    forms = {one.legacy.form, other.legacy.form}
+    return forms <= _CALLS.keys() and one.legacy.is_text == other.legacy.is_text
+
+
+def _sides(node: Node) -> list[Node]:
+    return [side for side in (node["lexpr"], node["rexpr"]) if isinstance(side, Node)]
+
+
+def _is_lower(node: Node) -> bool:
+    return node["funcname"] in (["lower"], ["pg_catalog", "lower"]) and len(node["args"]) == 1
+
+
+def _unwrapped(node: Node) -> Node:
+    """Without the casts and codecs that lead to and from a column's storage."""
+    if node.kind == "TypeCast":
+        kind = node["type_name"]
+        if kind["names"][-1] in _STORED_TYPES and not kind["array_bounds"]:
+            return _unwrapped(node["arg"])
+    if node.kind == "FuncCall" and node["funcname"][-1] in _CODECS and node["args"]:
+        return _unwrapped(node["args"][0])
+    return node

@@ -1,0 +1,98 @@
+"""What the names in the user's SQL stand for: tables, their migrated columns, and pgcrypto."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from aegis_migrate.database import catalog
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, literal
+from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS
+from aegis_migrate.discovery.rewrite.syntax import Node
+from aegis_migrate.schema.target import Target
+
+_RELATIONS = """SELECT c.oid, n.nspname, c.relname FROM pg_class c
+    JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f', 'c') AND c.relpersistence <> 't'"""
+_COLUMNS = """SELECT attname FROM pg_attribute
+    WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
+_NAMESAKES = """SELECT proname, generate_series(pronargs - pronargdefaults, pronargs::int)
+    FROM pg_proc WHERE proname = ANY ($1) AND probin IS DISTINCT FROM '$libdir/pgcrypto'"""
+
+
+@dataclass(frozen=True)
+class Range:
+    """Something that has columns: an item of FROM, or a variable that holds a row."""
+
+    name: str
+    columns: Sequence[str] | None = None  # None if they are not known
+    targets: Mapping[str, Target] = field(default_factory=dict)  # by legacy column
+    doubt: str = ""  # why the reader can't be called on it
+
+
+class Names:
+    def __init__(self, db: Database, targets: Iterable[Target], extension_schema: str) -> None:
+        self.targets = tuple(targets)
+        self.legacy_columns = {each.column for each in self.targets}
+        self._db, self._extension_schema = db, extension_schema
+        self._pgcrypto = catalog.extension_schema(db, "pgcrypto")
+        self._namesakes = set(db.rows(_NAMESAKES, list(CIPHER_FUNCTIONS)))
+        self._quoted: dict[str, str] = {}
+        self._columns: dict[int, list[str]] = {}
+        self.migrated: dict[int, dict[str, Target]] = {}  # partitions and children too
+        for target in self.targets:
+            for oid in db.column(f"SELECT oid::oid FROM {catalog.TREE} t (oid)", target.table.sql):
+                self.migrated.setdefault(oid, {})[target.column] = target
+        self._oids: dict[str, dict[str, int]] = {}
+        for oid, schema, name in db.rows(_RELATIONS):
+            self._oids.setdefault(name, {})[schema] = oid
+        self.tables = {
+            name for name, oids in self._oids.items() if self.migrated.keys() & oids.values()
+        }
+
+    def of_oid(self, name: str, oid: int) -> Range:
+        if oid not in self._columns:
+            self._columns[oid] = self._db.column(_COLUMNS, oid)
+        return Range(name, self._columns[oid], self.migrated.get(oid, {}))
+
+    def of_table(self, name: str, table: Sequence[str], path: Sequence[str]) -> Range:
+        """`path` is a function's own search_path. Without one, it has its caller's."""
+        oids = self._oids.get(table[-1], {})
+        schemas = table[-2:-1] or path
+        found = [oids[each] for each in schemas if each in oids][:1] if schemas else oids.values()
+        ranges = [self.of_oid(name, oid) for oid in found]
+        if len(ranges) == 1:
+            return ranges[0]
+        return Range(
+            name,
+            targets={column: t for each in ranges for column, t in each.targets.items()},
+            doubt="several schemas have a table of this name: name the schema, or give the "
+            "function a search_path",
+        )
+
+    def pgcrypto_call(self, node: Node) -> str:
+        """The function's name, if this is a call of one of pgcrypto's ciphers."""
+        if node.kind != "FuncCall" or node["funcname"][-1] not in CIPHER_FUNCTIONS:
+            return ""
+        *schema, name = node["funcname"]
+        if schema:
+            return str(name) if schema[-1] == self._pgcrypto else ""
+        return "" if (name, len(node["args"])) in self._namesakes else str(name)
+
+    def quote(self, *parts: str) -> str:
+        """A name with quotes only where PostgreSQL needs them."""
+        for part in set(parts) - self._quoted.keys():
+            self._quoted[part] = catalog.quote_ident(self._db, part)
+        return ".".join(self._quoted[part] for part in parts)
+
+    def relation(self, relation: Relation) -> str:
+        return self.quote(relation.schema, relation.name)
+
+    def row_function(self, target: Target, name: str, row: Range) -> str:
+        """A call of the reader or the matcher, without its closing bracket."""
+        schema = target.reader_schema or target.table.schema
+        return f"{self.quote(schema, name)}({self.quote(row.name)}.*"
+
+    def sealing(self, target: Target) -> tuple[str, str]:
+        """What goes before and after a plaintext."""
+        function = "aegis_encrypt" if target.legacy.is_text else "aegis_encrypt_bytea"
+        return f"{self.quote(self._extension_schema, function)}(", f", {literal(target.key)})"

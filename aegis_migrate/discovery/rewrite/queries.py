@@ -1,0 +1,250 @@
+"""Walks a statement, and knows at each place which tables its names can mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from aegis_migrate.database.quoting import shown
+from aegis_migrate.discovery.rewrite.expressions import Expressions, Scope
+from aegis_migrate.discovery.rewrite.names import Range
+from aegis_migrate.discovery.rewrite.syntax import Node, walk
+from aegis_migrate.schema.target import Target
+
+_STATEMENTS = ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
+_FROM = ("from_clause", "using_clause", "source_relation")
+_OWN_FIELDS = (*_FROM, "relation", "with_clause", "cols", "select_stmt", "sort_clause")
+_JOIN_BY_NAME = "it joins by the name of {}: write the join with ON"
+
+
+@dataclass
+class Queries(Expressions):
+    path: Sequence[str] = ()
+    passes_rows: bool = False  # a migrated table's whole row goes somewhere that we don't follow
+    trees: list[Node] = field(default_factory=list)
+    _with: dict[str, Range] = field(default_factory=dict)
+    _sealed: dict[int, Target] = field(default_factory=dict)  # by the id() of a value's node
+    _filters: set[int] = field(default_factory=set)
+
+    def statement(self, tree: Node) -> None:
+        self.trees.append(tree)
+        self.visit(tree, ())
+
+    def finish(self) -> None:
+        """Doubts the names that may be a legacy column in a subquery's or a record's row."""
+        opened = {
+            id(each)
+            for node in walk(self.trees)
+            if "decrypt" in self.names.pgcrypto_call(node)
+            for each in walk(node["args"][:1])
+        }
+        for node in self.unresolved:
+            if self.passes_rows or id(node) in opened:
+                at = max(each.at for each in walk(node))
+                reason = "can't tell whether this is a migrated column: take it from its table"
+                self.source.doubt(at, reason)
+
+    def visit(self, tree: Any, scope: Scope) -> None:
+        if isinstance(tree, list):
+            for each in tree:
+                self.visit(each, scope)
+        elif not isinstance(tree, Node):
+            return
+        elif target := self._sealed.pop(id(tree), None):
+            self.seal(tree, target, scope)
+        elif tree.kind in _STATEMENTS:
+            self._query(tree, scope)
+        elif self.rewrite(tree, scope, id(tree) in self._filters):
+            return
+        elif tree.kind == "ColumnRef":
+            self._other_reference(tree, scope)
+        elif tree.kind == "MultiAssignRef" and tree["source"].kind == "RowExpr":
+            self.visit(tree["source"]["args"][tree["colno"] - 1 :][:1], scope)
+        elif tree.kind != "MultiAssignRef" or tree["colno"] == 1:  # each column has a copy
+            self._note_other(tree, scope)
+            self.visit(list(tree.fields.values()), scope)
+
+    def _note_other(self, node: Node, scope: Scope) -> None:
+        if node.kind == "A_Indirection" and self._is_legacy_name(node["indirection"][-1]):
+            self.unresolved.append(node)
+            self.passes_rows |= any(row.targets for row in self.variables.values())
+        elif node.kind == "IndexElem" and scope and node["name"] in scope[0][0].targets:
+            target = scope[0][0].targets[node["name"]]
+            self.source.doubt(-1, f"its ON CONFLICT names {target}")
+        elif node.kind == "RangeVar" and (targets := self._table(node).targets):
+            self._utility(node, targets)
+
+    def _utility(self, table: Node, targets: Any) -> None:
+        """A statement such as COPY or CREATE INDEX, whose column names we don't resolve."""
+        for token in self.source.tokens_from(table.at):
+            if token.key == ";":
+                break
+            if token.name in targets:
+                self.source.doubt(token.start, f"it names {targets[token.name]} outside a query")
+
+    def _is_legacy_name(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.names.legacy_columns
+
+    def _other_reference(self, node: Node, scope: Scope) -> None:
+        *qualifiers, name = node["fields"]
+        if self._is_legacy_name(name):
+            row = self.row_of(node, scope)
+            if row is None or row.columns is None:
+                self.unresolved.append(node)
+                self.passes_rows |= row is None and qualifiers[-1:] in (["old"], ["new"])
+        elif not isinstance(name, str) and not qualifiers:
+            self.passes_rows |= any(row.targets for level in scope[:1] for row in level)
+        elif not isinstance(name, str) or not qualifiers:
+            whole = self.named(qualifiers[-1] if qualifiers else name, scope)
+            is_variable = not qualifiers and whole is self.variables.get(name)  # as in RETURN NEW
+            self.passes_rows |= bool(whole and whole.targets) and not is_variable
+
+    def _query(self, node: Node, outer: Scope) -> None:
+        known = dict(self._with)
+        self._common_tables(node["with_clause"], outer)
+        rows = [self._table(node["relation"], may_be_with=False)] if node["relation"] else []
+        if node.kind == "InsertStmt":
+            self._insert(node, rows[0], outer)
+        for name in _FROM:
+            for item in node[name] if isinstance(node[name], list | tuple) else [node[name]]:
+                rows += self._from_item(item, tuple(rows), outer)
+        scope = (tuple(rows), *outer)
+        self._mark_filter(node["where_clause"])
+        if node.kind == "UpdateStmt":
+            self._assign(node["target_list"], rows[0])
+        for action in node["merge_when_clauses"]:
+            if action["command_type"] == "CMD_INSERT":
+                self._fill(action["target_list"], [action["values"]], rows[0], node["relation"].at)
+            else:
+                self._assign(action["target_list"], rows[0])
+        for name, value in node.fields.items():
+            if name == "on_conflict_clause":
+                self._assign(value["target_list"], rows[0])
+                self.visit(value, ((rows[0], replace(rows[0], name="excluded")), *outer))
+            elif name not in _OWN_FIELDS and name != "locking_clause":
+                self.visit(value, scope)
+        outputs = [[name] for name in _outputs(node) or ()]  # ORDER BY prefers these
+        self.visit([e for e in node["sort_clause"] if e["node"]["fields"] not in outputs], scope)
+        self._with = known
+
+    def _common_tables(self, clause: Node, outer: Scope) -> None:
+        tables = clause["ctes"] if clause else ()
+        rows = [
+            Range(each["ctename"], each["aliascolnames"] or _outputs(each["ctequery"]))
+            for each in tables
+        ]
+        if clause and clause["recursive"]:
+            self._with |= {row.name: row for row in rows}
+        for each, row in zip(tables, rows, strict=True):
+            self.visit(each["ctequery"], outer)
+            self._with[row.name] = row
+
+    def _table(self, node: Node, may_be_with: bool = True) -> Range:
+        alias, table = node["alias"], [*filter(None, [node["schemaname"]]), node["relname"]]
+        name = alias["aliasname"] if alias else node["relname"]
+        if may_be_with and len(table) == 1 and table[0] in self._with:
+            row = replace(self._with[table[0]], name=name)
+        else:
+            row = self.names.of_table(name, table, self.path)
+        if alias and alias["colnames"]:
+            if row.targets:
+                self.source.doubt(node.at, "it renames the columns of a migrated table by position")
+            return Range(name)
+        return row
+
+    def _from_item(self, item: Node, before: tuple[Range, ...], outer: Scope) -> list[Range]:
+        if item.kind == "RangeVar":
+            return [self._table(item)]
+        if item.kind == "RangeTableSample":
+            return self._from_item(item["relation"], before, outer)
+        alias = item["alias"]
+        name = alias["aliasname"] if alias else ""
+        if item.kind == "JoinExpr":
+            rows = self._from_item(item["larg"], before, outer)
+            rows += self._from_item(item["rarg"], (*before, *rows), outer)
+            self._join(item, rows, outer)
+            self.passes_rows |= bool(alias) and any(row.targets for row in rows)
+            return [Range(name)] if alias else rows
+        is_lateral = item["lateral"] or item.kind != "RangeSubselect"
+        self.visit(list(item.fields.values()), (before, *outer) if is_lateral else outer)
+        columns = _outputs(item["subquery"]) if item["subquery"] else None
+        return [Range(name, (alias and alias["colnames"]) or columns)]
+
+    def _join(self, join: Node, rows: list[Range], outer: Scope) -> None:
+        for row in rows:
+            for column, target in row.targets.items():
+                others = (each.columns for each in rows if each is not row)
+                is_shared = any(each is None or column in each for each in others)
+                if column in join["using_clause"] or (join["is_natural"] and is_shared):
+                    self.source.doubt(max(e.at for e in walk(join)), _JOIN_BY_NAME.format(target))
+        self._mark_filter(join["quals"])
+        self.visit(join["quals"], (tuple(rows), *outer))
+
+    def _mark_filter(self, condition: Node) -> None:
+        if condition:
+            self._filters.add(id(condition))
+            if condition["boolop"] in ("AND_EXPR", "OR_EXPR"):
+                for each in condition["args"]:
+                    self._mark_filter(each)
+
+    def _assign(self, assignments: Sequence[Node], row: Range) -> None:
+        for each in assignments:
+            value = each["val"]
+            if value.kind == "MultiAssignRef":
+                listed = value["source"]["args"] if value["source"].kind == "RowExpr" else ()
+                value = listed[value["colno"] - 1] if len(listed) == value["ncolumns"] else None
+            self._write(each, [value], row)
+
+    def _insert(self, node: Node, row: Range, outer: Scope) -> None:
+        query = node["select_stmt"]
+        if query:
+            lists = query["values_lists"] or [[each["val"] for each in query["target_list"]]]
+            self._fill(node["cols"], [[]] if query["distinct_clause"] else lists, row, query.at)
+            if not node["cols"]:
+                self._needs_column_list(node["relation"].at, query, row)
+            self.visit(query, outer)
+
+    def _fill(self, columns: Sequence[Node], lists: list[Any], row: Range, at: int) -> None:
+        if not columns and at >= 0:
+            self._needs_column_list(at, lists, row)
+        for index, column in enumerate(columns):
+            values = [
+                each[index] if len(each) == len(columns) and not any(map(_is_star, each)) else None
+                for each in lists
+            ]
+            self._write(column, values, row)
+
+    def _needs_column_list(self, at: int, values: Any, row: Range) -> None:
+        """A copy of whole rows is left to `plan`, which knows whether it fits."""
+        if row.targets and not any(map(_is_star, walk(values))):
+            self.source.doubt(at, "it inserts into a migrated table by position: name the columns")
+
+    def _write(self, column: Node, values: list[Node | None], row: Range) -> None:
+        if not (target := row.targets.get(column["name"])):
+            return
+        if row.doubt:
+            self.source.doubt(column.at, f"it writes {shown(target.column)}, but {row.doubt}")
+        name = self.source.tokens_from(column.at)[0]
+        self.source.replace((name.start, name.end), self.names.quote(target.new_column))
+        for value in values:
+            if value is None or column["indirection"]:
+                self.source.doubt(column.at, f"can't tell which value goes to {target}")
+            else:
+                self._sealed[id(value)] = target
+
+
+def _is_star(node: Node) -> bool:
+    last = [*node["fields"], *node["indirection"]][-1:]
+    return any(isinstance(each, Node) and each.kind == "A_Star" for each in last)
+
+
+def _outputs(query: Node) -> list[str] | None:
+    """The names of a query's columns, as far as one could be a legacy column's."""
+    if query["larg"]:
+        return _outputs(query["larg"])
+    returning = query["returning_clause"]
+    listed = returning["exprs"] if returning else query["target_list"]
+    if query.kind != "SelectStmt" and not returning:
+        return []
+    if any(_is_star(each["val"]) for each in listed):
+        return None
+    return [each["name"] or [*("",), *each["val"]["fields"]][-1] for each in listed]

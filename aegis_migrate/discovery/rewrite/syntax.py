@@ -1,0 +1,175 @@
+"""SQL text as PostgreSQL's own parser sees it, and edits to it that leave the rest as it is.
+
+All positions count bytes of UTF-8, as the parser does. The parser takes a while to load, so each
+function that needs it imports it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aegis_migrate.checks.usersql import sqltext
+
+Span = tuple[int, int]
+_POSITIONS = ("location", "list_start", "list_end", "stmt_len")
+_OPENERS, _CLOSERS = ("(", "["), (")", "]")
+
+
+class Unparsable(Exception):
+    """It has no message, since the parser's own quotes the text, which may be a passphrase."""
+
+
+class Token(NamedTuple):
+    start: int
+    end: int
+    key: str  # an unquoted word in lower case, a symbol, a quote mark, or -- for a comment
+    name: str = ""  # the identifier that it could be
+    string: str = ""  # the text of a string or a comment
+
+
+@dataclass
+class Node:
+    """A node of the parse tree, under PostgreSQL's names. A field that is not set is ()."""
+
+    kind: str
+    fields: dict[str, Any] = field(repr=False)
+    at: int = field(default=-1, compare=False)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields.get(name, ())
+
+    @property
+    def string(self) -> str | None:
+        """The value, if this is a string constant."""
+        return self.fields.get("sval") if self.kind == "A_Const" else None
+
+
+def walk(tree: Any) -> Iterator[Node]:
+    if isinstance(tree, Node):
+        yield tree
+        tree = list(tree.fields.values())
+    if isinstance(tree, list):
+        for each in tree:
+            yield from walk(each)
+
+
+def scan(text: bytes) -> list[Token]:
+    import postgast
+
+    try:
+        found = postgast.scan(text.decode()).tokens
+    except (postgast.PgQueryError, UnicodeDecodeError):
+        raise Unparsable from None
+    return [_token(each.start, each.end, text[each.start : each.end].decode()) for each in found]
+
+
+def _token(start: int, end: int, text: str) -> Token:
+    if text.startswith(("--", "/*")):
+        return Token(start, end, "--", string=text)
+    first = sqltext.at(sqltext.tokens(text), 0)
+    if first.key == "'" or first.name.isidentifier() or first.key == '"' or "$" in first.name[1:]:
+        return Token(start, end, first.key, first.name, first.string)
+    return Token(start, end, text, "" if text.isascii() else first.name)
+
+
+def parse(text: bytes, shift: int = 0) -> list[Node]:
+    """The statements, with `shift` added to each position."""
+    import postgast
+    from google.protobuf.message import DecodeError
+
+    try:
+        # The tree can't tell position 0 from none.
+        statements = postgast.parse(" " + text.decode()).stmts
+        return [_convert(each.stmt, shift - 1) for each in statements]
+    except (postgast.PgQueryError, DecodeError, RecursionError, UnicodeDecodeError):
+        raise Unparsable from None
+
+
+def _convert(message: Any, shift: int) -> Any:
+    kind, fields = message.DESCRIPTOR.name, message.ListFields()
+    if kind == "Node" and fields:
+        return _convert(fields[0][1], shift)
+    if kind == "String":
+        return message.sval
+    node = Node(kind, {})
+    for about, value in fields:
+        if about.name == "location" and value > 0:
+            node.at = value + shift
+        elif about.name.endswith(_POSITIONS):
+            continue
+        elif about.message_type and hasattr(value, "DESCRIPTOR"):
+            node.fields[about.name] = _convert(value, shift)
+        elif about.message_type:
+            node.fields[about.name] = [_convert(each, shift) for each in value]
+        elif about.enum_type:
+            node.fields[about.name] = about.enum_type.values_by_number[value].name
+        else:
+            node.fields[about.name] = value
+    return node["items"] if kind == "List" else node
+
+
+class Doubt(NamedTuple):
+    """Why a line can't be rewritten with certainty. It never quotes the line."""
+
+    line: int  # 0 for the object as a whole
+    reason: str
+
+
+class Source:
+    """A view's query or a function's body, with the edits and doubts that are gathered for it."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        everything = scan(text)
+        self.tokens = [each for each in everything if each.key != "--"]
+        self.comments = [each for each in everything if each.key == "--"]
+        self.edits: list[tuple[int, int, str]] = []
+        self.doubts: list[Doubt] = []
+        self._index = {each.start: index for index, each in enumerate(self.tokens)}
+
+    def doubt(self, at: int, reason: str) -> None:
+        self.doubts.append(Doubt(self.text.count(b"\n", 0, at) + 1 if at >= 0 else 0, reason))
+
+    def replace(self, span: Span, text: str) -> None:
+        self.edits.append((*span, text))
+
+    def insert(self, at: int, text: str) -> None:
+        self.replace((at, at), text)
+
+    def is_kept(self, token: Token) -> bool:
+        return not any(start <= token.start < end for start, end, _ in self.edits)
+
+    def tokens_from(self, at: int) -> list[Token]:
+        return self.tokens[self._index[at] :]
+
+    def edited(self) -> bytes:
+        parts, position = [], 0
+        for start, end, text in sorted(self.edits, key=lambda e: (e[0], e[1] > e[0], -e[1])):
+            if start >= position:  # otherwise it lies in a part that is gone
+                parts += [self.text[position:start], text.encode()]
+                position = end
+        return b"".join([*parts, self.text[position:]])
+
+    def span(self, node: Node) -> Span:
+        """Where an expression is: the shortest run of tokens that parses to the same tree."""
+        places = [self._index[each.at] for each in walk(node) if each.at in self._index]
+        first, depth = min(places), 0
+        for last in range(first, len(self.tokens)):
+            key = self.tokens[last].key
+            depth += (key in _OPENERS) - (key in _CLOSERS)
+            if depth < 0:
+                first, depth = first - 1, 0
+            if depth == 0 and last >= max(places):
+                span = self.tokens[first].start, self.tokens[last].end
+                if self._expression(span) == node:
+                    return span
+            if key == ";":
+                break
+        raise Unparsable
+
+    def _expression(self, span: Span) -> Node | None:
+        try:
+            select = parse(b"SELECT " + self.text[span[0] : span[1]])[0]
+        except Unparsable:
+            return None
+        return select["target_list"][0]["val"] if select["target_list"] else None
