@@ -218,7 +218,8 @@ def _next(seen: Snapshot) -> Text:
     now = seen.current
     if now.workers and not now.paused:
         return Text("Next: let it run. `aegis-migrate pause` and `throttle N` steer it.")
-    return Text.assemble("Next: ", (seen.next_command or "nothing is left to do.", "bold"))
+    last = "`aegis-migrate leftovers` lists what is left of pgcrypto."
+    return Text.assemble("Next: ", (seen.next_command or last, "bold"))
 
 
 def counted(number: int, thing: str) -> str:
