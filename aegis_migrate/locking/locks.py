@@ -93,7 +93,7 @@ class Lock(Enum):
         "FOR NO KEY UPDATE, or FOR UPDATE if a unique index has the column or a generated one",
         "a batch of rows, with ROW EXCLUSIVE on their partition and FENCE shared",
         "not for a row, which is skipped; 200 ms for one that is never free; 1 s for the rest",
-        "for one statement, which is sized to take about 40 ms",
+        "for one statement, which takes no more rows after 40 ms",
         "writers of those rows, DDL, and our own steps",
         "A batch of rows, for one statement. Rows that others have locked are skipped.",
     )

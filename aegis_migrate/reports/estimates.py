@@ -1,6 +1,5 @@
 """Rows, time, disk and WAL for the work that is left, from a sample. All of it is rough."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 import psycopg
 
 from aegis_migrate.checks.preflight import Inspection
+from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
@@ -97,7 +97,7 @@ def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _
         return _Cost(0.0, cipher.overhead)
     if len(seen.samples) > _MANY_COLUMNS:
         sample = sample[:_SHORT_SAMPLE]
-    key = SealingKey(1, cipher, os.urandom(cipher.key_len))
+    key = SealingKey.generate(1, cipher, lookup.new_key(target.lookup))
     timings, sealed = [], []
     # The first round also pays for choosing a code path.
     for _ in range(1 + warm_up if target in seen.secrets else 0):

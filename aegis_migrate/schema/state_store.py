@@ -46,6 +46,8 @@ def exists(db: Database) -> bool:
 
 def create(db: Database) -> None:
     """Makes the schema, or upgrades an earlier release's. Commands that only read take either."""
+    if exists(db) and db.value("SELECT max(version) FROM aegis_migrate.version") == VERSION:
+        return
     with db.transaction():
         db.execute(advisory.SCHEMA)
         if not exists(db):
