@@ -48,7 +48,8 @@ def test_a_row_that_breaks_a_not_valid_check_is_the_only_reject(project):
     db.conn.execute("""
         UPDATE player SET note = 'private remark' WHERE id IN (7, 31);
         ALTER TABLE player ADD CONSTRAINT short_note CHECK (length(note) < 9) NOT VALID""")
-    assert_says(project.to(2), "has the NOT VALID constraint short_note")
+    assert_says(project.run("add-columns"), "has the NOT VALID constraint short_note")
+    project.to(2)
     project.run("backfill")
     listed = rejected(project)
     assert {row for _, row in listed} == {"id = '7'", "id = '31'"}
