@@ -205,9 +205,11 @@ class Worker:
             yield
             return
         run = self._assignment.run
-        while (before := wal.settle(db, run)).wait > 0 and not self._is_ending():
-            self._waits_for_wal = True
-            self._abort.wait(min(before.wait, wal.BURST_SECONDS))
+        while (before := wal.settle(db, run)).wait > 0 or self._controls.hold:
+            if self._is_ending():
+                break
+            self._waits_for_wal = not self._controls.hold
+            self._abort.wait(max(0.01, min(abs(before.wait), wal.BURST_SECONDS)))
         self._waits_for_wal = False
         yield
         # A checkpoint makes rows dearer at once, so a cheap batch counts for less than a dear one.
