@@ -1,6 +1,7 @@
 """Lookup tags through the key commands, `verify`, kept values and the rebuild."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -146,3 +147,21 @@ def test_equal_kept_values_neither_collide_nor_match(tagged):
     assert db.one("SELECT array(SELECT pii FROM player WHERE id < 3)") == [b"junk"] * 2
     assert db.one(FIND, ["SECRET 7"]) == [7]
     tagged.run("verify")
+
+
+def test_tags_outlast_a_restore_and_a_new_root_key(tagged, make_server, make_db, make_project):
+    tagged.to(4)
+    server = make_server()
+    restored = make_project(make_db(server=server)).write({"lookup": "caseless", "unique": True})
+    psql = [server.bin("psql"), "--no-psqlrc", "--set=ON_ERROR_STOP=1", restored.db.dsn]
+    subprocess.run(psql, input=tagged.dump(), text=True, check=True, capture_output=True)
+    keys = [server.root_key.hex(), tagged.db.server.root_key.hex()]
+    (restored.folder / "root.key").write_text("\n".join(keys))
+    restored.run("keys", "export", "--add", server.key_file)
+    restored.run("keys", "rewrap", "--yes")
+
+    assert key_rows(restored.db) != key_rows(tagged.db)
+    assert tag(restored.db) == tag(tagged.db)
+    assert restored.db.one("SELECT id FROM player p WHERE pii_is(p, 'SECRET 3')") == 3
+    assert sqlstate(restored.db.conn, INSERT, (11, "SECRET 3")) == "23505"
+    restored.run("verify")
