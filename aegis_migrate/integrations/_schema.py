@@ -103,11 +103,26 @@ def _holds_values(run: Run, column: Column) -> bool:
 def _convert(run: Run, target: Target) -> None:
     """The column is renamed, so a value that row security hid fails the CHECK and is not lost."""
     alter, new = f"ALTER TABLE {target.table.sql}", target.new_sql
+    if target.legacy.is_plain:
+        _drop_pattern_indexes(run, target)
     run(f"{alter} RENAME COLUMN {target.legacy_sql} TO {new}")
     run(
         f"{alter} ALTER COLUMN {new} DROP DEFAULT,"
         f" ALTER COLUMN {new} TYPE bytea USING pg_catalog.convert_to({new}::text, 'UTF8')"
     )
+
+
+def _drop_pattern_indexes(run: Run, target: Target) -> None:
+    """Django gives an indexed text column one for LIKE, and that can't hold bytea."""
+    names = run(
+        f"""SELECT ARRAY(SELECT indexrelid::regclass::text FROM pg_catalog.pg_index
+        JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+        JOIN pg_catalog.pg_opclass c ON c.oid = indclass[0]
+        WHERE indrelid = {literal(target.table.sql)}::regclass AND NOT indisunique
+          AND attname = {literal(target.column)} AND opcname ~ '_pattern_ops$')"""
+    )[0]
+    for name in names:
+        run(f"DROP INDEX {name}")
 
 
 def _add_reader(run: Run, target: Target) -> None:

@@ -29,7 +29,7 @@ SERVER, MIGRATION = "server", "migration"
 
 def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iterator[Finding]:
     """`ours` are the fingerprints of the playbook's root keys."""
-    yield from at(SERVER, _versions(db))
+    yield from at(SERVER, _versions(db, playbook))
     states = [state for state in state_store.load_all(db) if state.phase]
     modes = {state.mode for state in states}
     modes |= {MODES[playbook.cutover.dual_write]} if playbook else set()
@@ -66,7 +66,7 @@ def _migrations(db: Database, playbook: Playbook | None, states: list[State]) ->
         yield skipped("drift", "no migration has begun in this database")
 
 
-def _versions(db: Database) -> Iterator[Finding]:
+def _versions(db: Database, playbook: Playbook | None) -> Iterator[Finding]:
     version, role, name, is_standby = db.rows(
         "SELECT current_setting('server_version'), current_user, current_database(),"
         " pg_is_in_recovery()"
@@ -80,6 +80,8 @@ def _versions(db: Database) -> Iterator[Finding]:
         yield ok("version", detail)
     if pgcrypto := db.value("SELECT extversion FROM pg_extension WHERE extname = 'pgcrypto'"):
         yield ok("pgcrypto", f"version {pgcrypto}")
+    elif playbook and all(column.legacy.is_plain for column in playbook.columns):
+        yield ok("pgcrypto", "not in this database, and plain columns don't need it")
     else:
         remedy = "Check the database's name. A migration and its rollbacks need pgcrypto."
         yield warning("pgcrypto", "not in this database", remedy)

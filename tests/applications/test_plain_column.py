@@ -14,6 +14,7 @@ from applications.test_django import manage
 PLAIN = {"column": "email", "legacy.form": "plain", "legacy.secret": None}
 
 
+@pytest.mark.soak
 def test_django(project, start_version, tmp_path, make_db, make_project):
     project.write(PLAIN | {"table": "shop_player"})
     before, after = (copy_project("django", tmp_path / name) for name in ("old", "new"))
@@ -41,9 +42,11 @@ def test_django(project, start_version, tmp_path, make_db, make_project):
 def test_sqlalchemy(project, is_in_use):
     db = project.db
     db.conn.execute("CREATE TABLE player (id int PRIMARY KEY, email varchar(40))")
+    db.conn.execute("CREATE INDEX email_like ON player (email varchar_pattern_ops)")
     project.write(PLAIN | {"lookup": "exact"})
     if is_in_use:
         db.conn.execute("INSERT INTO player VALUES (0, 'old@example.com')")
+        db.conn.execute("DROP INDEX email_like")
         project.to(2)
     email = sa.Column("email_aegis", AegisType("pii", sa.String(40)))
     player = sa.Table("player", sa.MetaData(), sa.Column("id", sa.Integer), email)

@@ -190,21 +190,24 @@ def test_a_row_that_is_never_free_is_filled(project):
         INSERT INTO player VALUES (1, 0, 'hush')"""
     )
     project.write(plain()).to(2)
-    writers = [db.connect(autocommit=False) for _ in range(2)]
-
-    def hold_row_until_we_queue(command):
-        writers[0].execute("UPDATE player SET hits = hits + 1")
-        waiting = """SELECT count(*) FROM pg_stat_activity
-            WHERE datname = current_database() AND wait_event = 'transactionid'"""
-        wait_until(lambda: db.one(waiting), "the command to queue for the row")
-        writers[0].commit()
-        command.finish()
-
-    hold_row_until_we_queue(project.start("backfill"))
+    pending = "SELECT pii_aegis IS NULL FROM player"
+    queued = """SELECT count(*) FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event = 'transactionid'"""
+    writer = db.connect(autocommit=False)
+    writer.execute("UPDATE player SET hits = hits + 1")
+    backfill = project.start("backfill")
+    while db.one(pending):
+        wait_until(lambda: db.one(queued) or not db.one(pending), "the command to queue")
+        writer.execute("COMMIT AND CHAIN; UPDATE player SET hits = hits + 1")
+    writer.commit()
+    backfill.finish()
     assert db.one("SELECT aegis_decrypt(pii_aegis, 'pii') FROM player") == "hush"
 
 
-@pytest.mark.parametrize("encoding", ["LATIN1", "WIN1252", "SQL_ASCII"])
+@pytest.mark.parametrize(
+    "encoding",
+    ["WIN1252", *(pytest.param(e, marks=pytest.mark.soak) for e in ("LATIN1", "SQL_ASCII"))],
+)
 def test_text_in_another_encoding(make_db, make_project, encoding):
     project = make_project(make_db(encoding)).write(plain())
     conn = project.db.connect(client_encoding="UTF8")
@@ -259,9 +262,17 @@ def test_a_plain_column_takes_no_other_legacy_field(project):
     ("kind", "index", "first", "same", "other", "near"),
     [
         ("varchar(9)", "pii", "Ann", "Ann", "Bob", "ann"),
-        ("text", "lower(pii)", "Ann", "aNN", "Bob", "Anne"),
         ("citext", "pii", "Ann", "aNN", "Bob", "Anne"),
-        ("date", "pii", "1990-03-04", "March 4, 1990", "1991-01-01", "1990-04-03"),
+        pytest.param("text", "lower(pii)", "Ann", "aNN", "Bob", "Anne", marks=pytest.mark.soak),
+        pytest.param(
+            "date",
+            "pii",
+            "1990-03-04",
+            "March 4, 1990",
+            "1991-01-01",
+            "1990-04-03",
+            marks=pytest.mark.soak,
+        ),
         ("numeric(8,2)", "pii", "1.50", "1.5", "2", "1.501"),
     ],
 )
