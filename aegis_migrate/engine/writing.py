@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from uuid import UUID
 
 from psycopg import Cursor, Error, errors, postgres, pq
@@ -224,7 +225,12 @@ class TableWriter:
     def _arrays(self, writes: Writes) -> list[_Array]:
         """The rows' ctids; then their digests and values, one column after the other."""
         tids, digests, values = writes.tids, list[bytes | None](writes.digests), writes.values
-        if len(self._targets) > 1:
+        width = len(self._targets)
+        if width > 1 and len(writes) == len(set(tids)) * width:  # each row has every column
+            tids = tids[::width]
+            digests = list(chain.from_iterable(digests[n::width] for n in range(width)))
+            values = list(chain.from_iterable(values[n::width] for n in range(width)))
+        elif width > 1:
             places = {tid: at for at, tid in enumerate(dict.fromkeys(writes.tids))}
             tids, digests = list(places), [None] * (len(places) * len(self._targets))
             values = digests.copy()

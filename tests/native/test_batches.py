@@ -261,3 +261,16 @@ def test_a_batch_that_pyaegis_does_not_open_is_refused(monkeypatch):
 )
 def test_other_forms_take_the_general_path(form):
     assert FastPath(form, SECRETS, "UTF8").seal([b"value"], KEY) is None
+
+
+@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1", "SQL_ASCII"])
+def test_text_is_written_in_the_databases_encoding_without_the_server(make_db, encoding):
+    texts = [b"plain", "Zoë\r\nÿ\n".encode()]
+    with Database(make_db(encoding=encoding).dsn) as client:
+        for options in ("", "unicode-mode=1", "convert-crlf=1"):
+            form = LegacyForm(options=options)
+            server = Pgcrypto(client, form, SECRETS)
+            ours = NativeWriter(form, SECRETS, encoding).write(texts)
+            assert list(server.decrypt(ours)) == texts
+            its = list(server.encrypt(texts))
+            assert _native.pgp_open(ours, *SECRETS.keys) == _native.pgp_open(its, *SECRETS.keys)
