@@ -8,6 +8,7 @@ from aegis_migrate.checks.access import Access
 from aegis_migrate.checks.finding import Severity
 from aegis_migrate.playbook import durations
 from aegis_migrate.reports.dashboard import counted
+from aegis_migrate.reports.estimates import TableEstimate
 from aegis_migrate.reports.grouping import FindingKind, by_kind
 from aegis_migrate.reports.plan import Phase, Plan
 from aegis_migrate.schema.position import PHASE_NAMES
@@ -124,7 +125,28 @@ def _size_of_the_work(report: Plan) -> Iterator[str]:
     growth = _size(sum(table.growth_bytes for table in tables))
     at_worst = _size(sum(table.growth_bytes_without_vacuum for table in tables))
     yield f"  Disk: about {growth} more, or {at_worst} if a long transaction holds vacuum back."
+    yield from _wrapped(_wal(tables))
     yield from _wrapped(estimates.how_rough)
+
+
+def _wal(tables: list[TableEstimate]) -> str:
+    """With what would change it, where that is by more than a tenth."""
+    wal = sum(table.wal_bytes for table in tables)
+    larger = f"with a max_wal_size of {_size(tables[0].larger_max_wal_size)}"
+    others = {
+        "if an old snapshot keeps rows from staying on their page": sum(
+            t.wal_bytes_in_batches for t in tables
+        ),
+        larger: sum(table.wal_bytes_with_larger_max_wal_size for table in tables),
+        "with wal_compression": sum(t.wal_bytes_with_compression or t.wal_bytes for t in tables),
+    }
+    differing = [
+        f"{_size(size)} {how}" for how, size in others.items() if abs(size - wal) > wal / 10
+    ]
+    text = f"WAL: about {_size(wal)}, which replicas and archives receive too."
+    if others[larger] >= 0.9 * wal:
+        text += " A larger max_wal_size would save little."
+    return text + (f" It would be {'; '.join(differing)}." if differing else "")
 
 
 def _columns(report: Plan) -> Iterator[str]:
