@@ -61,6 +61,18 @@ def test_backfill_has_a_figure_for_every_target(project):
     assert project.db.one("SELECT to_regnamespace('aegis')") is None  # AEGIS_MIGRATE_DSN's
 
 
+@pytest.mark.soak
+def test_the_wal_and_distance_cases_give_their_ratios(project):
+    cases = [f"--case={name}" for name in ("distance", *backfill.WAL_CASES)]
+    report = project.run("bench", "backfill", *cases, *SMALL, "--runs", 1, "--json").json
+    figures = report["figures"]
+    assert_ratio(figures, "distant_share", "distant", "nearby", 100)
+    for case in ("six_indexes", "six_indexes_traffic"):
+        assert_ratio(figures, f"{case}_wal_share", f"{case}_ours_wal", f"{case}_plain_wal", 100)
+    assert_ratio(figures, "narrow_wal_share", "narrow_ours_wal", "narrow_other_wal", 100)
+    assert sum(name.startswith("plan_") and name.endswith("_ratio") for name in figures) == 8
+
+
 def test_a_wrong_result_gives_no_figure(project, monkeypatch):
     def seal_something_else(session, to, advance=runner.advance):
         advance(session, min(to, 2))
