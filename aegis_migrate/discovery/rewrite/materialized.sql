@@ -17,6 +17,11 @@ WITH m AS (
 )
 SELECT step > 10, statement FROM m, LATERAL (
     SELECT 1, format('ALTER MATERIALIZED VIEW %s OWNER TO %s', copy, relowner::regrole)
+    -- Unless a superuser gives it away, the new owner needs CREATE on the schema for that moment.
+    UNION SELECT step, format(lending, nspname, relowner::regrole)
+    FROM (VALUES (0, 'GRANT CREATE ON SCHEMA %I TO %s'), (2, 'REVOKE CREATE ON SCHEMA %I FROM %s'))
+        AS loan (step, lending)
+    WHERE NOT has_schema_privilege(relowner, relnamespace, 'CREATE')
     -- Default privileges may have granted the copy to others.
     UNION SELECT 2, format('REVOKE ALL ON %s FROM %s', copy,
                            coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'))
