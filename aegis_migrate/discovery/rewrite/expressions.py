@@ -20,7 +20,13 @@ _CALLS = {
 }
 _CODECS = ("decode", "encode", "dearmor", "armor")
 _STORED_TYPES = ("bytea", "text", "varchar")
-_EQUALITIES = ("AEXPR_OP", "AEXPR_DISTINCT", "AEXPR_NOT_DISTINCT")
+_DIFFERS = "IS DISTINCT FROM"
+_COMPARISONS = {
+    ("AEXPR_OP", "="): "=",
+    ("AEXPR_OP", "<>"): "<>",
+    ("AEXPR_DISTINCT", "="): _DIFFERS,
+    ("AEXPR_NOT_DISTINCT", "="): "IS NOT DISTINCT FROM",
+}
 
 
 class Use(NamedTuple):
@@ -84,8 +90,7 @@ class Expressions:
         elif node.kind == "NullTest" and (use := self.use(node["arg"], scope)):
             self._read(node["arg"], use)
         elif uses := self._compared_versions(node, scope):
-            self._read(node["lexpr"], uses[0])
-            self._read(node["rexpr"], uses[1])
+            self._compare(node, uses)
         elif node.kind == "ColumnRef" and (use := self.use(node, scope)):
             self.source.doubt(node.at, _as_stored(use.target))
         else:
@@ -163,11 +168,27 @@ class Expressions:
 
     def _compared_versions(self, node: Node, scope: Scope) -> Sequence[Use]:
         """A trigger's test of whether the column has changed."""
-        if node["kind"] not in _EQUALITIES or node["name"] not in (["="], ["<>"]):
+        if node.kind != "A_Expr" or (node["kind"], *node["name"]) not in _COMPARISONS:
             return ()
         uses = [use for side in _sides(node) if (use := self.use(side, scope))]
         is_change = {use.row.name for use in uses} == {"old", "new"}
         return uses if is_change and uses[0].target == uses[1].target else ()
+
+    def _compare(self, node: Node, uses: Sequence[Use]) -> None:
+        """A pgp value differs each time that it is written, even with the same plaintext.
+
+        So does the new column. That alone would miss the erasure of a row that is not back-filled.
+        """
+        if not uses[0].target.legacy.form.startswith("pgp"):
+            self._read(node["lexpr"], uses[0])
+            self._read(node["rexpr"], uses[1])
+            return
+        operator = _COMPARISONS[node["kind"], node["name"][0]]
+        stored = "IS NOT DISTINCT FROM" if operator in ("=", "IS NOT DISTINCT FROM") else _DIFFERS
+        a, b = (self._call(use, use.target.reader) + ")" for use in uses)
+        new_a, new_b = (self.names.quote(use.row.name, use.target.new_column) for use in uses)
+        text = f"(CASE WHEN {a} = {b} THEN {new_a} {stored} {new_b} ELSE {a} {operator} {b} END)"
+        self.source.replace(self.source.span(node), text)
 
     def _search(self, node: Node, scope: Scope) -> bool:
         """Turns a search by equality into a call of the matcher, if its lookup fits."""
