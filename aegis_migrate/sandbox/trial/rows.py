@@ -8,6 +8,7 @@ import psycopg
 
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import READ_SETTINGS, Database
+from aegis_migrate.database.plain import TEXT_SETTINGS
 from aegis_migrate.database.quoting import ROW, Relation, ident, literal
 from aegis_migrate.sandbox.trial.production import USERS_SCHEMA
 from aegis_migrate.sandbox.trial.report import Report
@@ -125,7 +126,7 @@ class _Sampler:
         select = f"COPY (SELECT {columns} {self._at(oid, self._places[oid])}) TO STDOUT"
         try:
             with (
-                self._db.transaction(DateStyle="ISO", IntervalStyle="postgres"),
+                self._db.transaction(undo=False, **TEXT_SETTINGS),
                 self._db.connection.cursor().copy(select) as copy,
             ):
                 return [Rows(table, columns, [bytes(line) for line in copy])]

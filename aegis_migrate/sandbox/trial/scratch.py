@@ -16,6 +16,7 @@ from psycopg.conninfo import make_conninfo
 
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.plain import TEXT_SETTINGS
 from aegis_migrate.database.quoting import ident, literal
 from aegis_migrate.errors import AegisMigrateError, UsageError
 from aegis_migrate.keys import root
@@ -116,7 +117,7 @@ def _create(
         )
         admin.execute(f"REVOKE CONNECT ON DATABASE {name} FROM PUBLIC")
         admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
-        for setting, value in _SETTINGS.items():
+        for setting, value in (_SETTINGS | TEXT_SETTINGS).items():
             admin.execute(f"ALTER DATABASE {name} SET {setting} = {literal(value)}")
     with Database(make_conninfo(dsn, dbname=name)) as admin:
         # A function of the user's that ends sessions would end the trial's.
