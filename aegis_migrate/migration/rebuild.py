@@ -128,7 +128,13 @@ def encrypt_rows(session: Session) -> Task:
             )
         session.overrides.enforce(verification.verify(session, repair=True).gate)
 
-    return Task("Encrypting every row with pgcrypto.", run, locks.OF_WRITING_JOB)
+    ways = {
+        "writing every row's plaintext back"
+        if target.legacy.is_plain
+        else "encrypting every row with pgcrypto"
+        for target in session.targets
+    }
+    return Task(f"{', and '.join(sorted(ways)).capitalize()}.", run, locks.OF_WRITING_JOB)
 
 
 def add_proof(rebuilding: State, not_null: Mapping[str, bool]) -> Change:

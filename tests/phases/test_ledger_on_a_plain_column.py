@@ -13,7 +13,7 @@ from support.ledger import Ledger
 from support.ledger_styles import ByFlags, PlainStyle
 
 
-@pytest.mark.parametrize("mode", ["trigger", "application"])
+@pytest.mark.parametrize("mode", ["trigger", pytest.param("application", marks=pytest.mark.soak)])
 def test_five_phases_and_back_with_no_value_in_the_log(make_server, make_db, make_project, mode):
     by_trigger = mode == "trigger"
     db = make_db(server=make_server(extension=by_trigger))

@@ -30,5 +30,6 @@ def backward(session: Session, state: State) -> list[Step]:
     after = replace(state, phase=3, reads="legacy")
     targets = columns.existing(session.db, state)
     readers = for_each(targets, reader.installer(after, session.extension_schema))
-    summary = "Switching reads back to pgcrypto."
+    has_plain = any(target.legacy.is_plain for target in targets)
+    summary = f"Switching reads back to {'the legacy columns' if has_plain else 'pgcrypto'}."
     return [Change("rollback flip", summary, after, statements=readers, is_rollback=True)]
