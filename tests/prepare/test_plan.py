@@ -142,13 +142,18 @@ def test_the_estimates_are_near_what_happens(project):
 
 def test_frequent_checkpoints_raise_the_wal_estimate(make_server, make_db, make_project):
     def wal(max_wal_size):
-        settings = {"min_wal_size": "32MB", "max_wal_size": max_wal_size}
+        settings = {"min_wal_size": "32MB", "max_wal_size": max_wal_size, "full_page_writes": "on"}
         project = make_project(make_db(server=make_server(settings=settings)))
         create_player(project.db, 0)
         ballast.add(project.db, 100_000, "s2k-mode=1")
-        return plan(project)["estimates"]["tables"][0]["wal_bytes"]
+        project.db.conn.execute("CREATE INDEX ON player (md5(id::text)); ANALYZE player")
+        return plan(project)["estimates"]["tables"][0]
 
-    assert 1.8 < wal("32MB") / wal("64GB") < 3
+    small, large = wal("32MB"), wal("64GB")
+    assert 1.5 < small["wal_bytes_in_batches"] / large["wal_bytes_in_batches"] < 4
+    assert small["larger_max_wal_size"] == 128 * 2**20
+    assert large["wal_bytes"] <= small["wal_bytes_with_larger_max_wal_size"] < small["wal_bytes"]
+    assert small["wal_bytes_with_compression"] < small["wal_bytes"]
 
 
 def test_a_large_table_is_sampled_and_a_rate_limit_counts(project):
