@@ -47,7 +47,7 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
     stored = f"octet_length({target.stored()})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
     tenant = [target.tenant_bytes()] if target.legacy.secret_by else []
-    carried = "*" if more or tenant else target.legacy_sql
+    carried = f"*, {ROW}.ctid, {ROW}.tableoid" if more or tenant else target.legacy_sql
     found: list[Row] = []
     with db.transaction(undo=False, **READ_SETTINGS, **text_settings([target])):
         # The second try is for a column that is NULL nearly everywhere.

@@ -118,10 +118,12 @@ def extension_status(db: Database) -> dict[str, Any] | None:
 def row_key_sql(db: Database, table: Relation, without: Sequence[str] = ()) -> str:
     """SQL that gives a WHERE clause for each row: on a unique key, or else on its ctid.
 
-    A key that has one of the columns `without` is passed over.
+    A key that has one of the columns `without` is passed over. Where a row of a child or of
+    another partition may have the same key, the clause names the row's table too.
     """
-    names = db.value(
-        """SELECT array_agg(a.attname::text ORDER BY k.position)
+    found = db.rows(
+        """SELECT array_agg(a.attname::text ORDER BY k.position), (
+            SELECT relkind = 'I' OR relispartition FROM pg_class WHERE oid = i.indexrelid)
         FROM pg_index i, unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, position),
              pg_attribute a
         WHERE i.indrelid = $1::regclass AND i.indisunique AND i.indisvalid AND i.indpred IS NULL
@@ -133,13 +135,16 @@ def row_key_sql(db: Database, table: Relation, without: Sequence[str] = ()) -> s
         table.sql,
         list(without),
     )
+    names, spans_partitions = found[0] if found else (["ctid"], False)
     placeholder, value = "%L", "{}"
     if db.encoding == "SQL_ASCII":
         placeholder, value = "%s", _ESCAPED_LITERAL
-    pattern = " AND ".join([f"%I = {placeholder}"] * len(names or ["ctid"]))
-    pairs = ", ".join(
-        f"{literal(name)}, {value.format(f'{ROW}.{ident(name)}')}" for name in names or ["ctid"]
-    )
+    pattern = " AND ".join([f"%I = {placeholder}"] * len(names))
+    pairs = ", ".join(f"{literal(name)}, {value.format(f'{ROW}.{ident(name)}')}" for name in names)
+    has_kin = "SELECT EXISTS (SELECT FROM pg_inherits WHERE $1::regclass IN (inhrelid, inhparent))"
+    if not spans_partitions and db.value(has_kin, table.sql):
+        pattern += f" AND tableoid = {placeholder}::regclass"
+        pairs += ", " + value.format(f"{ROW}.tableoid::pg_catalog.regclass::text")
     return f"pg_catalog.format('{pattern}', {pairs})"
 
 

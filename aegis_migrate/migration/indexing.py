@@ -147,8 +147,6 @@ def _refuse_duplicates(builder: Builder, target: Target, index: Index) -> None:
     db, keys = builder.db, ", ".join(index.keys)
     in_use = [each for state in state_store.load_all(db) for each in state.targets]
     row = catalog.row_key_sql(db, target.table, plain_columns(in_use, target.table))
-    if [leaf.relation for leaf in catalog.leaves(db, target.table)] != [target.table]:
-        row += f" || ' in ' || {ROW}.tableoid::pg_catalog.regclass"
     source = (
         f"FROM {target.table.sql} AS {ROW} WHERE ROW({keys}) IS NOT NULL"
         f" GROUP BY {keys} HAVING count(*) > 1"

@@ -34,7 +34,7 @@ def compare(
             f"The legacy secrets of {target} are not stored.", "Run `aegis-migrate doctor`."
         )
     new = f"{ROW}.{target.new_sql}"
-    key = catalog.row_key_sql(db, target.table, hidden).replace(f'{ROW}."ctid"', "'sampled'")
+    key = catalog.row_key_sql(db, target.table, hidden)
     not_kept = f"substr({new}, 1, 1) <> decode('00', 'hex')"
     rows = values.sample_rows(db, target, new, key, where=not_kept)
     opener = sources.opener(db, target, secrets)

@@ -84,3 +84,17 @@ def test_init_lists_the_parent_alone_and_a_second_parent_is_refused(family):
         "ALTER TABLE other ADD id bigint NOT NULL, ADD note text; ALTER TABLE other INHERIT player"
     )
     family.to(5)
+
+
+def test_a_reported_row_is_not_mistaken_for_another_childs(family):
+    db = family.db
+    db.conn.execute(
+        """ALTER TABLE child ADD PRIMARY KEY (id);
+        INSERT INTO child (id, pii) VALUES (1, 'junk')"""
+    )
+    family.to(2)
+    family.run("backfill", expect=None)
+    clause = "id = '1' AND tableoid = 'public.child'::regclass"
+    for command in ("rejects", "verify"):
+        assert clause in family.run(command, expect=None).text
+    assert db.one(f"SELECT array_agg(pii) FROM player WHERE {clause}") == [b"junk"]
