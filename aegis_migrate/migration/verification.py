@@ -8,7 +8,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import engine, rejects, runs
 from aegis_migrate.engine.convert import WRONG_LOOKUP
 from aegis_migrate.engine.jobs.base import Job
-from aegis_migrate.engine.jobs.verify import BAD_LEGACY, NOT_CONVERTED, for_state
+from aegis_migrate.engine.jobs.verify import BAD_LEGACY, NOT_CONVERTED, ONLY_A_COPY, for_state
 from aegis_migrate.engine.rejects import BadRow, Listing
 from aegis_migrate.migration import modes, partitions, sample
 from aegis_migrate.migration.overrides import Gate
@@ -22,6 +22,11 @@ log = logging.getLogger(__name__)
 
 LISTED_ROWS = 100
 SERVER_DISAGREES = "the server opens the two values differently"
+_LAST_COPY = (
+    " Where a value remains after an erasure, the repair deletes its last copy. If it was not"
+    " erased, but written to the new column while the table had no trigger, keep it first:"
+    " SET col = aegis_encrypt(aegis_decrypt(col, 'key'), 'key'), with the new column and its key."
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Report:
             remedy += "drop, run `aegis-migrate verify --repair`; after it, write the rows anew."
         elif any(cause.startswith(BAD_LEGACY) for cause in causes):
             remedy += " Where the legacy value does not open, add its secret or write the row anew."
+        if ONLY_A_COPY in causes:
+            remedy += _LAST_COPY
         return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")
 
 

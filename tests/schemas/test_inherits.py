@@ -64,13 +64,19 @@ def test_a_child_that_is_added_mid_way_stops_each_step_until_it_is_repaired(fami
     family.to(3)
     db.conn.execute("CREATE TABLE late (LIKE player); ALTER TABLE late INHERIT player")
     db.conn.execute(INSERT.format("late"), (5, "late"))
+    db.conn.execute("INSERT INTO late (id, pii_aegis) VALUES (6, aegis_encrypt('new', 'pii'))")
     assert "doctor --repair" in family.run("flip", expect=3).text
     family.run("doctor", "--repair")
     family.run("backfill")
+    assert "deletes its last copy" in " ".join(family.run("verify", expect=3).text.split())
+    db.conn.execute(
+        """UPDATE late SET pii_aegis = aegis_encrypt(aegis_decrypt(pii_aegis, 'pii'), 'pii')
+        WHERE id = 6"""
+    )
     family.to(5)
     assert new_plaintext(db, 5) == "late"
     family.back_to(0)
-    assert legacy_plaintext(db, 5) == "late"
+    assert [legacy_plaintext(db, id) for id in (5, 6)] == ["late", "new"]
 
 
 def test_init_lists_the_parent_alone_and_a_second_parent_is_refused(family):
