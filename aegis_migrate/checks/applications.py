@@ -45,7 +45,7 @@ _GENERAL = (
     ),
     note(
         "old-ciphertext",
-        "After the drop, pgcrypto ciphertext stays in the heap until a rewrite, and in WAL "
+        "After the drop, each old value stays in the heap until a rewrite, and in WAL "
         "archives and backups until they expire.",
         "`aegis-migrate reclaim` rewrites the heap. Guard the old passphrase like the backups.",
     ),
