@@ -14,10 +14,11 @@ from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, explain, is_lost
 from aegis_migrate.database.quoting import ident, shown
 from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.keyadmin import lookup_rotation
 from aegis_migrate.keys import rows
 from aegis_migrate.locking.standbys import replica_name
-from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.reports import health
+from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
+from aegis_migrate.reports import health, next_step
 from aegis_migrate.reports.health import at, ok, problem, skipped
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.modes import MODES
@@ -58,12 +59,25 @@ def _migrations(db: Database, playbook: Playbook | None, states: list[State]) ->
         yield warning("grants", each.message, each.fix)
     for state in states:
         yield from _drift(db, state)
+        yield from _lapsed_unique(db, playbook, state)
         if not state.new_is_master:
             found = strategies.of(state.mode).breakage(db, state.targets)
             is_ours = playbook is not None and playbook.name == state.name
             yield from _judged(found, playbook if is_ours else None)
     if not states:
         yield skipped("drift", "no migration has begun in this database")
+
+
+def _lapsed_unique(db: Database, playbook: Playbook | None, state: State) -> Iterator[Finding]:
+    path = playbook.path if playbook else DEFAULT_PLAYBOOK
+    for key in lookup_rotation.keys_with_lapsed_unique(db, state):
+        names = ", ".join(str(t) for t in state.targets if t.key == key and t.unique is not None)
+        yield warning(
+            "unique",
+            f"`unique` does not hold on {names}: {key} has a new lookup key, "
+            "so a duplicate of an older row gets in",
+            f"Run: {next_step.command(path, next_step.reencrypt(key))}",
+        )
 
 
 def _versions(db: Database, playbook: Playbook | None) -> Iterator[Finding]:

@@ -73,6 +73,15 @@ def test_clients_search_by_a_new_lookup_key_before_anyone_seals_with_it(project)
     assert tag(db) == first
 
 
+def lapse_of_unique(project):
+    """Whether `doctor` warns of it, and whether `status` names the command that ends it."""
+    checks = project.run("doctor", "--json", expect=None).json["checks"]
+    return (
+        any((each["name"], each["status"]) == ("unique", "warning") for each in checks),
+        "keys reencrypt pii" in project.status()["next_command"],
+    )
+
+
 def test_rotations_keep_every_row_found_and_list_the_duplicates_that_got_in(tagged, monkeypatch):
     monkeypatch.setattr(waits, "REFRESH_SECONDS", 0.0)
     db = tagged.db
@@ -81,18 +90,22 @@ def test_rotations_keep_every_row_found_and_list_the_duplicates_that_got_in(tagg
     rotate(tagged, "--cipher", "aegis-256")
     assert tag(db) == first
     assert sqlstate(db.conn, INSERT, (11, "SECRET 3")) == "23505"
+    assert lapse_of_unique(tagged) == (False, False)
 
     asked = tagged.run("keys", "rotate", "pii", "--lookup", stdin="y\n")
     assert "`unique` on public.player.pii" in " ".join(asked.text.split())
     assert tag(db) != first
     db.conn.execute(INSERT, (11, "SECRET 3"))
     assert db.one(FIND, ["Secret 3"]) == [3, 11]
+    assert lapse_of_unique(tagged) == (True, True)
 
     refused = tagged.run("keys", "reencrypt", "pii", expect=3).text
     assert "id = '3'" in refused and "change or delete one of the two" in " ".join(refused.split())
     assert "secret" not in refused.lower()
+    assert lapse_of_unique(tagged) == (True, True)
     db.conn.execute("DELETE FROM player WHERE id = 11")
     tagged.run("keys", "reencrypt", "pii")
+    assert lapse_of_unique(tagged) == (False, False)
     age(db, "1 minute")
     for version in (1, 2):
         tagged.run("keys", "retire", "pii", version)
