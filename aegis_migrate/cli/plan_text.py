@@ -152,8 +152,8 @@ def _wal(tables: list[TableEstimate]) -> str:
 def _columns(report: Plan) -> Iterator[str]:
     yield from _heading("Columns, with the application's SQL from phase 2 on (p is the table)")
     for column in report.columns:
-        stored_as = "" if column.legacy.is_plain else f" in {column.legacy.storage}"
-        source = f"{column.column} ({column.legacy.form}{stored_as})"
+        kind = column.column_type if column.legacy.is_plain else f"in {column.legacy.storage}"
+        source = f"{column.column} ({column.legacy.form} {kind})"
         line = f"  {source} moves to {column.new_column}, under the key {column.key}"
         if usage := column.application:
             line = f"  {source}: SELECT {usage.read}; SET {usage.write}"

@@ -33,6 +33,7 @@ class PlannedColumn:
     cipher: str
     legacy: LegacyForm
     application: reader_path.Usage | None
+    column_type: str
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,16 @@ def build(session: Session) -> Plan:
         position=str(state),
         dual_write=playbook.cutover.dual_write,
         columns=[
-            PlannedColumn(str(t), t.new_column, t.reader, t.key, t.cipher, t.legacy, usage.get(t))
+            PlannedColumn(
+                str(t),
+                t.new_column,
+                t.reader,
+                t.key,
+                t.cipher,
+                t.legacy,
+                usage.get(t),
+                t.column_type,
+            )
             for t in session.targets
         ],
         estimates=estimates.of(db, state, playbook, session.targets, seen),

@@ -231,6 +231,7 @@ def test_plan_lists_what_cannot_carry_over_and_its_remedies_work(project):
     said = project.run("plan", expect=None).text
     for expected in ("player_age_check", "has a DEFAULT", "player_land_fkey", "refuses NULL"):
         assert expected in said
+    assert "public.player.age (plain integer)" in said
     for statement in re.findall(r"ALTER TABLE [^;]+;", said):
         db.conn.execute(statement)
     project.to(5)
