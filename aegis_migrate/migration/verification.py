@@ -35,6 +35,7 @@ class Report:
     found: Listing
     sampled: int = 0  # values that the server opened again
     repaired: int = 0
+    masters: Sequence[Target] = ()  # those whose new column is the master, which no repair changes
 
     @property
     def gate(self) -> Gate:
@@ -44,16 +45,29 @@ class Report:
         rows = "".join(f"\n  {bad.column}, {bad.row}: {bad.cause}" for bad in self.found.rows[:10])
         remedy = "`aegis-migrate verify --repair` makes the new column follow the legacy one."
         remedy += " Where the new one is right, write the row anew instead."
-        if set(causes) == {NOT_CONVERTED}:
+        if self.masters:
+            remedy = self._writing_anew()
+        elif set(causes) == {NOT_CONVERTED}:
             remedy = "Run `aegis-migrate backfill`, and see `aegis-migrate rejects`."
         elif set(causes) == {WRONG_LOOKUP}:
-            remedy = "Searches miss these rows. Correct the client that sealed them. Before the "
-            remedy += "drop, run `aegis-migrate verify --repair`; after it, write the rows anew."
+            remedy = "Searches miss these rows. Correct the client that sealed them, "
+            remedy += "then run `aegis-migrate verify --repair`."
         elif any(cause.startswith(BAD_LEGACY) for cause in causes):
             remedy += " Where the legacy value does not open, add its secret or write the row anew."
-        if ONLY_A_COPY in causes:
+        if ONLY_A_COPY in causes and not self.masters:
             remedy += _LAST_COPY
         return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")
+
+    def _writing_anew(self) -> str:
+        remedy = "Write these rows anew in the new column, then run this command again."
+        if WRONG_LOOKUP in self.found.causes:
+            remedy += " Searches miss a row with a wrong tag: correct the client that sealed it."
+        failed = {bad.column for bad in self.found.rows}
+        return remedy + "".join(
+            f" For {target}, seal the text that `aegis_text(value::{target.column_type})` gives."
+            for target in self.masters
+            if target.has_spellings and str(target) in failed
+        )
 
 
 def verify(
@@ -85,7 +99,7 @@ def verify(
         repaired=report.repaired,
         sampled_on_server=report.sampled,
     )
-    return report
+    return replace(report, masters=job.targets) if state.new_is_master else report
 
 
 def stands(db: Database, state: State) -> bool:

@@ -254,6 +254,25 @@ def test_a_large_table_is_not_rewritten_for_a_domain(project):
     assert db.one("SELECT sum(pii::int) FROM player") == 5050
 
 
+def test_the_remedy_for_another_spelling_lets_a_rollback_of_the_drop_finish(project):
+    db = project.db
+    db.conn.execute("CREATE TABLE player (id int PRIMARY KEY, pii numeric(4,1))")
+    db.conn.execute("INSERT INTO player VALUES (1, 1)")
+    project.write(plain(lookup="exact")).to(5)
+    db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt(aegis_text(2::numeric), 'pii')")
+
+    said = " ".join(project.run("rollback", "--yes", expect=3).text.split())
+    assert "--repair" not in said
+    (text,) = re.findall(r"`(aegis_text\(.*?)`", said)
+    db.conn.execute(
+        f"""UPDATE player p SET pii_aegis = aegis_encrypt({text}, 'pii')
+        FROM (VALUES (2)) given (value) WHERE id = 1"""
+    )
+    project.run("rollback", "--yes")
+    assert project.status()["phase"] == 4
+    assert db.one("SELECT pii::text FROM player p WHERE pii_is(p, 2.0)") == "2.0"
+
+
 def test_a_plain_column_takes_no_other_legacy_field(project):
     project.write({"legacy.form": "plain"})
     assert "legacy.secret" in project.run("plan", expect=2).text
