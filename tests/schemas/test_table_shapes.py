@@ -214,7 +214,7 @@ def test_generated_default_and_typed_columns_go_on_after_the_printed_remedies(pr
     refusal = project.run("add-columns", expect=BLOCKED)
     assert_says(refusal, "is a generated column", "has a DEFAULT", "is a typed table")
     follow_remedies(db, refusal.text)
-    assert_says(project.run("add-columns"), "public.generated.pii is deterministic", "hmac(")
+    assert_says(project.run("add-columns"), "public.generated.pii is deterministic", "lookup =")
 
 
 def test_a_tight_varchar_is_warned_of_and_rebuilt_or_widened(project):
