@@ -124,8 +124,9 @@ def test_from_init_to_no_leftovers_and_back_under_traffic(project, db, role):
     assert stat.S_IMODE((folder / "undo.sql").stat().st_mode) == 0o600
     assert project.schema() == before
 
+    assert "run --to 2" in apply(project, "forward.sql", expect=3)
     project.to(1)
-    assert "is not in phases 2 to 5" in apply(project, "forward.sql", expect=3)
+    assert "run --to 2" in apply(project, "forward.sql", expect=3)
     traffic = Traffic(db.connect(role))
     traffic.start()
     try:
@@ -271,3 +272,13 @@ def test_odd_names_stay_text(project, db):
     assert db.one(f'TABLE "v{odd}"') == "x" and project.schema() != before
     apply(project, "undo.sql")
     assert project.schema() == before
+
+
+def test_a_role_that_reads_only_through_a_view_is_named(project, db, role):
+    assert "can't read its plaintext" not in project.run("rewrite").text
+    reader = f"{role}_reports"
+    db.conn.execute(f"CREATE ROLE {reader} LOGIN; GRANT SELECT ON clear TO {reader}")
+    try:
+        assert f"plaintext: {reader}." in " ".join(project.run("rewrite").text.split())
+    finally:
+        db.conn.execute(f"DROP OWNED BY {reader}; DROP ROLE {reader}")

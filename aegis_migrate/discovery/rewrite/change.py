@@ -32,10 +32,22 @@ class Context:
 
     def owner_doubts(self, owner: str, used: Collection[Target]) -> list[Doubt]:
         """For an object that runs as its owner, who needed only the passphrase before."""
-        may_use = """SELECT EXISTS (SELECT FROM pg_roles WHERE rolname = $1 AND rolsuper
-            OR rolname = ANY ($2::text[]) AND pg_has_role($1::name, oid, 'USAGE'))"""
         return [
             Doubt(0, f"it runs as {self.names.quote(owner)}: add that role to `roles` of {target}")
             for target in sorted(used, key=str)
-            if not self.db.value(may_use, owner, self.roles[target.key])
+            if not self._may_use(owner, target)
         ]
+
+    def readers_without_key(self, view: int, used: Collection[Target]) -> list[str]:
+        readers = """SELECT rolname FROM pg_roles
+            WHERE rolcanlogin AND has_any_column_privilege(oid, $1::oid, 'SELECT') ORDER BY 1"""
+        return [
+            self.names.quote(role)
+            for (role,) in self.db.rows(readers, view)
+            if not all(self._may_use(role, target) for target in used)
+        ]
+
+    def _may_use(self, role: str, target: Target) -> bool:
+        query = """SELECT EXISTS (SELECT FROM pg_roles WHERE rolname = $1 AND rolsuper
+            OR rolname = ANY ($2::text[]) AND pg_has_role($1::name, oid, 'USAGE'))"""
+        return bool(self.db.value(query, role, self.roles[target.key]))

@@ -33,6 +33,7 @@ _UNDO_HEAD = """\
 -- PRIVATE: this file has the original definitions, which may hold a passphrase. Do not commit it.
 -- Run it as their owner, before a rollback below phase 2. After `drop`, first roll back to phase 4.
 -- It fills materialized views with pgcrypto, so first set any setting that they read a key from."""
+_NO_STATE = "to_regclass('aegis_migrate.migrations') IS NULL"
 _IN_STEP = "phase > 2 OR phase = 2 AND notes ->> 'unfinished' IS NULL"
 
 
@@ -62,8 +63,8 @@ class Rewrite:
         }
 
     def forward(self) -> str:
-        refusal = "is not in phases 2 to 5, so a write to the new column would be lost"
-        guard = self._guard(f"NOT EXISTS ({self._state} ({_IN_STEP}))", refusal)
+        refusal = "has not reached phase 2: first run aegis-migrate run --to 2"
+        guard = self._guard(refusal, _NO_STATE, f"NOT EXISTS ({self._state} ({_IN_STEP}))")
         listed = [f"-- Left alone: {_one_line(line)}" for c in self.left_alone for line in lines(c)]
         parts = [(change, change.forward) for change in self.rewritten]
         return "\n".join([_FORWARD_HEAD, *listed, *self._transactions(guard, parts)]) + "\n"
@@ -71,7 +72,7 @@ class Rewrite:
     def undo(self) -> str:
         refusal = "lacks its legacy columns: first run aegis-migrate rollback --to 4"
         gone = "phase = 5 OR renamed OR activity = 'handover'"
-        guard = self._guard(f"EXISTS ({self._state} ({gone}))", refusal)
+        guard = self._guard(refusal, f"EXISTS ({self._state} ({gone}))")
         parts = [(change, change.undo) for change in self.rewritten]
         return "\n".join([_UNDO_HEAD, *self._transactions(guard, parts)]) + "\n"
 
@@ -80,12 +81,13 @@ class Rewrite:
         name = literal(self.playbook.name)
         return f"SELECT FROM aegis_migrate.migrations WHERE name = {name} AND"
 
-    def _guard(self, condition: str, refusal: str) -> str:
+    def _guard(self, refusal: str, *conditions: str) -> str:
         message = literal(f"The migration {self.playbook.name} {refusal}.")
-        check = (
-            f" BEGIN\n  IF {condition}\n  THEN RAISE USING MESSAGE = {message};\n  END IF;\nEND "
+        checks = "".join(
+            f"  IF {each}\n  THEN RAISE USING MESSAGE = {message};\n  END IF;\n"
+            for each in conditions
         )
-        return f"DO {quoting.body(check)}"
+        return "DO " + quoting.body(f" BEGIN\n{checks}END ")
 
     def _transactions(self, guard: str, parts: list[tuple[Change, Sequence[str]]]) -> Iterator[str]:
         """Each materialized view has its own, so that no view is locked while one is filled."""

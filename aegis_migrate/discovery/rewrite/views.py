@@ -5,6 +5,7 @@ options. A materialized view can't be replaced, so a copy is filled while the ol
 read, and then takes its name.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from aegis_migrate.discovery.rewrite.change import Change, Context
 from aegis_migrate.discovery.rewrite.functions import UNPARSABLE
 from aegis_migrate.discovery.rewrite.queries import Queries
 from aegis_migrate.discovery.rewrite.syntax import Doubt, Source, Unparsable
+
+log = logging.getLogger(__name__)
 
 MATERIALIZED = "materialized view"
 _VIEW = """
@@ -100,6 +103,13 @@ def _query(context: Context, view: _View, is_rebound: bool = False) -> Change:
         source.doubt(token.start, passphrases.HOLDS_ONE)
     if view.is_materialized:
         source.doubts += context.owner_doubts(view.owner, queries.used)
+    elif readers := context.readers_without_key(view.oid, queries.used):
+        log.warning(
+            "Once the %s is rewritten, these roles can't read its plaintext: %s. "
+            "Add those that need it to `roles`.",
+            change,
+            ", ".join(readers),
+        )
     if source.doubts:
         return replace(change, doubts=source.doubts)
     return replace(change, forward=[source.edited().decode()], undo=[source.text.decode()])
