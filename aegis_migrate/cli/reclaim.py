@@ -8,6 +8,7 @@ from rich.filesize import decimal as size
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, DryRun, Dsn, LogJson, PlaybookPath, Yes
 from aegis_migrate.database.connection import Database
+from aegis_migrate.keys import rows
 from aegis_migrate.playbook import durations, parse
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reclaim import rewriting, statistics
@@ -56,10 +57,11 @@ def reclaim(
         happened = f"Reclaimed {size(freed)}:" if plan.rewrites else "Already done:"
         output.say(f"{happened} the tables' files no longer hold the old ciphertext.")
         _clear_statistics(db, loaded, state)
-        output.say(
-            "Next: WAL archives and backups hold it until they expire. Once no rollback is wanted, "
-            f"run `{output.command(loaded, 'keys forget-legacy')}`."
-        )
+        output.say("Next: WAL archives and backups hold it until they expire.")
+        records = {target.record for target in state.targets if not target.legacy.is_plain}
+        if any(row.name in records and not row.is_data_key for row in rows.fetch(db)):
+            forget = output.command(loaded, "keys forget-legacy")
+            output.say(f"Once no rollback is wanted, run `{forget}`.")
 
 
 def _show(playbook: Playbook, plan: Plan) -> None:

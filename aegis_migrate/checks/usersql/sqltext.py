@@ -54,12 +54,17 @@ def tokens(text: str) -> Tokens:
 def without_constants(text: str) -> str:
     """On one line, with a ? for each string and number, and no comment: any may hold a secret."""
     words = []
-    for token in _flat(text):
+    for token, start, end in spans(text):
         if token.key == "'" or token.key[0].isdigit():
             words.append("?")
         else:
-            words.append(f'"{token.name}"' if token.key == '"' else token.key)
-    return re.sub(r"(?<=[(.:]) | (?=[),.:;])|(?<=\w) (?=\()", "", " ".join(words))
+            words.append(text[start:end] if token.key == '"' else token.key)
+    # The first case passes over a quoted name. The others are spaces that nobody would type.
+    return re.sub(
+        r'("[^"]*")|(?<=[(.:]) | (?=[),.:;])|(?<=\w) (?=\()|(?<=[<>!@]) (?=[>=~@])',
+        r"\1",
+        " ".join(words),
+    )
 
 
 def _flat(text: str) -> Iterator[Token]:

@@ -215,7 +215,9 @@ class _Experiment:
             each for t in self._copy.targets for each in loading.remove_dependents(self._sql, t)
         ]
         for name, each in found:
-            remedy = each.remedy + f" {remedies.REWRITE}" * name.startswith(("view", "function"))
+            remedy = each.remedy
+            if name.startswith(("view", "function")) and "aegis-migrate rewrite" not in remedy:
+                remedy += f" {remedies.REWRITE}"
             self._report.fail(Stage(5), name, each.message, remedy)
         if found:
             self._exercise.forget_failing(self._copy.state.phase)
