@@ -73,7 +73,7 @@ is_kept(const Cell *sealed)
 /*
  * The statement moves a row to another tenant, and leaves its legacy value as
  * it was. The old application reads that value with the new tenant's secret,
- * so it is encrypted anew.
+ * so it is encrypted anew. Under a raw form, the statement is refused.
  */
 HeapTuple
 follow_tenant(DualWrite *state, HeapTuple before, HeapTuple row, const Cell *legacy, const Cell *sealed)
@@ -105,13 +105,15 @@ follow_tenant(DualWrite *state, HeapTuple before, HeapTuple row, const Cell *leg
 		state->warned = true;
 		return row;
 	}
-	if (new.plain != NULL)
+
+	/* A later statement that decrypts with the former tenant's key could get garbage, and store it. */
+	if (state->record->form->family == FAMILY_RAW || state->record->form->family == FAMILY_RAW_IV)
 		ereport(ERROR,
 				(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
-				 errmsg("cannot tell which tenant's key \"%s\" of \"%s\" is under",
-						state->legacy.name, RelationGetRelationName(state->relation)),
-				 errdetail("A raw form can accept a wrong key, and both tenants' keys open this value."),
-				 errhint("Write the value in the same statement that changes the tenant.")));
+				 errmsg("a row of \"%s\" cannot change its tenant unless \"%s\" is written too",
+						RelationGetRelationName(state->relation), state->legacy.name),
+				 errdetail("A raw form can accept a wrong key, so the value cannot safely move by itself."),
+				 errhint("Change the tenant and write the value in one statement.")));
 
 	written = legacy_write(record_of_row(state), old.plain);
 	check_fits(&state->legacy, written);
