@@ -118,7 +118,7 @@ class TableWriter:
     def write_held_row(
         self, leaf: Relation, key: str, convert: Callable[[str], Iterable[Results]]
     ) -> None:
-        """The same for a table with a plain column, which has no digest to find the row by.
+        """The same where a digest won't do: a plain column has none, and none covers the tenant.
 
         It locks the row first, and only then has `convert` read it by its ctid.
         """
@@ -133,8 +133,11 @@ class TableWriter:
             self._db.transaction(lock_timeout="200ms", idle_in_transaction_session_timeout="1s"),
         ):
             for results in convert(tid) if (tid := self._db.value(query)) else ():
-                if results.writes:
+                if results.writes and results.may_be_clear:
                     self._send_unlogged(params, self._arrays(results.writes))
+                elif results.writes:
+                    arrays = self._arrays(results.writes)
+                    self._cursor().execute(_CALL.format("$11, $12, $13"), [*params, *arrays])
 
     def _cursor(self) -> Cursor[Row]:
         cursor = self._db.connection.cursor()

@@ -119,7 +119,7 @@ class _Sweeper:
     def _write_busy_rows(self, ranges: Iterable[PageRange]) -> None:
         """A row that is updated without a pause is locked, or has moved, whenever a batch comes."""
         keyring = Keyring(self._assignment.roots)
-        has_plain = any(target.legacy.is_plain for target in self._job.targets)
+        must_hold = any(t.legacy.is_plain or t.legacy.secret_by for t in self._job.targets)
         with WorkerContext(self._assignment, uuid4(), keyring, self._db) as context:
             for chunk in {Chunk.whole(each.table, each.leaf) for each in ranges}:
                 reader, writer = (
@@ -128,7 +128,7 @@ class _Sweeper:
                 )
                 for batch, key in reader.leftovers(chunk, _BUSY_ROWS_AT_ONCE):
                     for converted in results.convert([batch], context.converters):
-                        if converted.writes and has_plain:
+                        if converted.writes and must_hold:
                             writer.write_held_row(chunk.leaf, key, partial(_again, context, chunk))
                         elif converted.writes and not converted.may_be_clear:
                             writer.write_busy_row(converted, key)
