@@ -1,5 +1,6 @@
 """What `legacy.prefix`, `legacy.iv = "prefix"` and `legacy.secret_by` need of the database."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from aegis_migrate.checks import extension_version, ivs
@@ -14,6 +15,7 @@ from aegis_migrate.schema.target import Target
 
 ADD_TENANTS = "Add them to the JSON object that legacy.secret gives."
 _SAMPLE_PAGES = 1000
+_TENANTS_NAMED = 5
 # For these types, a cast to text gives what the trigger gets from the type's output function, and
 # no setting changes it.
 _TENANT_COLUMNS = """SELECT a.attname::text FROM pg_attribute a
@@ -81,6 +83,13 @@ def tenant_column(
             f"The tenants of {target} will share one AEGIS key, {target.key}. A role that has it "
             "reads every tenant, and destroying a tenant's secret will not erase its values.",
         )
+        yield warning(
+            "tenant-move",
+            f"To move a row of {target.table} to another tenant, the old application must change "
+            f"{shown(name)} and {shown(target.column)} in one statement. A move in two statements "
+            "can fail while dual-write is on.",
+            "Check every place where the application changes a row's tenant.",
+        )
 
 
 def of_sample(
@@ -113,8 +122,16 @@ def tenants_for_rebuild(db: Database, target: Target, secrets: LegacySecrets) ->
             WHERE substr({ROW}.{target.new_sql}, 1, 1) <> decode('00', 'hex')"""
         )
     if unknown := [tenant for tenant in tenants if tenant not in secrets.by_tenant]:
+        named = ", ".join(map(_as_json, sorted(unknown)[:_TENANTS_NAMED]))
         yield blocker(
             "tenant-secret",
-            f"{target} can't be rebuilt: at least {len(unknown):,} of its tenants have no secret.",
+            f"{target} can't be rebuilt: at least {len(unknown):,} of its tenants have no secret, "
+            f"including {named}.",
             f"{ADD_TENANTS} Then run the rollback again.",
         )
+
+
+def _as_json(tenant: bytes) -> str:
+    """A tenant's name as the JSON object spells it, with nothing that a terminal would act on."""
+    name = tenant.decode(errors="replace")
+    return json.dumps(name, ensure_ascii=not name.isprintable())

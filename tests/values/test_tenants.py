@@ -5,6 +5,8 @@ import json
 import psycopg
 import pytest
 
+from aegis_migrate.engine.jobs.rebuild import Rebuild
+from aegis_migrate.engine.reading import TableReader
 from schemas.helpers import BLOCKED, assert_says, column, encrypted, follow_remedies, rejected, rows
 
 BY_TENANT = {"legacy.secret_by": "tenant", "legacy.secret": {"file": "tenants.json"}}
@@ -107,10 +109,13 @@ def test_a_tenant_that_appears_mid_way(tenants):
 
     tenants.to(5)
     new_insert(db, 9, "d")
-    assert_says(tenants.run("rollback", "--yes", expect=BLOCKED), "at least 1 of its tenants")
-    list_tenants(tenants, "d")
+    new_insert(db, 10, "e\n\x1b")
+    refusal = tenants.run("rollback", "--yes", expect=BLOCKED)
+    assert_says(refusal, "at least 2 of its tenants")
+    assert_says(refusal, r'"d", "e\n\u001b"')
+    list_tenants(tenants, "d", "e\n\x1b")
     tenants.back_to(4)
-    assert column(db, OLD_READ) == secrets(9)
+    assert column(db, OLD_READ) == secrets(10)
 
     tenants.to(5)
     tenants.run("keys", "forget-legacy", "--yes")
@@ -178,17 +183,63 @@ def test_an_older_extension_is_refused_under_either_version(tenants):
     tenants.to(1)
 
 
-def test_a_raw_value_follows_its_row_unless_both_tenants_keys_open_it(project):
+@pytest.mark.parametrize("cipher", ["aes", "aes/pad:none"])
+def test_a_raw_value_moves_only_in_the_statement_that_changes_its_tenant(project, cipher):
     db, key = project.db, "('pw-' || tenant)::bytea"
     db.conn.execute(f"""
         CREATE TABLE player (id int, tenant text, pii bytea);
-        INSERT INTO player SELECT id, tenant, encrypt(('secret ' || id)::bytea, {key}, 'aes')
-        FROM generate_series(1, 1000) id, (VALUES ('a')) t (tenant)""")
+        INSERT INTO player
+        SELECT id, tenant, encrypt(rpad('secret ' || id, 16)::bytea, {key}, '{cipher}')
+        FROM generate_series(1, 2) id, (VALUES ('a')) t (tenant)""")
     list_tenants(project, "a", "b")
-    project.write(BY_TENANT | {"legacy.form": "raw"}).to(2)
-    db.conn.execute("""DO $$ BEGIN FOR n IN 1..1000 LOOP BEGIN
-        UPDATE player SET tenant = 'b' WHERE id = n;
-        EXCEPTION WHEN triggered_action_exception THEN END; END LOOP; END $$""")
-    assert 0 < db.one("SELECT count(*) FROM player WHERE tenant = 'a'") < 20
-    read = f"SELECT convert_from(decrypt(pii, {key}, 'aes'), 'UTF8') FROM player ORDER BY id"
-    assert column(db, read) == secrets(1000)
+    project.write(BY_TENANT | {"legacy.form": "raw", "legacy.options": cipher})
+    assert_says(project.run("plan", "--json"), "must change tenant and pii in one statement")
+    project.to(2)
+    with pytest.raises(psycopg.errors.TriggeredActionException, match="in one statement"):
+        db.conn.execute("UPDATE player SET tenant = 'b' WHERE id = 1")
+    rewritten = f"encrypt(decrypt(pii, 'pw-a', '{cipher}'), 'pw-b', '{cipher}')"
+    db.conn.execute(f"""
+        UPDATE player SET tenant = 'b', pii = {rewritten} WHERE id = 1;
+        UPDATE player p SET tenant = 'b', pii_aegis = aegis_encrypt_bytea(p.pii_plain, 'pii')
+        WHERE id = 2""")
+    read = f"rtrim(convert_from(decrypt(pii, {key}, '{cipher}'), 'UTF8'))"
+    assert column(db, f"SELECT {read} FROM player WHERE tenant = 'b' ORDER BY id") == secrets(2)
+
+
+@pytest.mark.parametrize(
+    ("form", "write", "read"),
+    [
+        ("pgp_sym", "pgp_sym_encrypt('secret', 'pw-a')", "pgp_sym_decrypt(pii, 'pw-b')"),
+        (
+            "raw",
+            "encrypt('secret', 'pw-a', 'aes')",
+            "encode(decrypt(pii, 'pw-b', 'aes'), 'escape')",
+        ),
+    ],
+    ids=["pgp_sym", "raw"],
+)
+def test_a_busy_row_is_rebuilt_for_the_tenant_that_it_has_moved_to(
+    project, monkeypatch, form, write, read
+):
+    db = project.db
+    db.conn.execute(f"""
+        CREATE TABLE player (id int PRIMARY KEY, tenant text, pii bytea);
+        INSERT INTO player VALUES (1, 'a', {write})""")
+    list_tenants(project, "a", "b")
+    project.write(BY_TENANT | {"legacy.form": form}, dual_write="application").to(5)
+    mover = db.connect(autocommit=False)
+    first_round, leftovers = Rebuild.first_round, TableReader.leftovers
+
+    def move_first(*args):
+        mover.execute("UPDATE player SET tenant = 'b' WHERE tenant = 'a'")
+        return first_round(*args)
+
+    def commit_once_read(*args):
+        found = list(leftovers(*args))
+        mover.commit()
+        return found
+
+    monkeypatch.setattr(Rebuild, "first_round", move_first)
+    monkeypatch.setattr(TableReader, "leftovers", commit_once_read)
+    assert "Repaired" not in project.run("rollback", "--yes").text  # right when first written
+    assert column(db, f"SELECT {read} FROM player") == ["secret"]
