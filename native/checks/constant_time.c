@@ -73,7 +73,7 @@ check_writer(size_t key_len)
 	static const uint8_t random[AM_PGP_RANDOM_LEN];
 	const am_pgp_options options = {key_len, 0, 3, 0};
 	uint8_t		out[2 * MAX_LEN];
-	am_pgp_draft draft = {{plain, sizeof(plain)}, out, 0};
+	am_pgp_draft draft = {{plain, sizeof(plain)}, out, 0, {NULL, 0}};
 
 	CHECK(am_pgp_write(&draft, 1, &options, (am_bytes) {key, sizeof(key)}, random));
 	check_tainted(out + draft.out_len - 1);
