@@ -88,8 +88,10 @@ def test_nulls_labels_and_untyped_parameters(db, keys):
 
     db.conn.execute("PREPARE p AS SELECT aegis_decrypt(aegis_encrypt($1, $2), $2)")
     assert db.one("EXECUTE p('a', 'pii')") == "a"
+    # aegis_legacy_encrypt draws no nonce, and must be stable for the matcher to use an index.
     labels = """SELECT DISTINCT substring(proname FROM '..crypt'), provolatile, proparallel
-                FROM pg_proc WHERE proname ~ '^aegis_.*crypt' ORDER BY 1"""
+                FROM pg_proc WHERE proname ~ '^aegis_.*crypt'
+                AND proname <> 'aegis_legacy_encrypt' ORDER BY 1"""
     assert db.conn.execute(labels).fetchall() == [("decrypt", "s", "s"), ("encrypt", "v", "s")]
 
 

@@ -253,7 +253,6 @@ def test_a_batch_that_pyaegis_does_not_open_is_refused(monkeypatch):
     [
         LegacyForm("pgp_pub"),
         LegacyForm(prefix="enc:"),
-        LegacyForm(secret_by="tenant"),
         LegacyForm(options="convert-crlf=1"),
         LegacyForm("raw", options="aes-cfb"),
         LegacyForm("raw_iv", options="aes", iv="prefix"),

@@ -170,7 +170,8 @@ def test_sql_that_relies_on_column_order_is_warned_of_and_cannot_shift_values(pr
         " datname = current_database() AND query ~ '^(INSERT INTO player|SELECT . FROM player)'",
     )
     assert len(ids) == 2
-    result = project.to(4)
+    result = project.run("add-columns")
+    project.to(4)
     positional, star, using = (
         next(line for line in result.text.splitlines() if words in line)
         for words in ("rely on the order", "return all of", "will fail after the drop")

@@ -47,8 +47,9 @@ def test_any_key_or_none_and_empty_null_and_large_columns(project):
     tables = [*KEYS, "empty", "nulls", "large"]
     project.write(*({"table": table} for table in tables))
 
-    result = project.to(2)
+    result = project.run("add-columns")
     assert_says(result, "public.empty.pii has no values", "public.nulls.pii has no values")
+    project.to(2)
     project.run("backfill")
     listed = rejected(project)
     assert len(listed) == len(KEYS)
@@ -219,13 +220,17 @@ def test_generated_default_and_typed_columns_go_on_after_the_printed_remedies(pr
 
 def test_a_tight_varchar_is_warned_of_and_rebuilt_or_widened(project):
     db = project.db
-    one_line = f"replace(encode({encrypted('lpad(n::text, 30)')}, 'base64'), E'\\n', '')"
+    # Row 5 fits only because it is compressed, which the playbook does not ask for.
+    compressed = f"pgp_sym_encrypt(lpad('5', 99), '{PASSPHRASE}', 'compress-algo=1')"
+    value = f"CASE n WHEN 5 THEN {compressed} ELSE {encrypted('lpad(n::text, 30)')} END"
+    one_line = f"replace(encode({value}, 'base64'), E'\\n', '')"
     db.conn.execute(f"""
         CREATE TABLE player (id int PRIMARY KEY, pii varchar(128) DEFAULT NULL::varchar);
         INSERT INTO player SELECT n, {one_line} FROM generate_series(1, 5) n""")
     project.write({"legacy.storage": "base64"})
-    warned = project.to(2)
-    assert_says(warned, "takes 129 characters, and the column holds 128")
+    warned = project.run("add-columns")
+    assert_says(warned, "takes 220 characters, and the column holds 128")
+    project.to(2)
     too_long = "UPDATE player SET pii_aegis = aegis_encrypt(lpad('5', 99), 'pii') WHERE id = 5"
     with pytest.raises(psycopg.errors.StringDataRightTruncation):
         db.conn.execute(too_long)
