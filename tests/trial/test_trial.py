@@ -348,3 +348,13 @@ def test_hostile_names_stay_text_for_a_plain_owner(make_db, make_project):
     assert "phase 0:" not in result.out
     assert not any(line.startswith(("\x1b", r"\x1b")) for line in result.text.splitlines())
     assert "\x1b" not in result.text
+
+
+def test_a_roles_setting_from_a_database_of_another_encoding_is_read(project, db, make_db):
+    create_player(db, 1)
+    latin = make_db(encoding="LATIN1")
+    latin.conn.execute("CREATE ROLE set_in_latin; ALTER ROLE set_in_latin SET app.city = 'Orléans'")
+    try:
+        assert project.write().run("trial", "--json").json["clean"]
+    finally:
+        latin.conn.execute("DROP ROLE set_in_latin")

@@ -27,7 +27,8 @@ _UNREADABLE = f"""SELECT n.nspname, c.relname, format('%I.%I', n.nspname, c.reln
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p') AND {USERS_SCHEMA}
       AND NOT (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'))"""
-_SETTINGS = """SELECT coalesce(r.rolname::text, ''), item
+# A role's settings are shared by all databases, and are in the encoding of the one that set them.
+_SETTINGS = """SELECT coalesce(r.rolname::text, ''), textsend(item)
     FROM pg_db_role_setting s LEFT JOIN pg_roles r ON r.oid = s.setrole, unnest(s.setconfig) item
     WHERE s.setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
     ORDER BY s.setdatabase <> 0"""
@@ -74,7 +75,7 @@ class Settings:
         by_role = {"": {"search_path": db.value(_SERVER_PATH)}}
         built_in = set(db.column("SELECT name FROM pg_settings")) - {"search_path"}
         for role, item in db.rows(_SETTINGS):
-            name, _, value = item.partition("=")
+            name, _, value = catalog.decode_text(item).partition("=")
             is_ours = name.startswith(("pg_", "aegis_migrate."))
             if name == "search_path" or ("." in name and name not in built_in and not is_ours):
                 by_role.setdefault(role, {})[name] = value
