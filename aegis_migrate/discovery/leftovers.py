@@ -66,7 +66,7 @@ def find(db: Database, playbook: Playbook | None, every_row: bool) -> Leftovers:
 
 
 def _without_secrets(states: Sequence[State]) -> set[str]:
-    return {t.record for state in states for t in state.targets if t.legacy.form == "plain"}
+    return {t.record for state in states for t in state.targets if t.legacy.is_plain}
 
 
 def _secrets_at_hand(db: Database, playbook: Playbook | None) -> list[SecretSource]:
@@ -145,7 +145,7 @@ def _not_reclaimed(db: Database, state: State) -> Iterator[Item]:
     if state.has_legacy_column:
         return
     remedy = f"Run `aegis-migrate reclaim` with the playbook of {state.name}."
-    plain = {target.table for target in state.targets if target.legacy.form == "plain"}
+    plain = {target.table for target in state.targets if target.legacy.is_plain}
     for table, leaf in rewriting.not_rewritten(db, state):
         held = "heap and indexes may still hold plaintext" if table in plain else None
         detail = f"its {held or 'heap may still hold pgcrypto values'}"

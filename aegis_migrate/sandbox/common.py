@@ -30,13 +30,13 @@ def run_side_by_side(dsn: str, statements: Sequence[Statement]) -> None:
 
 
 @contextmanager
-def without_step_logs() -> Iterator[None]:
-    """Hides the migration's step-by-step lines, but not its warnings."""
+def without_step_logs(below: int = logging.WARNING) -> Iterator[None]:
+    """Hides the migration's lines below that level. The sandbox's own still show."""
     everything = logging.getLogger("aegis_migrate")
     ours = logging.getLogger("aegis_migrate.sandbox")
     before = everything.level, ours.level
     ours.setLevel(everything.getEffectiveLevel())
-    everything.setLevel(logging.WARNING)
+    everything.setLevel(below)
     try:
         yield
     finally:

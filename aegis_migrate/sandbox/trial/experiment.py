@@ -6,8 +6,7 @@ text for what may break, and here it is allowed to break.
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from aegis_migrate.migration import rebuild, runner, steps
 from aegis_migrate.migration.phases import p1_add_columns
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.sandbox.common import without_step_logs
 from aegis_migrate.sandbox.trial import loading, production, remedies, rows, scratch, script
 from aegis_migrate.sandbox.trial.actors import Actors
 from aegis_migrate.sandbox.trial.exercise import Exercise
@@ -55,7 +55,8 @@ def run(source: Session, scratch_dsn: str = "", sql_files: Sequence[Path] = ()) 
     with (
         scratch.database(source.db, scratch_dsn, needs_aegis, report) as place,
         Database(place.dsn) as db,
-        _without_the_migrations_log(),
+        # The migration's warnings would read as if production were being migrated.
+        without_step_logs(logging.ERROR),
     ):
         playbook = _for_the_copy(source, place)
         copy = Session(playbook, place.dsn, _OVERRIDES, roots=[place.root_key])
@@ -81,20 +82,6 @@ def _for_the_copy(source: Session, place: Scratch) -> Playbook:
         backfill=replace(playbook.backfill, workers=1, max_rows_per_second=None, max_replica_lag=0),
         cutover=replace(playbook.cutover, soak=0, quiet=0, replicas=()),
     )
-
-
-@contextmanager
-def _without_the_migrations_log() -> Iterator[None]:
-    """Its lines would read as if production were being migrated."""
-    everything, ours = map(logging.getLogger, ("aegis_migrate", "aegis_migrate.sandbox"))
-    before = everything.level, ours.level
-    ours.setLevel(everything.getEffectiveLevel())
-    everything.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        everything.setLevel(before[0])
-        ours.setLevel(before[1])
 
 
 class _Experiment:
