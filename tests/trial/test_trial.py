@@ -336,7 +336,7 @@ def test_hostile_names_stay_text_for_a_plain_owner(make_db, make_project):
         BEGIN RETURN (SELECT count(t.{name}) FROM {name}.{name} t); END $f$;
         ALTER SCHEMA {name} OWNER TO {owner}; ALTER TABLE {name}.{name} OWNER TO {owner};
         GRANT ALL ON SCHEMA {name} TO {role}; GRANT ALL ON {name}.{name} TO {role};
-        ALTER ROLE {role} SET search_path = {name}, public;"""
+        ALTER ROLE {role} IN DATABASE {db.name} SET search_path = {name}, public;"""
     )
     project.env |= {"AEGIS_MIGRATE_DSN": db.dsn_as(owner) + "?sslmode=disable"}
     project.env |= {"PGSSLMODE": "require"}
