@@ -44,7 +44,7 @@ def make_db(request, make_server):
 
 @pytest.fixture
 def db(server, make_db):
-    """A new database with pgcrypto. pg_aegis is available in it, but not created."""
+    """A new database, as a user has it. pg_aegis is available in it, but not created."""
     return make_db(server=server)
 
 

@@ -50,6 +50,7 @@ def test_the_tutorial_ends_with_every_value_sealed(project, db):
         "PII_PASSPHRASE": "tutorial",
     }
     project.playbook.unlink()
+    db.conn.execute("DROP EXTENSION pg_stat_statements")  # the page creates it
     for language, text, role in steps():
         if language == "sh":
             run_commands(project, text)
@@ -57,8 +58,6 @@ def test_the_tutorial_ends_with_every_value_sealed(project, db):
             edit(project.playbook, text)
         else:
             sessions[role].execute(re.sub(r"TO (owner|app);", lambda m: f"TO {roles[m[1]]};", text))
-            if "CREATE EXTENSION pg_stat_statements" in text:  # other tests may have filled it
-                db.conn.execute("SELECT pg_stat_statements_reset()")
 
     app = sessions["app"]
     found = "SELECT id, p.phone_plain FROM player p WHERE email_is(p, %s)"

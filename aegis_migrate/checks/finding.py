@@ -6,7 +6,6 @@ from enum import StrEnum
 from functools import partial
 
 from aegis_migrate.errors import GateError
-from aegis_migrate.playbook import versions
 from aegis_migrate.playbook.model import Playbook
 
 
@@ -88,7 +87,7 @@ note = partial(make, Severity.NOTE)
 
 
 def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:
-    """Applies the playbook's `accept` and version, drops repeats, and sorts by severity."""
+    """Applies the playbook's `accept`, drops repeats, and sorts by severity."""
     marked = [_as_in_playbook(playbook, each) for each in dict.fromkeys(findings)]
     return sorted(marked, key=lambda each: (list(Severity).index(each.severity), each.phase))
 
@@ -96,9 +95,6 @@ def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:
 def _as_in_playbook(playbook: Playbook, finding: Finding) -> Finding:
     if finding.severity is Severity.RISK and finding.name in playbook.accept:
         return replace(finding, severity=Severity.ACCEPTED, fix=Remedy())
-    if finding.blocks and versions.only_warns(playbook.version, finding.name):
-        message = f"{finding.message} {versions.WARNING_UNDER_VERSION_1}"
-        return replace(finding, severity=Severity.WARNING, message=message)
     return finding
 
 

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from aegis_migrate.checks import extension_version, values
+from aegis_migrate.checks import values
 from aegis_migrate.checks.finding import Finding, blocker, note, warning
 from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.legacy import LegacySecrets
@@ -13,10 +12,8 @@ from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, ident, shown
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.playbook.write import lookup_fields
 from aegis_migrate.schema import lookup_indexes, matcher, sources, user_indexes
-from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -29,16 +26,6 @@ _PARTITION_KEY = f"""SELECT DISTINCT a.attname::text FROM pg_partitioned_table p
 _TABLE = """SELECT relrowsecurity,
         relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
     FROM pg_class c WHERE oid = $1::regclass"""
-
-
-def extension(db: Database, playbook: Playbook) -> Iterator[Finding]:
-    """Under a name of its own, since playbook version 1 only warns of an old extension."""
-    has_lookup = any(column.lookup for column in playbook.columns)
-    if has_lookup and MODES[playbook.cutover.dual_write].uses_extension:
-        for each in extension_version.findings(db, playbook, True):
-            if each.blocks:
-                message = f"`lookup` needs pg_aegis {extension_version.NEEDED}. {each.message}"
-                yield replace(each, name="lookup-extension", message=message)
 
 
 def key(keyring: Keyring, target: Target) -> Iterator[Finding]:

@@ -83,7 +83,7 @@ class ByTrigger(Strategy):
     unlisted_standby_risk = (
         " A standby without pg_aegis and the root key also fails the reader's queries."
     )
-    unseen_sql_risk = " Under playbook version 2, that shuts the `readers` gate."
+    unseen_sql_risk = " That shuts the `readers` gate."
 
     def extension(
         self, db: Database, playbook: Playbook, state: State, wanted: Collection[str]

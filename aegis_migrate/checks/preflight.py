@@ -86,7 +86,6 @@ def _of_migration(
     if not state.new_is_master:
         yield from sources.extension(db, playbook, columns)
     result.keeps_style = state.phase > 0 or not sources.old_extension(db, playbook)
-    yield from lookups.extension(db, playbook)
     yield from limits.findings(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)
     yield from mode.replicas(playbook, root_keys)

@@ -40,9 +40,7 @@ def last(playbook: Playbook, targets: Iterable[Target]) -> Trial | None:
 
 
 def findings(playbook: Playbook, targets: Iterable[Target]) -> Iterator[Finding]:
-    """Under playbook version 2, before the first step."""
-    if playbook.version < 2:
-        return
+    """Before the first step."""
     remedy = "`aegis-migrate trial` shows on a private copy what would break."
     if (trial := last(playbook, targets)) is None:
         yield warning("no-trial", "No trial was run for this playbook's columns.", remedy)

@@ -10,7 +10,7 @@ from aegis_migrate.checks.usersql import routines, statements
 from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.database.connection import Database
 from aegis_migrate.migration.overrides import Gate
-from aegis_migrate.playbook import durations, versions
+from aegis_migrate.playbook import durations
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import clocks, state_store
 from aegis_migrate.schema.facts import LEGACY_READS, LegacyReads
@@ -104,20 +104,17 @@ def by_statements(db: Database, state: State, playbook: Playbook) -> Gate:
     if spots := look.seen.blind_spots:
         remedies = " ".join(each.remedy for each in spots)
         remedy = f"{remedies} The next `drop` then starts a wait of `quiet`."
-        return _unseen(playbook, "; ".join(each.cause for each in spots), remedy)
+        return _unseen("; ".join(each.cause for each in spots), remedy)
     if left := wait_left(bool(look.gap), look.last.gap_at):
         remedy = (
             f"Run `drop` again in {left}: it goes on if nothing was lost meanwhile. If statements "
             "keep being evicted, raise pg_stat_statements.max."
         )
-        return _unseen(playbook, look.gap or look.last.gap, remedy)
+        return _unseen(look.gap or look.last.gap, remedy)
     return Gate("readers", True, "pg_stat_statements shows no recent use of the legacy column")
 
 
-def _unseen(playbook: Playbook, cause: str, remedy: str) -> Gate:
+def _unseen(cause: str, remedy: str) -> Gate:
     detail = f"reads of the legacy column could not be seen ({cause})"
-    if versions.only_warns(playbook.version, "readers"):
-        warning = versions.WARNING_UNDER_VERSION_1.rstrip(".")
-        return Gate("readers", True, f"not checked: {detail}. {warning}", is_checked=False)
     override = "If you have checked in another way, pass --override readers --reason TEXT."
     return Gate("readers", False, detail, f"{remedy} {override}")

@@ -20,7 +20,6 @@ class Gate:
     is_open: bool
     detail: str
     remedy: str = ""
-    is_checked: bool = True  # False if it is open only because the playbook is at version 1
 
 
 class Overrides:
@@ -34,9 +33,6 @@ class Overrides:
 
     def enforce(self, *gates: Gate) -> None:
         """Raises for the shut gates that are not overridden, and records the others once."""
-        for gate in gates:
-            if not gate.is_checked:
-                log.warning("The gate `%s` is %s.", gate.name, gate.detail)
         shut = [gate for gate in gates if not gate.is_open]
         if refusing := [gate for gate in shut if gate.name not in self]:
             lines = [f"The gate `{g.name}` is shut: {g.detail}. {g.remedy}" for g in refusing]

@@ -7,7 +7,6 @@ from aegis_migrate.errors import GateError
 from aegis_migrate.migration import gates, key_setup, modes, orphans, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
-from aegis_migrate.playbook import versions
 from aegis_migrate.schema import columns, erasure, state_store
 from aegis_migrate.schema.position import PHASE_NAMES, Position
 from aegis_migrate.schema.state import State
@@ -36,7 +35,7 @@ def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Ins
         if each.blocks:
             log.warning("Will block `%s`: %s", PHASE_NAMES[each.phase], each)
         elif each.severity is finding.Severity.WARNING:
-            if repeats_warnings or versions.only_warns(session.playbook.version, each.name):
+            if repeats_warnings:
                 session.warn_once(str(each))
             else:
                 left_out.add(each.name)
@@ -100,9 +99,7 @@ def before_rollback(session: Session, to: int) -> None:
     if to < 2:
         orphans.refuse(db, state, targets, readers_too=to == 0)
         broken = orphans.routines_that_would_fail(db, state, targets, readers_too=to == 0)
-        finding.enforce(judged := finding.judged(broken, session.playbook), 1)
-        for each in judged:
-            log.warning("%s", each)
+        finding.enforce(finding.judged(broken, session.playbook), 1)
     state_store.create(db)
     if state.new_is_master:
         modes.of(state).observe_copies(db, state)

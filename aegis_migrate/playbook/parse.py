@@ -10,7 +10,7 @@ from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
-from aegis_migrate.playbook import limits, model, versions
+from aegis_migrate.playbook import limits, model
 from aegis_migrate.playbook.fields import Fields, nearest
 
 _SOURCES = ("file", "env", "command")
@@ -20,9 +20,9 @@ _SOURCE_EXAMPLE = '{ env = "NAME" }, { file = "path" } or { command = "..." }'
 def load(path: Path) -> model.Playbook:
     top, digest = _read(path)
     top.allow()
-    top.require("version", f"version = {versions.LATEST}")
+    top.require("version", "version = 2")
     version = top.values["version"]
-    if version not in versions.VERSIONS or version is True:
+    if version not in (1, 2) or version is True:  # the two mean the same
         raise top.wrong(
             "version", "1 or 2, without quotes; a later one needs a newer aegis-migrate"
         )

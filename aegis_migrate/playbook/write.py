@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from aegis_migrate.ciphers.legacy import LegacyForm
-from aegis_migrate.playbook import versions
 from aegis_migrate.playbook.model import SecretSource
 
 ROOT_KEY_FILE = "root.key"
@@ -109,7 +108,7 @@ def render(draft: Draft) -> str:
         "# Written by `aegis-migrate init` from a sample. Check it with `aegis-migrate plan`.",
         "# It holds no secret. Paths are relative to this file.",
         *_gaps(draft),
-        f"version = {versions.LATEST}",
+        "version = 2",
         f"name = {_string(draft.name)}",
         "",
         "[keys]",

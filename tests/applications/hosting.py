@@ -38,7 +38,7 @@ def traces(db, table):
 
 def write_playbook(project, table, **column):
     column = {"table": table, "column": "email", "lookup": "caseless"} | column
-    return project.write(column, version=2, backfill={"bypass": "owner"}, dual_write="application")
+    return project.write(column, backfill={"bypass": "owner"}, dual_write="application")
 
 
 def cross_hosted(project, table, start_old, deploy):

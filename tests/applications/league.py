@@ -143,7 +143,6 @@ class League:
         project, db = self.project, self.db
         project.write(
             {"table": "public.players", "column": "email", "roles": [self.owner]} | column,
-            version=2 if self.guarded else 1,
             backfill={"bypass": "owner"} if self.guarded else {},
         )
         unchecked = {4: "flipped", 5: "dropped"}
@@ -208,6 +207,6 @@ class League:
 
 @contextmanager
 def league(project, storage, guarded):
-    """If `guarded`, it has triggers, forced row security and PgBouncer, and playbook version 2."""
+    """If `guarded`, it has triggers, forced row security and PgBouncer."""
     with ExitStack() as stack:
         yield League(project, stack, storage, guarded)

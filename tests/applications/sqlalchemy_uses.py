@@ -48,7 +48,7 @@ def engine_of(project):
 
 def write_playbook(project, *columns):
     root = {"file": str(project.folder / "root.key")}
-    return project.write(*columns, root=root, version=2, dual_write="application")
+    return project.write(*columns, root=root, dual_write="application")
 
 
 def seed(project):

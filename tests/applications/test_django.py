@@ -166,7 +166,7 @@ def test_the_project_crosses_and_a_fresh_database_ends_the_same(
 
 def test_each_kind_keeps_its_type_and_its_stored_text(project, folders, start_version):
     before, after = folders
-    project.write(PLAYER, *RECORD, version=2)
+    project.write(PLAYER, *RECORD)
     manage(before, project.env, "migrate")
     old, new = start_version(before), start_version(after)
     # The old library fails to write a Decimal on this Django, so that is stored as it once was.

@@ -50,7 +50,7 @@ def write(project, email=EMAIL, *others, **options):
         path = project.folder / name
         path.write_text(path.read_text().replace('"pii"', '"kinds"').replace("'pii'", "'kinds'"))
     kinds = [each | {"key": "kinds"} for each in RECORD]
-    project.write(email, *kinds, *others, version=2, dual_write="application", **options)
+    project.write(email, *kinds, *others, dual_write="application", **options)
 
 
 @pytest.mark.slow

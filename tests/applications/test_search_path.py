@@ -83,7 +83,7 @@ def test_rows_that_are_not_back_filled_are_read_written_and_erased(project, writ
     conn.execute('CREATE SCHEMA "Clinic"; CREATE SCHEMA "Ext"')
     conn.execute('CREATE EXTENSION pg_aegis SCHEMA "Ext"')
     create_player(project.db, 4, table='"Clinic".player')
-    project.write({"table": '"Clinic".player'}, version=2).to(2)
+    project.write({"table": '"Clinic".player'}).to(2)
     write(project)
     read = conn.execute('SELECT "Clinic".pii_plain(p) FROM "Clinic".player p ORDER BY id')
     assert [row[0] for row in read] == [None, None, "three", "secret 4", "five"]

@@ -41,6 +41,6 @@ def on(stock_server, make_db, make_project, monkeypatch):
             stack.enter_context(imitation.service(admin, name))
             project.admin, project.owner = admin, db.conn.info.user
             project.env["PGPASSWORD"] = stock_server.password
-            return project.write(version=2, dual_write="application")
+            return project.write(dual_write="application")
 
         yield make

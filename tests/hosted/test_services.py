@@ -89,7 +89,7 @@ def test_a_refusal_harms_no_transaction_and_is_not_asked_for_again(on):
 @pytest.mark.slow
 def test_auroras_readers_hold_the_workers_and_its_hidden_wal_is_named(on, standby):
     project = on("Amazon Aurora")
-    project.write(version=2, dual_write="application", backfill={"max_wal_per_second": "1MB"})
+    project.write(dual_write="application", backfill={"max_wal_per_second": "1MB"})
     found = findings(project)
     assert "1 replicas are connected, and the playbook lists 0" in found["standbys"]
     assert "replica-lag" not in found
@@ -97,7 +97,7 @@ def test_auroras_readers_hold_the_workers_and_its_hidden_wal_is_named(on, standb
     assert "max_wal_per_second can't be kept to" in " ".join(project.run("doctor").out.split())
 
     limits, replicas = {"max_wal_per_second": "1MB"}, [listed(project, standby)]
-    project.write(version=2, dual_write="application", backfill=limits, replicas=replicas).to(2)
+    project.write(dual_write="application", backfill=limits, replicas=replicas).to(2)
     imitation.aurora_readers(project.admin, reader=25_000)
     port = free_port()
     backfill = project.start("backfill", "--metrics-port", port)
@@ -166,7 +166,7 @@ def test_every_command_works_for_a_plain_owner(on, name, standby, monkeypatch):
         project.admin.execute("""REVOKE SELECT ON pg_stat_replication, pg_stat_archiver FROM PUBLIC;
             ALTER FUNCTION pg_current_wal_insert_lsn RENAME TO gone;
             REVOKE EXECUTE ON FUNCTION pg_last_xact_replay_timestamp FROM PUBLIC""")
-    project.write(version=2, dual_write="application", replicas=[listed(project, standby)])
+    project.write(dual_write="application", replicas=[listed(project, standby)])
     said = ""
     for command in map(str.strip, EVERY_COMMAND.split(";")):
         said += project.run(*command.split(), expect=3 if "rewrap" in command else 0).text

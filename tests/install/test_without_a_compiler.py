@@ -87,7 +87,6 @@ def test_the_bundle_and_the_deb_migrate_a_table(tool, deb, bare_host, db, projec
     for program in ("cc", "gcc", "clang", "make", "python3"):
         assert shutil.which(program, path=bare_host["PATH"]) is None
     create_player(db, 500)
-    project.write(version=2)
     db.track_statements()
     assert "not installed" in cli("doctor", expect=3)
 

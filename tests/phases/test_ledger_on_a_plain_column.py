@@ -52,6 +52,8 @@ def test_five_phases_and_back_with_no_value_in_the_log(make_server, make_db, mak
         step("backfill")
         step("flip", flags=("aegis", "both"))
         ledger.deploy("new")
+        if by_trigger:
+            project.see_old_readers_stop()
         step("drop", "--yes", flags=("aegis", "aegis"))
         step("rollback", "--yes", flags=("aegis", "both"))
         step("verify")

@@ -37,6 +37,7 @@ def test_five_phases_and_every_rollback(project):
         step(project, ledger, "rollback", "--yes", phase=3, may_lack=None)
         step(project, ledger, "flip", phase=4, may_lack=None)
         ledger.deploy("new")
+        project.see_old_readers_stop()
         step(project, ledger, "drop", "--yes", phase=5, may_lack=None)
         step(project, ledger, "verify", phase=5, may_lack=None)
         step(project, ledger, "rollback", "--yes", phase=4, may_lack=None)
@@ -50,14 +51,14 @@ def test_five_phases_and_every_rollback(project):
 @pytest.mark.slow
 @pytest.mark.parametrize("version", sorted({15, 16, 17, 18} - {VERSION}))
 def test_five_phases_and_back_on_the_other_versions(make_server, make_db, make_project, version):
-    project = make_project(make_db(server=make_server(version))).write(version=2)
+    project = make_project(make_db(server=make_server(version)))
     with Ledger(project.db.dsn, lock_timeout=LONGEST_WAIT).create(300, cheap=True) as ledger:
         step(project, ledger, "run", "--to", 2, "--yes", phase=2)
         ledger.deploy("both")
         step(project, ledger, "run", "--to", 4, "--yes", phase=4, may_lack=None)
         ledger.deploy("new")
-        unseen = ("--override", "readers", "--reason", "statements are not tracked")
-        step(project, ledger, "drop", "--yes", *unseen, phase=5, may_lack=None)
+        project.see_old_readers_stop()
+        step(project, ledger, "drop", "--yes", phase=5, may_lack=None)
         step(project, ledger, "rollback", "--to", 2, "--yes", phase=2, may_lack=None)
         ledger.deploy("old")
         step(project, ledger, "rollback", "--to", 0, "--yes", phase=0)

@@ -26,15 +26,15 @@ def test_a_function_that_reads_the_legacy_column_shuts_the_gate(player):
         DROP PROCEDURE export;
         CREATE OR REPLACE FUNCTION has_pii(n int) RETURNS bool LANGUAGE plpgsql
             AS 'BEGIN RETURN (SELECT pii_aegis IS NOT NULL FROM player WHERE id = n); END'""")
-    assert_says(player.run("drop", "--yes"), "is not installed", "version 2 refuses")
+    player.run("drop", "--yes")
     assert db.one("SELECT has_pii(1)")
 
 
-def test_version_2_shuts_the_gate_for_what_it_could_not_see(player):
+def test_the_gate_is_shut_for_what_it_could_not_see(player):
     db = player.db
     app, idle = db.create_role("app"), db.create_role("idle")
-    db.conn.execute(f"GRANT SELECT ON player TO {app}")
-    player.write(version=2).to(4)
+    db.conn.execute(f"GRANT SELECT ON player TO {app}; DROP EXTENSION pg_stat_statements")
+    player.to(4)
     off = "SET pg_stat_statements.track = 'none'"
     causes = {
         f"ALTER ROLE {idle} {off}": "is not installed",
@@ -53,14 +53,14 @@ def test_version_2_shuts_the_gate_for_what_it_could_not_see(player):
     for arguments in ("", f"0, {here}, 0"):
         db.conn.execute(f"SELECT pg_stat_statements_reset({arguments})")
         assert_says(player.run("drop", "--yes", expect=BLOCKED), "was reset during the soak")
-    player.write(version=2, quiet="1h").run("drop", "--yes", expect=BLOCKED)
-    player.write(version=2).run("drop", "--yes")
+    player.write(quiet="1h").run("drop", "--yes", expect=BLOCKED)
+    player.write().run("drop", "--yes")
 
 
 def test_the_gate_is_shut_for_a_role_that_cannot_see_other_roles(player):
     db = player.db
     db.track_statements()
-    player.write(version=2).to(4)
+    player.to(4)
     watcher = db.create_role()
     db.conn.execute(f"GRANT SELECT ON player TO {watcher}")
     player.env["AEGIS_MIGRATE_DSN"] = db.dsn_as(watcher)
@@ -77,14 +77,14 @@ def test_the_gate_is_shut_by_the_servers_settings(make_server, make_db, make_pro
     absent = {"shared_preload_libraries": None}
     db = make_db(server=make_server(settings=settings if preloaded else absent))
     create_player(db, 3)
-    db.conn.execute("CREATE EXTENSION pg_stat_statements")
-    project = make_project(db).write(version=2)
+    project = make_project(db)
     project.to(4)
     refusal = project.run("drop", "--yes", expect=BLOCKED)
     assert_says(refusal, "track is none on this server" if preloaded else "is not preloaded")
     if preloaded:
         follow_remedies(db, refusal.text)
         project.run("drop", "--yes", expect=BLOCKED)
+        db.track_statements()
         application = db.connect()
         for count in range(1, 120):
             application.execute("SELECT " + ", ".join(["id"] * count) + " FROM player")

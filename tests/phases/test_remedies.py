@@ -28,7 +28,7 @@ def test_a_view_on_the_reader_can_be_moved_back_after_the_drop(player):
 @pytest.mark.parametrize("use", ["p.pii_aegis::text", "p.pii_plain", "public.pii_plain(p.*)"])
 def test_a_rollback_names_the_function_that_it_would_break(player, use):
     db = player.db
-    player.write(version=2).to(2)
+    player.to(2)
     create = """CREATE OR REPLACE FUNCTION name_of(int) RETURNS text LANGUAGE plpgsql
         AS $$ BEGIN RETURN (SELECT {} FROM player p WHERE id = $1); END $$"""
     db.conn.execute(create.format(use))
@@ -39,21 +39,9 @@ def test_a_rollback_names_the_function_that_it_would_break(player, use):
     assert db.one("SELECT name_of(7)") == "secret 7"
 
 
-def test_the_next_forward_step_applies_a_raised_version(player):
-    db, erase = player.db, "UPDATE player SET pii_aegis = NULL WHERE id = %s"
-    player.to(2)
-    db.conn.execute(erase, (1,))
-    player.write(version=2).run("dual-write")
-    with pytest.raises(psycopg.errors.TriggeredActionException):
-        db.conn.execute(erase, (2,))
-    assert "back at version 1" in player.write().run("dual-write").text
-    db.conn.execute(erase, (3,))
-    assert db.one("SELECT array_agg(id ORDER BY id) FROM player WHERE pii IS NULL") == [1, 3]
-
-
 def test_application_mode_fails_what_it_cannot_carry_out(player):
     db = player.db
-    player.write(dual_write="application", version=2).to(2)
+    player.write(dual_write="application").to(2)
     with pytest.raises(psycopg.errors.TriggeredActionException):
         db.conn.execute("UPDATE player SET pii_aegis = NULL WHERE id = 1")
     db.conn.execute(

@@ -176,7 +176,7 @@ def test_twelve_columns_fit_80_lines_with_the_verdict_first(project):
     tables = [f"t{n}" for n in range(12)]
     for rows, table in enumerate(tables, start=1):
         create_player(project.db, rows, table=table)
-    project.write(*({"table": table, "key": None} for table in tables), version=2)
+    project.write(*({"table": table, "key": None} for table in tables))
     lines = project.run("plan").out.splitlines()
     assert lines[0].startswith("Ready.")
     assert lines[1].endswith("aegis-migrate trial")

@@ -91,7 +91,7 @@ def test_a_reader_off_the_search_path_is_named_for_each_role(project, monkeypatc
         GRANT USAGE ON SCHEMA "Ext" TO {set_up}, {group};
         GRANT USAGE ON SCHEMA clinic TO {lost}, {set_up}, {group};
         GRANT ALL ON clinic.player TO {lost}, {set_up}, {group}""")
-    project.write({"table": "clinic.player", "roles": [lost, set_up, group]}, version=2)
+    project.write({"table": "clinic.player", "roles": [lost, set_up, group]})
     project.to(2)
     found = named(project, "reader-path")
     said = " ".join(each["message"] for each in found)
@@ -114,20 +114,18 @@ def test_a_reader_off_the_search_path_is_named_for_each_role(project, monkeypatc
         assert written.fetchone() == ("x",)
 
 
-def test_an_update_of_the_extension_that_was_not_run_blocks_only_version_2(project):
+def test_an_update_of_the_extension_that_was_not_run_blocks(project):
     create_player(project.db, 3)
     project.db.conn.execute("CREATE EXTENSION pg_aegis VERSION '1.0'")
-    for version, severity in ((2, "blocker"), (1, "warning")):
-        (finding,) = named(project.write(version=version), "extension-version")
-        assert finding["severity"] == severity
+    (finding,) = named(project, "extension-version")
+    assert finding["severity"] == "blocker"
     assert "until they reconnect" in finding["remedy"]
-    assert "ALTER EXTENSION pg_aegis UPDATE" in project.run("doctor").out
+    assert "ALTER EXTENSION pg_aegis UPDATE" in project.run("doctor", expect=3).out
     follow_remedies(project.db, finding["remedy"])
     assert named(project, "extension-version") == []
 
 
-@pytest.mark.parametrize(("version", "code"), [(1, 0), (2, 3)])
-def test_a_library_that_reports_an_old_version_blocks_version_2(project, version, code):
+def test_a_library_that_reports_an_old_version_blocks(project):
     create_player(project.db, 3)
     project.db.conn.execute("""CREATE EXTENSION pg_aegis;
         ALTER FUNCTION aegis_status() RENAME TO real_status;
@@ -136,12 +134,11 @@ def test_a_library_that_reports_an_old_version_blocks_version_2(project, version
     project.env["PGPASSWORD"] = project.db.server.password
     info = project.db.conn.info
     itself = f"host={info.host} port={info.port} dbname={info.dbname} user={info.user}"
-    project.write(version=version, replicas=[itself])
+    project.write(replicas=[itself])
     for command in ("plan", "doctor"):
-        out = " ".join(project.run(command, expect=code).out.split())
+        out = " ".join(project.run(command, expect=3).out.split())
         assert out.count("runs pg_aegis 1.0") == 2
         assert "until they reconnect" in out
-        assert ("meant to keep. Playbook version 2" in out) == (version == 1)
 
 
 def test_an_audit_trigger_rewritten_as_told_records_rows_that_are_not_back_filled(project):

@@ -1,4 +1,4 @@
-"""A second recorded migration, of what needs playbook version 2, lookups and the other sources.
+"""A second recorded migration, of lookups and the other sources.
 
 Its dumps hold ciphertext formats 0x11 to 0x13, lookup keys, legacy records of format 129 with each
 of their fields, and tenants' secrets.

@@ -29,7 +29,6 @@ def test_raw_and_armored_columns_of_a_partitioned_table(project, db):
     project.write(
         {"table": "clinic.t", "column": "ssn", "key": "ssn", "lookup": "exact"} | raw,
         {"table": "clinic.t", "column": "email", "lookup": "caseless", "legacy.storage": "armor"},
-        version=2,
     )
     assert "Rewritten: 5. Left alone: 0." in project.run("rewrite").out
     forward = (project.folder / "rewrite/forward.sql").read_text()

@@ -111,7 +111,7 @@ def role(project, db):
 
 def drop(project):
     project.run("run", "--to", 4, "--yes", "--workers", 1)
-    project.run("drop", "--yes", "--override", "readers", "--reason", "no pg_stat_statements")
+    project.run("drop", "--yes")
 
 
 def test_from_init_to_no_leftovers_and_back_under_traffic(project, db, role):
@@ -234,7 +234,7 @@ def test_each_body_is_rewritten_or_listed_by_line(project, db):
     calls = ", ".join(["atomic(1)", *(f"sure{n}('secret 3')" for n in range(len(CERTAIN)))])
     with db.conn.transaction(force_rollback=True):
         before = db.conn.execute(f"SELECT {calls}").fetchone()
-    project.write({"lookup": "exact"}, version=2).to(2)
+    project.write({"lookup": "exact"}).to(2)
 
     result = project.run("rewrite", "--json")
     reasons = {(each["name"], each["line"]): each["reason"] for each in result.json["left_alone"]}

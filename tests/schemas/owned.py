@@ -32,7 +32,6 @@ class Owned:
         self.db.conn.execute(f"ALTER DATABASE {self.db.name} OWNER TO {self.owner}")
         if dual_write == "trigger":
             self.db.conn.execute("CREATE EXTENSION pg_aegis")
-            self.db.track_statements()
             self.db.conn.execute(f"GRANT pg_read_all_stats TO {self.owner}")
         self.conn = self.db.connect(self.owner)
         self.conn.execute(schema)
@@ -43,7 +42,7 @@ class Owned:
     def write(self, *columns, backfill=None, **fields):
         backfill = OWNER | (backfill or {})
         return self.project.write(
-            *columns, version=2, backfill=backfill, dual_write=self._dual_write, **fields
+            *columns, backfill=backfill, dual_write=self._dual_write, **fields
         )
 
     def definitions(self):

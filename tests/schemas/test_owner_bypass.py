@@ -175,7 +175,7 @@ def test_nobody_else_gets_past_and_a_kill_leaves_what_can_be_put_back(project, m
     it.conn.execute("""ALTER TRIGGER audit ON player RENAME TO renamed;
         CREATE OR REPLACE TRIGGER touch BEFORE UPDATE ON player FOR EACH ROW WHEN (NEW.id > 5)
             EXECUTE FUNCTION touch()""")
-    project.write(version=2, dual_write="application").run("rollback", "--yes")
+    project.write(dual_write="application").run("rollback", "--yes")
     newer = [
         (text.replace("TRIGGER audit", "TRIGGER renamed"),)
         if "touch" not in text
@@ -215,7 +215,7 @@ def test_changes_during_the_backfill_are_followed_by_two_hosts_with_their_own_ro
 def test_what_it_cannot_pass_is_refused_with_a_remedy_that_works(project):
     it = Owned(project)
     db = it.db
-    plain = project.write(version=2, dual_write="application").run("plan", expect=BLOCKED).text
+    plain = project.write(dual_write="application").run("plan", expect=BLOCKED).text
     assert plain.count('bypass = "owner"') >= 2 and "BYPASSRLS" in plain
 
     it.conn.execute("""CREATE POLICY narrow ON player AS RESTRICTIVE USING (id > 5);

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 import psycopg
 import pytest
@@ -17,7 +16,6 @@ from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.connection import Database as Connection
 from aegis_migrate.database.quoting import Relation
-from aegis_migrate.playbook import versions
 from aegis_migrate.schema.target import Target
 from schemas.helpers import BLOCKED, assert_says, column, decrypted, encrypted, follow_remedies
 from support.pgbouncer import pgbouncer
@@ -310,14 +308,14 @@ def failures(conn, times=5):
     return times - worked
 
 
-def test_a_repeated_select_star_blocks_version_2_and_fails_until_the_client_reconnects(project):
+def test_a_repeated_select_star_blocks_and_fails_until_the_client_reconnects(project):
     db = project.db
     create_player(db, 3)
     db.track_statements()
     application = db.connect(prepare_threshold=0)
     assert failures(application) == 0
-    assert_says(project.run("plan"), "return all of", "version 2 refuses")
-    refusal = project.write(version=2).run("add-columns", expect=BLOCKED)
+    assert_says(project.run("plan", expect=BLOCKED), "return all of")
+    refusal = project.run("add-columns", expect=BLOCKED)
     number = re.search(r"queryid (-?\d+)", refusal.text)[1]
     db.conn.execute(f"SELECT pg_stat_statements_reset(0, 0, {number})")
     project.to(1)
@@ -344,9 +342,3 @@ def test_behind_pgbouncer_a_prepared_select_star_fails_new_clients_until_reconne
         with psycopg.connect(make_conninfo(dsn, dbname="pgbouncer"), autocommit=True) as console:
             psycopg.ClientCursor(console).execute("RECONNECT")
         assert new_client() == 3
-
-
-def test_the_manual_lists_what_version_2_refuses():
-    page = (Path(__file__).parents[2] / "docs" / "playbook.md").read_text()
-    section = page.split("## Versions")[1].split("\n## ")[0]
-    assert set(re.findall(r"(?m)^\| `(.+?)` \|", section)) == set(versions.REFUSED_BY_VERSION_2)

@@ -20,6 +20,9 @@ from support.ledger_traffic import Row, difference
 from support.ledger_writer import Writer
 
 PASSPHRASE = "correct-horse-battery-staple-032"
+# Only the writers are the application. The `readers` gate should not see the comparison.
+_UNTRACKED = """SELECT set_config('pg_stat_statements.track', 'none', true)
+    WHERE current_setting('is_superuser')::bool"""
 
 
 class Ledger:
@@ -171,7 +174,8 @@ class Ledger:
         `may_lack` is the column that may still be NULL beside the other's value: "pii" during a
         rebuild, and None to demand both. A column that stands alone must always be complete.
         """
-        with self.paused(), self.connect() as conn:
+        with self.paused(), self.connect() as conn, conn.transaction():
+            conn.execute(_UNTRACKED)
             columns = self._columns(conn)
             assert columns, f"{self.table} has neither column"
             problems = list(self.problems)

@@ -50,7 +50,7 @@ class Project:
         self.write()
 
     def write(
-        self, *columns, name="player-pii", version=1, root=None, accept=(), backfill=None, **cutover
+        self, *columns, name="player-pii", version=2, root=None, accept=(), backfill=None, **cutover
     ):
         """Write the playbook. A column is a dict of what differs from `player.pii`."""
         cutover = {"soak": "0s", "quiet": "0s", "lock_wait": "20s"} | cutover
@@ -109,6 +109,10 @@ class Project:
 
     def back_to(self, phase):
         return self.run("rollback", "--to", phase, "--yes")
+
+    def see_old_readers_stop(self):
+        """After the flip, the first `drop` sees the old version's last statements and refuses."""
+        assert "`readers` is shut" in self.run("drop", "--yes", expect=3).text
 
     def status(self):
         return self.run("status", "--json").json

@@ -21,6 +21,7 @@ else:
 SETTINGS = {
     "wal_level": "logical",
     "shared_preload_libraries": "pg_stat_statements",
+    "pg_stat_statements.max": 10_000,
     "fsync": "off",
     "full_page_writes": "off",
     "jit": "off",
@@ -28,11 +29,13 @@ SETTINGS = {
 }
 
 TEMPLATE = "with_pgcrypto"
+_EXTENSIONS = "CREATE EXTENSION pgcrypto; CREATE EXTENSION pg_stat_statements"
+_UNTRACKED = {"options": "-c pg_stat_statements.track=none"}
 
 
 @contextmanager
 def running_server(version=None, settings=None, extension=True, environment=None):
-    """A server with a root key of its own, and a template database that has pgcrypto."""
+    """A server with a root key of its own, and a template database for `Database`."""
     version = version or VERSION
     settings = SETTINGS | (settings or {})
     if version >= 16:  # Hashing the password is otherwise half of what a connection costs.
@@ -42,7 +45,8 @@ def running_server(version=None, settings=None, extension=True, environment=None
         if "scram_iterations" in settings:
             _execute(it.dsn(), f"ALTER ROLE {SUPERUSER} PASSWORD '{it.password}'")
         _execute(it.dsn(), f"CREATE DATABASE {TEMPLATE} STRATEGY FILE_COPY")
-        _execute(it.dsn(TEMPLATE), "CREATE EXTENSION pgcrypto")
+        _execute(it.dsn(TEMPLATE), _EXTENSIONS)
+        _execute(it.dsn(), "CREATE EXTENSION pg_stat_statements")
         yield it
 
 
@@ -61,24 +65,29 @@ def need_embedded(reason):
 
 
 def _execute(dsn, statement):
-    with psycopg.connect(dsn, autocommit=True) as conn:
+    with psycopg.connect(dsn, autocommit=True, **_UNTRACKED) as conn:
         conn.execute(statement)
 
 
 class Database:
-    """A new database with pgcrypto. `conn` is a superuser's, and all connections autocommit."""
+    """A new database with pgcrypto and pg_stat_statements. All its connections autocommit.
+
+    `conn` is a superuser's. Such connections set a test up and look at the result, and are not
+    the application, so pg_stat_statements leaves them out until `track_statements` is called.
+    """
 
     def __init__(self, server, encoding="UTF8"):
         self.server = server
         self.name = f"test_{secrets.token_hex(4)}"
         self._connections = []
+        self._superusers_options = _UNTRACKED
         template = TEMPLATE if encoding == "UTF8" else "template0"
         options = f"TEMPLATE {template} ENCODING '{encoding}' STRATEGY FILE_COPY"
         _execute(server.dsn(), f"CREATE DATABASE {self.name} {options}")
         self.dsn = self.dsn_as(SUPERUSER)
         self.conn = self.connect()
         if template != TEMPLATE:
-            self.conn.execute("CREATE EXTENSION pgcrypto")
+            self.conn.execute(_EXTENSIONS)
 
     def dsn_as(self, user):
         return self.server.dsn(self.name, user)
@@ -86,6 +95,8 @@ class Database:
     def connect(self, user=None, **options):
         """Another connection, which is closed when the test ends."""
         options = {"autocommit": True, "prepare_threshold": None} | options
+        if user is None:
+            options = self._superusers_options | options
         conn = psycopg.connect(self.dsn_as(user or SUPERUSER), **options)
         self._connections.append(conn)
         return conn
@@ -106,12 +117,18 @@ class Database:
         return name
 
     def track_statements(self):
-        """The view is the whole server's, and when it is full it forgets rare statements."""
-        self.conn.execute("CREATE EXTENSION pg_stat_statements; SELECT pg_stat_statements_reset()")
+        """From here on, `conn` and each new connection count as the application."""
+        self._superusers_options = {}
+        self.conn.execute("SET pg_stat_statements.track = top")
 
     def drop(self):
         for conn in self._connections:
             conn.close()
+        # The statistics are the whole server's, and would fill up and evict other tests'.
+        forget = f"""SELECT pg_stat_statements_reset(0, oid, 0) FROM pg_database
+            WHERE datname = '{self.name}'"""
+        with suppress(psycopg.OperationalError):  # also raised if the library is not preloaded
+            _execute(self.server.dsn(), forget)
         # The test may have stopped the server, or left a replication slot in the database.
         with suppress(psycopg.OperationalError):
             _execute(self.server.dsn(), f"DROP DATABASE IF EXISTS {self.name} WITH (FORCE)")

@@ -125,7 +125,7 @@ def test_finds_each_fault_once_and_shows_no_secret(project, db):
     db.conn.execute("CREATE SCHEMA clinic")
     for name, (schema, _) in FAULTS.items():
         db.conn.execute(table(name) + schema)
-    project.write(*columns(*FAULTS, "copied_log"), version=2)
+    project.write(*columns(*FAULTS, "copied_log"))
     result = project.run("trial", "--json", expect=3)
     failures = result.json["failures"]
     for name, (_, (phase, what, error)) in FAULTS.items():
@@ -189,7 +189,7 @@ def test_a_harmless_schema_is_clean_and_nothing_gets_out(project, db, make_serve
     )
     db.track_statements()
     db.conn.execute("SELECT pgp_sym_decrypt(v, %s) FROM member WHERE id = 2", [PASSPHRASE])
-    project.write(*columns("member", '"em\'pty;"', roles=[app]), version=2)
+    project.write(*columns("member", '"em\'pty;"', roles=[app]))
     before, on_scratch = project.dump(), leftovers(scratch)
 
     report = project.run("trial", "--json", "--scratch-dsn", scratch.dsn()).json
@@ -241,7 +241,7 @@ def test_files_are_tried_in_their_phases(project, db):
     db.conn.execute(f"GRANT SELECT ON shown TO {app}, {analyst}")
     for name, text in {"forward": FORWARD, "undo": UNDO, "queries": QUERIES}.items():
         (project.folder / name).write_text(text)
-    project.write({"roles": [app]}, version=2)
+    project.write({"roles": [app]})
 
     result = project.run("trial", "--sql", "forward", "--sql", "queries", expect=3)
     assert "2 things would break" in result.out
@@ -251,7 +251,7 @@ def test_files_are_tried_in_their_phases(project, db):
     assert r'"no\n\x1b[2Jsuch"' in result.out
     assert "\x1b" not in result.text
 
-    project.write({"roles": [app, analyst]}, version=2)
+    project.write({"roles": [app, analyst]})
     assert "was not clean" in project.run("add-columns").err
     project.to(2)  # a migration under way is tried from the start
     assert "4 3 2 1 0" in project.run("trial", "--sql", "forward", "--sql", "undo").out
@@ -259,11 +259,9 @@ def test_files_are_tried_in_their_phases(project, db):
     assert "trial" not in project.run("add-columns").err
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_add_columns_says_that_no_trial_was_run(project, db, version):
+def test_add_columns_says_that_no_trial_was_run(project, db):
     create_player(db, 1)
-    said = "No trial was run" in project.write(version=version).run("add-columns").err
-    assert said == (version == 2)
+    assert "No trial was run" in project.run("add-columns").err
 
 
 @pytest.mark.slow
@@ -302,7 +300,7 @@ def test_twenty_tables(project, db, mode):
     for name in names:
         db.conn.execute(table(name, rows=100))
         db.conn.execute(trigger(name, "AFTER UPDATE", "INSERT INTO audit VALUES (to_jsonb(NEW))"))
-    project.write(*columns(*names), version=2, dual_write=mode)
+    project.write(*columns(*names), dual_write=mode)
     report = project.run("trial", "--json").json
     assert sum("in the new SQL" in each for each in report["exercised"]) >= 3 * len(names)
 
@@ -322,7 +320,7 @@ def test_other_sources_and_shapes_are_clean(project, db):
     by_tenant = {"legacy.secret": {"env": "BY_TENANT"}, "legacy.secret_by": "tenant"}
     raw = {"legacy.form": "raw", "legacy.options": "aes", "reader": False}
     listed = [*columns("parent"), *columns("tenants", **by_tenant), *columns("raw", **raw)]
-    report = project.write(*listed, version=2).run("trial", "--json").json
+    report = project.write(*listed).run("trial", "--json").json
     assert sum("in the new SQL" in each for each in report["exercised"]) == 3 * len(listed)
     assert not report["not_loaded"]
 
@@ -346,7 +344,7 @@ def test_hostile_names_stay_text_for_a_plain_owner(make_db, make_project):
     project.env |= {"AEGIS_MIGRATE_DSN": db.dsn_as(owner) + "?sslmode=disable"}
     project.env |= {"PGSSLMODE": "require"}
     column = {"table": f"{name}.{name}", "column": name, "roles": [f"{db.name}\n'"]}
-    result = project.write(column, version=2).run("trial", expect=3)
+    result = project.write(column).run("trial", expect=3)
     assert "1 thing would break" in result.out
     assert "In phase 5: function" in result.out
     assert "table public.closed: this role may not read it" in result.out

@@ -68,7 +68,7 @@ def test_every_type_there_and_back_under_odd_settings(project, mode):
     db.conn.execute(insert, [1, *values])
     db.conn.execute("INSERT INTO player (id) VALUES (0)")
     use_odd_settings(db)
-    project.write(*map(plain, columns), version=2, dual_write=mode)
+    project.write(*map(plain, columns), dual_write=mode)
     db.track_statements()
 
     def distinct_rows(suffix=""):
@@ -147,7 +147,7 @@ def test_a_write_that_the_type_refuses_fails_without_showing_itself(project):
 def test_the_reader_of_an_unfilled_row_is_no_erasure(project):
     db = project.db
     db.conn.execute("CREATE TABLE player AS SELECT 1 AS id, date '1990-03-04' AS pii")
-    project.write(plain(), version=2).to(4)
+    project.write(plain()).to(4)
     db.conn.execute(
         "BEGIN; SET LOCAL aegis_migrate.worker = 'on'; UPDATE player SET pii_aegis = NULL; COMMIT"
     )
@@ -312,7 +312,7 @@ def test_init_carries_a_unique_index_over(project, kind, index, first, same, oth
     before = project.schema()
     project.playbook.unlink()
     project.run("init", "--plain", "player.pii")
-    text = project.playbook.read_text().replace("version = 2", "version = 1")
+    text = project.playbook.read_text()
     project.playbook.write_text(text + 'soak = "0s"\nquiet = "0s"\n')
     search = "SELECT id FROM player p WHERE pii_is(p, '{}')".format
     for phase in (2, 4, 5):

@@ -41,13 +41,13 @@ def create(project, cases):
     fill(project.db, 3, **{name: choice.format(*case[1:3]) for name, case in cases.items()})
 
 
-def test_each_difference_is_a_risk_and_under_version_1_a_warning(project):
+def test_each_difference_is_a_risk_under_either_playbook_version(project):
     create(project, DIFFERENT)
     names = {f"write-back-{case[3]}" for case in DIFFERENT.values()}
     for options, severity in [
-        ({"version": 1}, "warning"),
-        ({"version": 2}, "risk"),
-        ({"version": 2, "accept": names}, "accepted"),
+        ({"version": 1}, "risk"),
+        ({}, "risk"),
+        ({"accept": names}, "accepted"),
     ]:
         write(project, DIFFERENT, **options)
         result = project.run("plan", "--json", expect=BLOCKED * (severity == "risk"))
@@ -67,12 +67,12 @@ def test_the_rollback_of_a_drop_repeats_the_check(project, was_compared):
     project.to(5)
     if not was_compared:  # as after a drop by the first release
         project.db.conn.execute("UPDATE aegis_migrate.migrations SET notes = notes - 'write_back'")
-    write(project, cases, version=2)
+    write(project, cases)
     result = project.run("rollback", "--yes", expect=BLOCKED)
     assert_says(result, 'accept = ["write-back-secret"]', 'accept = ["write-back-clear"]')
     assert ("1 of 3 sampled values" in result.text) == was_compared
     assert project.status()["phase"] == 5
-    write(project, cases, version=2, accept=["write-back-secret", "write-back-clear"])
+    write(project, cases, accept=["write-back-secret", "write-back-clear"])
     project.back_to(4)
     read = f"SELECT pgp_sym_decrypt(phone::bytea, '{PASSPHRASE}') FROM t ORDER BY n"
     assert column(project.db, read) == ["+49170", "secret", "secret"]
@@ -139,6 +139,6 @@ def test_a_record_keeps_the_layout_that_the_servers_extension_reads(project):
 def test_a_second_secret_is_a_risk_though_the_sample_does_not_need_it(project):
     create_player(project.db)
     project.env["OTHER"] = "other"
-    project.write({"legacy.secret": TWO_SECRETS["secret"]}, version=2)
+    project.write({"legacy.secret": TWO_SECRETS["secret"]})
     refusal = project.run("add-columns", expect=3)
     assert_says(refusal, "has several secrets", 'accept = ["write-back-secret"]')
