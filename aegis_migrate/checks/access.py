@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from aegis_migrate.checks.finding import Finding, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
@@ -156,8 +156,9 @@ def _without_grant(
 
 
 def _missing_grant(name: str, who: str, key: str, role: str) -> Finding:
-    return warning(
+    return Finding.of(
         name,
+        role,
         f"{who} lists {shown(role)} for the key {key}, but that role lacks the grant.",
         f"Run `aegis-migrate keys grant {shlex.join([key, role])}`. If it must not have the key, "
         "take it out of `roles`; the migration's next step or `verify` records that.",

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from aegis_migrate.checks import row_copies, user_triggers
 from aegis_migrate.checks.dependents import how_to_rewrite
-from aegis_migrate.checks.finding import Finding, note, risk, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.checks.row_copies import Layouts
 from aegis_migrate.checks.usersql import routines, statements
 from aegis_migrate.checks.usersql.routines import Routine
@@ -25,28 +25,32 @@ _RECOVERY = (
     "If one fails, have the application reconnect; behind PgBouncer, run RECONNECT on its console."
 )
 _GENERAL = (
-    note(
+    Finding.of(
         "prepared-select-star",
+        "",
         f"{_STAYS_BROKEN} COPY or INSERT with no column list, INSERT ... SELECT * and NEW.* break "
         "for good.",
         f"Name the columns in such statements. {_RECOVERY}",
     ),
-    note(
+    Finding.of(
         "repeatable-read",
+        "",
         "A worker's write can fail a REPEATABLE READ or SERIALIZABLE transaction that then "
         "writes the same row. Change-data-capture sees every row once more.",
         "Such transactions must retry on SQLSTATE 40001, as for any other writer.",
     ),
-    note(
+    Finding.of(
         "stale-legacy-write",
+        "",
         "A model that maps both columns can undo its own change. Its first save makes our "
         "trigger update the legacy column. Its second writes the stale legacy value back, and "
         "that column wins.",
         'Unless dual_write is "application", the new version must not write the legacy column, '
         "not even unchanged.",
     ),
-    note(
+    Finding.of(
         "old-ciphertext",
+        "",
         "After the drop, each old value stays in the heap until a rewrite, and in WAL "
         "archives and backups until they expire.",
         "`aegis-migrate reclaim` rewrites the heap. Guard the old passphrase like the backups.",
@@ -79,14 +83,15 @@ def findings(db: Database, code: UserCode, unseen_sql_risk: str) -> Iterator[Fin
     users += [(str(each), each.usage) for each in seen.statements]
     for target in targets:
         if using := [name for name, used in users if (target.table, target.column) in used.columns]:
-            yield warning(
+            yield Finding.of(
                 "legacy-users",
+                target,
                 f"These name {target}, and will fail after the drop: {_some(using)}.",
                 f"Rewrite them in phases 2 to 4. {how_to_rewrite(db, target)}",
             )
     for spot in seen.blind_spots:
         message = f"The application's SQL was not searched in full: {spot.cause}.{unseen_sql_risk}"
-        yield note("statements", message, spot.remedy)
+        yield Finding.of("statements", "", message, spot.remedy)
     yield from _GENERAL
 
 
@@ -112,8 +117,9 @@ def _positional(layouts: Layouts, found: list[Routine], seen: list[Statement]) -
             for table in layouts.moved(copy.source + copy.into):
                 users.setdefault(str(table), {})[name] = None
     for name, each in users.items():
-        yield warning(
+        yield Finding.of(
             "positional-sql",
+            name,
             f"These rely on the order or number of {name}'s columns, through * or a missing "
             f"column list: {_some(list(each))}.",
             "Name the columns there before `add-columns`.",
@@ -131,10 +137,12 @@ def _select_star(db: Database, layouts: Layouts, seen: list[Statement]) -> Itera
             f"with pg_stat_statements_reset(0, 0, queryid). {_RECOVERY}"
         )
         if all(each.calls < _PREPARED_AFTER for each in found):
-            yield warning("select-star", message + _STAYS_BROKEN, remedy)
+            yield Finding.of("select-star-seen", table, message + _STAYS_BROKEN, remedy)
         else:
             is_added = set(moves.values()) <= layouts.names.columns(table).keys()
-            yield risk("select-star", message + _STAYS_BROKEN, remedy, phase=5 if is_added else 1)
+            yield Finding.of(
+                "select-star", table, message + _STAYS_BROKEN, remedy, phase=5 if is_added else 1
+            )
 
 
 def _some(names: list[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, run
+from aegis_migrate.checks.finding import Finding, Remedy, run
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -69,8 +69,9 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
     for each in found:
         is_listed = each.kind.endswith(("constraint", "index")) and each.name in remedies
         also = " Until then, it may miss writes made through the new column."
-        yield blocker(
+        yield Finding.of(
             "dependent",
+            target,
             f"The {each} depends on {target}, and `drop` never cascades."
             + (also if each.kind == "trigger" else ""),
             remedies[each.name] if is_listed else _remedy(db, target, each),

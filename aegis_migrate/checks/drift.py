@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from aegis_migrate.checks.finding import Finding, blocker
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import catalog, extension, indexes
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -21,8 +21,9 @@ LOCATE = (
 def missing_parts(db: Database, state: State, target: Target) -> Iterator[Finding]:
     """Drift that only the user can undo."""
     if not tracking.has_table(db, target):
-        yield blocker(
+        yield Finding.of(
             "drift",
+            target,
             f"The table {target.table} was renamed or dropped.",
             f"{LOCATE if state.phase == 5 else 'Give it its name back.'} "
             "If it is gone for good, take its columns out of the playbook; "
@@ -36,8 +37,9 @@ def missing_parts(db: Database, state: State, target: Target) -> Iterator[Findin
     for name, column_type in expected.items():
         facts = catalog.column(db, target.table, name)
         if facts is None or facts.type.split("(")[0] != column_type.split("(")[0]:
-            yield blocker(
+            yield Finding.of(
                 "drift",
+                target,
                 f"The column {shown(name)} of {target.table} was renamed, dropped or retyped.",
                 "Put it back. If the new column is gone, run `aegis-migrate rollback --to 0` and "
                 "start again.",
@@ -55,7 +57,9 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
             *(target.table.sql, name, function),
         ):
             what = "is changed, or no longer ENABLE ALWAYS" if exists else "is missing"
-            yield blocker("drift", f"Our trigger {shown(name)} on {table} {what}.", _REPAIR)
+            yield Finding.of(
+                "drift", table, f"Our trigger {shown(name)} on {table} {what}.", _REPAIR
+            )
     if target.reader:
         source = db.value(
             "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)", target.reader_signature
@@ -64,16 +68,22 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
             what = "is missing" if source is None else "was changed"
             if source and any(f"$1.{ident(old)}" in source for old in _old_names(target)):
                 what = f"reads {shown(target.new_column)} by its old name"
-            yield blocker(
-                "drift", f"The reader {shown(target.reader)} of {target.table} {what}.", _REPAIR
+            yield Finding.of(
+                "drift",
+                target,
+                f"The reader {shown(target.reader)} of {target.table} {what}.",
+                _REPAIR,
             )
     if target.matcher:
         query = "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)"
         source = db.value(query, matcher.signature(target))
         if source != matcher.code(target, state, extension.home(db)):
             what = "is missing" if source is None else "was changed, or uses an old name"
-            yield blocker(
-                "drift", f"The matcher {shown(target.matcher)} of {target.table} {what}.", _REPAIR
+            yield Finding.of(
+                "drift",
+                target,
+                f"The matcher {shown(target.matcher)} of {target.table} {what}.",
+                _REPAIR,
             )
     yield from missing_indexes(db, state, target)
 
@@ -83,7 +93,9 @@ def missing_indexes(db: Database, state: State, target: Target) -> Iterator[Find
     for index in lookup_indexes.needed(target, state) if state.phase >= 4 else ():
         if not indexes.stands(db, target.table, index):
             name = shown(index.name)
-            yield blocker("drift", f"Our index {name} on {target.table} is missing.", _REPAIR)
+            yield Finding.of(
+                "drift", target, f"Our index {name} on {target.table} is missing.", _REPAIR
+            )
 
 
 def _old_names(target: Target) -> set[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from aegis_migrate.checks.finding import Finding, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
@@ -31,16 +31,18 @@ def findings(
     db: Database, columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
 ) -> Iterator[Finding]:
     if pair := _same_secret_other_roles(columns, secrets):
-        yield warning(
+        yield Finding.of(
             "shared-secret",
+            pair[0],
             f"{pair[0]} and {pair[1]} share a legacy secret but not their roles. Until `keys "
             "forget-legacy`, a role with the key of one can read the other's legacy values.",
             "If that matters, grant the narrower role its key only then.",
         )
     for target in secrets:
         if target.legacy.is_raw:
-            yield warning(
+            yield Finding.of(
                 "padding-oracle",
+                target,
                 f"{target} has no integrity check. Until the drop, a role that may write it can "
                 "work plaintexts out from which crafted values the trigger converts.",
                 "Let only the key's roles write the table meanwhile.",
@@ -48,8 +50,9 @@ def findings(
     for role in open_roles(
         db, {role for column in columns.values() for role in column.roles or ()}
     ):
-        yield warning(
+        yield Finding.of(
             "open-role",
+            shown(role),
             f"The playbook grants a key to {shown(role)}. By its name or a member's, that role "
             "stands for all users or for anonymous ones, who would read plaintext.",
             "Unless that is meant, take it out of `roles`.",

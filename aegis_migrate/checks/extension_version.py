@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, run, warning
+from aegis_migrate.checks.finding import Finding, run
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.connection import Database, Unreachable, is_lost
 from aegis_migrate.errors import GateError
@@ -47,16 +47,18 @@ def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Fin
     if _number(oldest) < _number(NEEDED):
         install = f"Install this release's pg_aegis there: {extension.HOW_TO_INSTALL} {_RECONNECT}"
         then_update = run(f"{install} Last, have a superuser run, in this database:", _UPDATE)
-        yield (blocker if is_dual_write_ahead else warning)(
-            NAME,
+        yield Finding.of(
+            NAME if is_dual_write_ahead else "extension-update",
+            who,
             f"{who} runs pg_aegis {oldest}. Before {NEEDED}, dual-write can erase a value that "
             "an UPDATE meant to keep.",
             then_update if created and not is_standby else install,
         )
     elif created and _number(created) < _number(on_host) and not is_standby:
         is_needed = is_dual_write_ahead and _number(created) < _number(NEEDED)
-        yield (blocker if is_needed else warning)(
-            NAME,
+        yield Finding.of(
+            NAME if is_needed else "extension-update",
+            who,
             f"This database has pg_aegis {created}, and its host has {on_host}.",
             run("Have a superuser run, in this database:", _UPDATE, rest=_RECONNECT),
         )
@@ -76,8 +78,9 @@ def _old_sessions(db: Database, who: str) -> Iterator[Finding]:
         return
     sessions = f"FROM pg_stat_activity WHERE datname = current_database() AND {function}(pid)"
     if count := db.value(f"SELECT count(*) {sessions}"):
-        yield warning(
+        yield Finding.of(
             "old-sessions",
+            who,
             f"{who} has {count} session{'s' * (count > 1)} still using a pg_aegis library that "
             "has since been replaced.",
             run(

@@ -2,21 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import StrEnum
-from functools import partial
 
 from aegis_migrate.errors import GateError
+from aegis_migrate.finding_kinds import KINDS, Severity
 from aegis_migrate.playbook.model import Playbook
-
-
-class Severity(StrEnum):
-    BLOCKER = "blocker"
-    RISK = "risk"  # a blocker until the playbook accepts it by name
-    ACCEPTED = "accepted"
-    WARNING = "warning"
-    NOTE = "note"
-    SKIPPED = "skipped"  # only `doctor` reports this and the next
-    OK = "ok"
 
 
 @dataclass(frozen=True)
@@ -51,6 +40,20 @@ class Finding:
     fix: Remedy = Remedy()
     phase: int = 1  # the first phase that it blocks
     where: str = ""  # for `doctor`: the host, the server, a replica or the migration
+    about: str = ""  # the object, as `accept` names it
+
+    @classmethod
+    def of(
+        cls, name: str, about: object, message: str, remedy: str | Remedy = "", phase: int = 1
+    ) -> "Finding":
+        """`name` is one of KINDS. `about` is the column, table or the like, or "" for the whole."""
+        fix = Remedy(remedy) if isinstance(remedy, str) else remedy
+        severity = KINDS[name].severity
+        if severity is Severity.RISK:
+            fix = fix.followed_by(
+                f'To go on regardless, put accept = ["{name}"] at the top of the playbook.'
+            )
+        return cls(severity, name, message, fix, phase, about=str(about))
 
     @property
     def remedy(self) -> str:
@@ -66,24 +69,6 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}".strip()
-
-
-def make(severity: Severity, name: str, message: str, remedy: str | Remedy = "") -> Finding:
-    return Finding(severity, name, message, Remedy(remedy) if isinstance(remedy, str) else remedy)
-
-
-def blocker(name: str, message: str, remedy: str | Remedy, phase: int = 1) -> Finding:
-    return replace(make(Severity.BLOCKER, name, message, remedy), phase=phase)
-
-
-def risk(name: str, message: str, remedy: str | Remedy, phase: int = 1) -> Finding:
-    found = make(Severity.RISK, name, message, remedy)
-    accept = f'To go on regardless, put accept = ["{name}"] at the top of the playbook.'
-    return replace(found, fix=found.fix.followed_by(accept), phase=phase)
-
-
-warning = partial(make, Severity.WARNING)
-note = partial(make, Severity.NOTE)
 
 
 def judged(findings: Iterable[Finding], playbook: Playbook) -> list[Finding]:

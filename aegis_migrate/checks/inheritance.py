@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from aegis_migrate.checks.finding import Finding, blocker, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
@@ -24,10 +24,11 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
         )
         if is_ours:
             remedy = f"Name {parent}: a table and its children move together."
-        yield blocker("inherits", f"{child} inherits {column} from {parent}.", remedy)
+        yield Finding.of("inherits", target, f"{child} inherits {column} from {parent}.", remedy)
     if target.children:
-        yield warning(
-            "inherits",
+        yield Finding.of(
+            "inherits-later",
+            target,
             f"{target.table} has INHERITS children. A child that is added during the migration "
             "gets both columns, but no trigger to keep them in step.",
             "After adding one, run `aegis-migrate doctor --repair` before it takes writes. Every "

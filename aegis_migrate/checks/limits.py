@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from aegis_migrate.checks.finding import Finding, run, warning
+from aegis_migrate.checks.finding import Finding, run
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import wal
 from aegis_migrate.engine.lag import Lags, Replicas
@@ -30,4 +30,4 @@ def findings(db: Database, playbook: Playbook) -> Iterator[Finding]:
     with closing(Replicas(playbook.cutover.replicas)) as replicas:
         lags = replicas.lags(db)
     for each in unmeasured(db, playbook.backfill, lags):
-        yield warning(_NAMES[each.limit], each.message, run(each.remedy, *each.sql))
+        yield Finding.of(_NAMES[each.limit], each.limit, each.message, run(each.remedy, *each.sql))

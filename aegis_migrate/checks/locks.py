@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, run, warning
+from aegis_migrate.checks.finding import Finding, Remedy, run
 from aegis_migrate.database import hosting
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation
@@ -40,8 +40,9 @@ def slots(db: Database, targets: Collection[Target], share: float) -> Iterator[F
     if needed > size * share:
         enough = math.ceil(2 * needed / processes)
         outcome = "fail, and could not be rolled back" if share == 1 else "leave few to spare"
-        yield blocker(
+        yield Finding.of(
             "lock-slots" if share == 1 else "lock-headroom",
+            table,
             f"A step on {table} takes up to {needed:,} lock slots, and the server has {size:,}. It "
             f"would {outcome}. Queries of any table fail while no slot is free.",
             _more_slots(db, enough),
@@ -60,8 +61,9 @@ def _hold_time(db: Database, playbook: Playbook, targets: Collection[Target]) ->
     table, relations = _largest(db, targets)
     seconds, budget = footprint.hold_seconds(db, relations), playbook.cutover.lock_timeout
     if seconds > max(budget, 0.1):
-        yield warning(
+        yield Finding.of(
             "lock-time",
+            table,
             f"PostgreSQL repeats our DDL for each of the {relations - 1:,} partitions of {table}, "
             f"so queries will wait up to about {durations.show(seconds)} at a time, after the "
             f"{durations.show(budget)} that we may wait for the lock.",
@@ -80,8 +82,9 @@ def unreachable_standbys(playbook: Playbook) -> Iterator[Finding]:
             with standbys.connect(dsn) as standby:
                 standby.value("SELECT count(*) FROM pg_locks")
         except (Unreachable, psycopg.Error):
-            yield blocker(
+            yield Finding.of(
                 "standby-readers",
+                standbys.replica_name(dsn),
                 f"The replica {standbys.replica_name(dsn)} does not answer, so we can't wait for "
                 "its readers before an exclusive lock.",
                 "Make it reachable from here, or take it out of cutover.replicas.",
@@ -90,8 +93,9 @@ def unreachable_standbys(playbook: Playbook) -> Iterator[Finding]:
 
 def unfinished_step(state: State) -> Iterator[Finding]:
     if state.unfinished:
-        yield blocker(
+        yield Finding.of(
             "unfinished-step",
+            state.name,
             f"{state.name} is in {state}.",
             f"Run `aegis-migrate {state.next_command}` to finish that step.",
         )

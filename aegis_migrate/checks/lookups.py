@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from aegis_migrate.checks import values
-from aegis_migrate.checks.finding import Finding, blocker, note, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, indexes
@@ -33,8 +33,9 @@ def key(keyring: Keyring, target: Target) -> Iterator[Finding]:
     versions = keyring.versions(target.key)
     if versions and (has := versions[-1].lookup) != target.lookup:
         fits = f'lookup = "{has}"' if has else "no lookup"
-        yield blocker(
+        yield Finding.of(
             "lookup-key",
+            target,
             f"The key of {target}, {target.key}, exists already, with {fits}.",
             f"Give the column a `key` of a new name, or give it {fits} too.",
         )
@@ -52,8 +53,9 @@ def of_column(
         yield from _key_columns(db, target, all_targets, has_children)
     yield from _reveals(target, state)
     if has_row_security:
-        yield warning(
+        yield Finding.of(
             "lookup-row-security",
+            target,
             f"{target.table} has row security. For the roles that it binds, PostgreSQL applies the "
             "policy before it looks at a tag, so their searches can't use the lookup index.",
             "Search in a SECURITY DEFINER function, or add a condition on an indexed column.",
@@ -62,24 +64,27 @@ def of_column(
     is_searched = (target.legacy.is_raw or target.legacy.is_plain) and state.reads == "legacy"
     uses_index = matcher.has_one_ciphertext(target) or matcher.compares_plaintext(target)
     if replaced and target.matcher and is_searched and not uses_index:
-        yield warning(
+        yield Finding.of(
             "lookup-scan",
+            target,
             f"Before the flip, {shown(target.matcher)} can't use your index on {target}, and "
             "reads each row.",
             "Keep the application's present search until the flip.",
         )
     for each in replaced:
         loses = "" if each.leads else " Queries that use only its first columns lose it."
-        yield (note if each.leads else warning)(
-            "replaced-index",
+        yield Finding.of(
+            "replaced-index" if each.leads else "lost-index",
+            target,
             f"The lookup replaces {shown(each.index.name)} of {target.table}, for equality only. "
             f"It goes with the drop, and comes back with a rollback.{loses}",
             "" if each.leads else "If there are any, index those columns before the drop.",
         )
     index = lookup_indexes.of_tags(target)
     if state.phase == 3 and not indexes.stands(db, target.table, index):
-        yield warning(
+        yield Finding.of(
             "lookup-index",
+            target,
             f"The lookup index of {target} is not built.",
             "`aegis-migrate flip` builds it first, or lists the duplicates that are in the way.",
         )
@@ -87,8 +92,9 @@ def of_column(
 
 def _name_is_free(db: Database, target: Target) -> Iterator[Finding]:
     if db.value("SELECT to_regprocedure($1)::oid", matcher.signature(target)):
-        yield blocker(
+        yield Finding.of(
             "name-taken",
+            target,
             f"{target.table} already has a function {shown(target.matcher or '')}.",
             "Rename that function: the matcher needs its name.",
         )
@@ -102,22 +108,25 @@ def _key_columns(
     for name in listed:
         if name in migrated or not catalog.column(db, target.table, name):
             what = "is being migrated" if name in migrated else "does not exist"
-            yield blocker(
+            yield Finding.of(
                 "unique-columns",
+                target,
                 f"`unique` of {target} lists the column {shown(name)}, which {what}.",
                 "List only the key's other, unencrypted columns, or write unique = true.",
             )
     partition_key = db.column(_PARTITION_KEY, target.table.sql)
     if has_children or None in partition_key:
         how = "has children that inherit it" if has_children else "is partitioned by an expression"
-        yield blocker(
+        yield Finding.of(
             "unique-columns",
+            target,
             f"{target.table} {how}, so PostgreSQL can't keep {shown(target.column)} unique in it.",
             "Take `unique` out. The lookup works without it.",
         )
     elif missing := [name for name in partition_key if name not in listed]:
-        yield blocker(
+        yield Finding.of(
             "unique-columns",
+            target,
             f"{target.table} is partitioned, so `unique` needs the partition key.",
             f"Write {lookup_fields(target.lookup, (*listed, *missing))[-1]}, which allows a value "
             "once for each value of those columns. Or take `unique` out.",
@@ -126,8 +135,9 @@ def _key_columns(
 
 def _reveals(target: Target, state: State) -> Iterator[Finding]:
     equal = "equal but for case" if target.lookup == "caseless" else "equal"
-    yield note(
+    yield Finding.of(
         "lookup",
+        target,
         f"The tags of {target} show which rows are {equal}, to anyone who can read "
         f"{shown(target.new_column)} or a backup. LIKE, ranges and ordering decrypt each row.",
     )
@@ -137,8 +147,9 @@ def _reveals(target: Target, state: State) -> Iterator[Finding]:
             needs = ""
         elif form.is_public:
             needs = " and has the public key"
-        yield note(
+        yield Finding.of(
             "lookup-by-writing",
+            target,
             f"Until the drop, a role that can write {target}{needs} gets the tag of a value of its "
             f"choice, with no grant: it writes the value, and reads {shown(target.new_column)}.",
         )
@@ -164,16 +175,18 @@ def of_sample(
     ]
     distinct = len({each[0] for each in keys})
     if len(keys) >= _ENOUGH_TO_JUDGE and distinct * 2 <= len(keys):
-        yield warning(
+        yield Finding.of(
             "few-values",
+            target,
             f"{len(keys)} sampled values of {target} hold only {distinct} distinct ones. How often "
             "each tag occurs may give its value away.",
             "Take `lookup` out, unless the application must search this column.",
         )
     repeated = sum(n for each, n in Counter(keys).items() if n > 1 and None not in each)
     if target.unique is not None and repeated:
-        yield blocker(
+        yield Finding.of(
             "duplicates",
+            target,
             f"{repeated} of {len(keys)} sampled rows of {target} are duplicates, though it must be "
             "unique.",
             "`aegis-migrate backfill` ends by listing them by row. Change or delete those before "

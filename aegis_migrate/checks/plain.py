@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, note, run, warning
+from aegis_migrate.checks.finding import Finding, run
 from aegis_migrate.database import catalog, plain
 from aegis_migrate.database.connection import Database
 from aegis_migrate.schema import columns
@@ -23,15 +23,17 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
     alter = f"ALTER TABLE {table} ALTER {column}"
     if is_composite or names_objects:
         why = "can be NULL in part" if is_composite else "reads differently under each search_path"
-        yield blocker(
+        yield Finding.of(
             "column-type",
+            target,
             f"{target} has the type {kind}, which {why}.",
             run("This rewrites the table. Run:", f"{alter} TYPE text;"),
         )
     elif kind != base and ((refuses_null := _refuses_null(db, kind)) or has_default):
         what = "refuses NULL" if refuses_null else "has a DEFAULT"
-        yield blocker(
+        yield Finding.of(
             "column-type",
+            target,
             f"{target} has the domain {kind}, which {what}. An INSERT that names only the new "
             "column needs the legacy one to start as NULL.",
             run(
@@ -42,8 +44,9 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
         )
     elif columns.has_domain_checks(db, kind):
         check = f"Seal aegis_text($1::{kind}), which makes the check."
-        yield warning(
+        yield Finding.of(
             "domain-check",
+            target,
             f"After the drop, nothing checks a write to {target} against the domain {kind}."
             + " The reader fails on a value that breaks it." * bool(target.reader),
             f"{check if target.reader else 'Have the application make the check.'} "
@@ -55,14 +58,16 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
         "SELECT attidentity <> '' FROM pg_attribute WHERE attrelid = $1::regclass AND attname = $2",
         *(target.table.sql, target.legacy_column),
     ):
-        yield blocker(
+        yield Finding.of(
             "column-default",
+            target,
             f"{target} is an identity column, which would replace a value inserted into the new "
             "column.",
             run("Have the application give the value, then run:", f"{alter} DROP IDENTITY;"),
         )
-    yield note(
+    yield Finding.of(
         "plaintext-remains",
+        target,
         f"{target} holds plaintext. After the drop, `aegis-migrate reclaim` removes it from the "
         "table's files and the statistics. It stays in WAL and backups until they expire.",
     )

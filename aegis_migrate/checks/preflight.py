@@ -27,7 +27,7 @@ from aegis_migrate.checks import (
     workers,
     write_back,
 )
-from aegis_migrate.checks.finding import Finding, blocker, judged, note
+from aegis_migrate.checks.finding import Finding, judged
 from aegis_migrate.checks.modes import Columns
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import roles
@@ -201,13 +201,16 @@ def _values(
         if state.phase == 0:
             raise
         if stored is None:
-            yield blocker(
+            yield Finding.of(
                 "legacy-secret",
+                target,
                 f"The secrets of {target} are not stored. {error.cause}",
                 error.remedy,
             )
             return
-        yield note("stored-secret", f"{error.cause} The secrets stored for {target} are used.")
+        yield Finding.of(
+            "stored-secret", target, f"{error.cause} The secrets stored for {target} are used."
+        )
         given = stored
     result.samples[target] = sample
     if stored:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from aegis_migrate.checks.finding import Finding, grant, run, warning
+from aegis_migrate.checks.finding import Finding, grant, run
 from aegis_migrate.database import catalog, extension, plain
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal
@@ -98,8 +98,9 @@ def findings(db: Database, columns: Mapping[Target, Column]) -> Iterator[Finding
 
 def _no_usage(db: Database, login: _Login, schema: str) -> Finding:
     name = catalog.quote_ident(db, schema)
-    return warning(
+    return Finding.of(
         "reader-path",
+        login.sql,
         f"{login.sql} may not use the schema {name}, so it could not read or write the new way.",
         grant(
             f"GRANT USAGE ON SCHEMA {name} TO {login.sql};",
@@ -118,8 +119,9 @@ def _off_path(
         what, instead = f"p.{reader}", f"{name}.{reader}(p.*)"
     path = ", ".join(catalog.quote_ident(db, each) for each in (*login.path, *lacking))
     database = db.value("SELECT quote_ident(current_database())")
-    return warning(
+    return Finding.of(
         "reader-path",
+        login.sql,
         f"The schema {name} is not on the search_path of {login.sql}, which would not find {what}.",
         run(
             f"Name the schema, as in {instead}; our Django and SQLAlchemy types do. Or, for its "

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, blocker, risk, run, warning
+from aegis_migrate.checks.finding import Finding, run
 from aegis_migrate.checks.server import missing_root_key
 from aegis_migrate.database import catalog, monitoring
 from aegis_migrate.database.catalog import TREE
@@ -28,8 +28,9 @@ def logical(db: Database, table: Relation) -> Iterator[Finding]:
             " Being FOR ALL TABLES, it also publishes ours, in aegis and aegis_migrate: a "
             "subscriber that lacks those stops too, so list your tables by name instead."
         ) * all_tables
-        yield risk(
+        yield Finding.of(
             "publication",
+            table,
             f"{table} is in the publication {shown(name)}. A subscriber without the new column "
             f"stops, and each one receives every row once more.{ours}",
             "First add the new column (bytea, with no trigger) on every subscriber, and drop the "
@@ -38,8 +39,9 @@ def logical(db: Database, table: Relation) -> Iterator[Finding]:
     if any(publishes_updates for _, publishes_updates, _ in publications):
         yield from _replica_identity(db, table)
     if db.value(f"SELECT count(*) FROM pg_subscription_rel WHERE srrelid IN {TREE}", table.sql):
-        yield risk(
+        yield Finding.of(
             "subscription",
+            table,
             f"{table} is filled by a subscription, which stops when a published column is dropped.",
             "Migrate the publisher instead: dual-write on both sides can lose updates.",
         )
@@ -56,15 +58,17 @@ def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
             "Give it a primary key, and run:", f"ALTER TABLE {leaf} REPLICA IDENTITY DEFAULT;"
         )
         if identity == "f":
-            yield risk(
+            yield Finding.of(
                 "replica-identity-full",
+                leaf,
                 f"{leaf} is published with REPLICA IDENTITY FULL. A subscriber finds rows by all "
                 "their columns, and so silently skips updates after a rollback of dual-write.",
                 remedy,
             )
         else:
-            yield blocker(
+            yield Finding.of(
                 "replica-identity",
+                leaf,
                 f"{leaf} is published with no replica identity, so it can't be updated.",
                 remedy,
             )
@@ -72,8 +76,9 @@ def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
 
 def unlisted_standbys(db: Database, playbook: Playbook, also: str) -> Iterator[Finding]:
     if unlisted := monitoring.unlisted_standbys(db, len(playbook.cutover.replicas)):
-        yield warning(
+        yield Finding.of(
             "standbys",
+            "",
             f"{unlisted} We can't wait for the readers of one that is not listed, so a long query "
             f"there turns our brief lock into a stall of the table.{also}",
             "List each in cutover.replicas, so that every step and `doctor` check it.",
@@ -83,8 +88,9 @@ def unlisted_standbys(db: Database, playbook: Playbook, also: str) -> Iterator[F
 def can_serve_reads(playbook: Playbook, wanted: Collection[str]) -> Iterator[Finding]:
     for dsn in playbook.cutover.replicas:
         if problem := standby_problem(dsn, wanted):
-            yield blocker(
+            yield Finding.of(
                 "replicas",
+                replica_name(dsn),
                 f"The replica {replica_name(dsn)} could not serve reads: {problem}",
                 "Install pg_aegis and the root key there, or take it out of cutover.replicas.",
                 phase=4,

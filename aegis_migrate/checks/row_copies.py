@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from aegis_migrate.checks.finding import Finding, blocker, risk, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.checks.usersql import copies, routines
 from aegis_migrate.checks.usersql.routines import Routine
 from aegis_migrate.checks.usersql.sqltext import UNKNOWN
@@ -154,16 +154,18 @@ def _fit(
     what = " and ".join(map(str, dict.fromkeys(tables_of(copy.source)))) or "values"
     remedy = "Name the columns on both sides, in place of * or a missing column list."
     if layouts.is_unchecked(copy):
-        yield risk(
+        yield Finding.of(
             "unchecked-copy",
+            routine.label,
             f"The {routine.label} copies rows of {what} by position to a place that we can't "
             "work out. Unless that gains and loses the same columns, the copy will fail.",
             remedy,
         )
     elif stage := layouts.misfit(copy):
         into = " and ".join(map(str, tables_of(copy.into))) or "a fixed list of columns"
-        yield blocker(
+        yield Finding.of(
             "row-copy",
+            routine.label,
             f"The {routine.label} puts {what} into {into} by position. {stage.value[0].upper()}"
             f"{stage.value[1:]}, that fails or puts values in the wrong columns.",
             remedy + _or_migrate(layouts, copy, targets),
@@ -189,8 +191,9 @@ def _or_migrate(layouts: Layouts, copy: Copy, targets: Collection[Target]) -> st
 
 def _other_key(names: TableNames, routine: Routine, source: Target, into: Target) -> Finding:
     has_begun = into.new_column in names.columns(into.table)
-    return blocker(
+    return Finding.of(
         "copy-key",
+        routine.label,
         f"The {routine.label} copies {source} to {into}, which has another key. After the drop, "
         "the copies would not open.",
         "Run `aegis-migrate rollback --to 0`. " * has_begun
@@ -201,8 +204,9 @@ def _other_key(names: TableNames, routine: Routine, source: Target, into: Target
 
 def _in_the_clear(routine: Routine, source: Target, into: Column) -> Finding:
     copy = f"{into[0]}.{shown(into[1])}"
-    return warning(
+    return Finding.of(
         "plaintext-copy",
+        routine.label,
         f"The {routine.label} copies {source} to {copy}, where it stays in plaintext.",
         f'Migrate that column too, with legacy.form = "plain" and key = "{source.key}". If this '
         "migration has begun, give it a playbook of its own.",
@@ -213,8 +217,9 @@ def _left_behind(
     names: TableNames, routine: Routine, source: Target, table: Relation
 ) -> Iterator[Finding]:
     if source.new_column not in names.columns(table):
-        yield warning(
+        yield Finding.of(
             "copy-by-name",
+            routine.label,
             f"The {routine.label} copies {source} to {table} by name. After the drop, new rows "
             "there will lack the value.",
             f'Migrate that column in this playbook too, with key = "{source.key}".',

@@ -5,7 +5,7 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, grant, run, warning
+from aegis_migrate.checks.finding import Finding, Remedy, grant, run
 from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.database import catalog, extension, hosting
 from aegis_migrate.database.catalog import TREE
@@ -38,22 +38,25 @@ def extension_access(db: Database) -> str:
 def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
     version = db.connection.info.server_version // 10000
     if version < OLDEST_VERSION:
-        yield blocker(
+        yield Finding.of(
             "server-version",
+            "",
             f"This is PostgreSQL {version}.",
             f"Upgrade to {OLDEST_VERSION} or later.",
         )
     needs_pgcrypto = not all(column.legacy.is_plain for column in playbook.columns)
     if needs_pgcrypto and catalog.extension_schema(db, "pgcrypto") is None:
-        yield blocker(
+        yield Finding.of(
             "pgcrypto",
+            "",
             "This database has no pgcrypto.",
             run(f"{hosting.allow(db, 'pgcrypto')}Run:", "CREATE EXTENSION pgcrypto;"),
         )
     deadlock_ms = db.value("SELECT setting::int FROM pg_settings WHERE name = 'deadlock_timeout'")
     if playbook.cutover.lock_timeout * 1000 >= deadlock_ms:
-        yield warning(
+        yield Finding.of(
             "lock-timeout",
+            "",
             "cutover.lock_timeout is not below deadlock_timeout, so PostgreSQL could fail one of "
             "the application's transactions instead of ours.",
             f"Set it below {deadlock_ms}ms.",
@@ -86,7 +89,7 @@ def create_extension(db: Database) -> None:
 def has_extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
     if not catalog.is_extension_available(db):
         cause = "pg_aegis is not installed on the database host."
-        yield blocker("extension", cause, how_to_get_extension(db))
+        yield Finding.of("extension", "", cause, how_to_get_extension(db))
         return
     try:
         # Created for a moment if need be: only then can the server say which root key it has.
@@ -95,8 +98,9 @@ def has_extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
             status = catalog.extension_status(db)
     except psycopg.errors.InsufficientPrivilege:
         exists = catalog.extension_schema(db, "pg_aegis") is not None
-        yield blocker(
+        yield Finding.of(
             "extension",
+            "",
             "This role may not create pg_aegis, or use its schema.",
             Remedy(
                 "Have a superuser run, in this database:", (extension_access(db),), is_grant=exists
@@ -106,8 +110,9 @@ def has_extension(db: Database, wanted: Collection[str]) -> Iterator[Finding]:
     except psycopg.errors.ReadOnlySqlTransaction:
         return
     if status and (problem := missing_root_key(status, wanted)):
-        yield blocker(
+        yield Finding.of(
             "root-key",
+            "",
             f"The database host can't use the playbook's root key: {problem}",
             f"Check keys.root. {GIVE_KEY}",
         )
@@ -136,8 +141,9 @@ def can_alter(db: Database, table: Relation) -> Iterator[Finding]:
             if cannot_be_joined
             else _membership(db, owner)
         )
-        yield blocker(
+        yield Finding.of(
             "privilege",
+            table,
             f"Only the owner of {table} can alter it.",
             grant(*way, text=f"Connect as {owner}, or have {hosting.administrator(db)} run:"),
         )
@@ -173,15 +179,17 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
                 db, "create our schemas", f"GRANT CREATE ON DATABASE {database} TO {role};"
             )
         elif is_superuser and not is_ours:
-            yield blocker(
+            yield Finding.of(
                 "privilege",
+                f"{schema}.{table}",
                 f"This role may not change {schema}.{table}, which belongs to {owner}.",
                 f"Connect as {owner}, or have it make {role} the owner of the schema {schema} and "
                 "of each table, sequence and function in it.",
             )
         elif owner and not is_ours:
-            yield blocker(
+            yield Finding.of(
                 "privilege",
+                f"{schema}.{table}",
                 f"This role may not change {schema}.{table}, which belongs to {owner}.",
                 grant(*_membership(db, owner), text=f"Have {hosting.administrator(db)} run:"),
             )
@@ -203,7 +211,7 @@ def privileges(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
 
 def _privilege(db: Database, purpose: str, sql: str) -> Finding:
     remedy = grant(sql, text=f"Have {hosting.grantor(db)} run:")
-    return blocker("privilege", f"This role may not {purpose}.", remedy)
+    return Finding.of("privilege", "", f"This role may not {purpose}.", remedy)
 
 
 def keys(
@@ -211,8 +219,9 @@ def keys(
 ) -> Iterator[Finding]:
     for role in column.roles or ():
         if role not in known_roles:
-            yield blocker(
+            yield Finding.of(
                 "unknown-role",
+                shown(role),
                 f"The playbook grants the key of {target} to {shown(role)}, which is not a role.",
                 "Correct `roles`, or create the role. A key can't be granted to PUBLIC.",
             )
@@ -222,8 +231,9 @@ def keys(
         and versions
         and all(FORMATS[v.format].cipher != column.cipher for v in versions)
     ):
-        yield blocker(
+        yield Finding.of(
             "cipher",
+            target,
             f"The key of {target} exists already, for {FORMATS[versions[-1].format].cipher}.",
             "Name that cipher, or another key.",
         )

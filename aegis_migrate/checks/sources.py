@@ -4,11 +4,12 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from aegis_migrate.checks import extension_version, ivs
-from aegis_migrate.checks.finding import Finding, Remedy, Severity, blocker, note, risk, warning
+from aegis_migrate.checks.finding import Finding, Remedy
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, Relation, shown
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.target import Target
@@ -49,7 +50,7 @@ def extension(db: Database, playbook: Playbook, targets: Iterable[Target]) -> It
         if used := next((name for name, value in fields.items() if value), None):
             for each in old_extension(db, playbook):
                 needs = f"legacy.{used} of {target} needs pg_aegis {extension_version.NEEDED}."
-                yield blocker("source-extension", f"{needs} {each.message}", each.fix)
+                yield Finding.of("source-extension", target, f"{needs} {each.message}", each.fix)
             return
 
 
@@ -60,31 +61,36 @@ def tenant_column(
         return
     named = f"legacy.secret_by of {target} names {shown(name)}"
     if catalog.column(db, target.table, name) is None:
-        yield blocker(
+        yield Finding.of(
             "secret-by",
+            target,
             f"{named}, and {target.table} has no such column.",
             "Correct the playbook. If the column was renamed mid-way, give it that name again.",
         )
     elif any(t.table == target.table and name in (t.column, t.new_column) for t in all_targets):
-        yield blocker(
+        yield Finding.of(
             "secret-by",
+            target,
             f"{named}, which this migration encrypts.",
             "Name a column that stays in the clear.",
         )
     elif name not in tenant_columns(db, target.table):
-        yield blocker(
+        yield Finding.of(
             "secret-by",
+            target,
             f"{named}, which is generated, or of a type whose text is not fixed.",
             "Name a plain column of type text, varchar, citext, uuid, an enum or a number.",
         )
     else:
-        yield note(
-            "secret-by",
+        yield Finding.of(
+            "shared-tenant-key",
+            target,
             f"The tenants of {target} will share one AEGIS key, {target.key}. A role that has it "
             "reads every tenant, and destroying a tenant's secret will not erase its values.",
         )
-        yield warning(
+        yield Finding.of(
             "tenant-move",
+            target,
             f"To move a row of {target.table} to another tenant, the old application must change "
             f"{shown(name)} and {shown(target.column)} in one statement. A move in two statements "
             "can fail while dual-write is on.",
@@ -97,15 +103,17 @@ def of_sample(
 ) -> Iterator[Finding]:
     form = target.legacy
     if form.secret_by and (unknown := sum(not secrets.of(value) for value in sample)):
-        yield warning(
-            "tenant-secret",
+        yield Finding.of(
+            "unknown-tenants",
+            target,
             f"{unknown} of {len(sample)} sampled values of {target} belong to tenants that have "
             "no secret. Writing their rows through the new column would fail.",
             f'{ADD_TENANTS} Its names are {shown(form.secret_by)}::text, and "" stands for NULL.',
         )
     if form.iv_prefix_len and not ivs.are_fresh(db, form, secrets, sample):
-        yield risk(
+        yield Finding.of(
             "wrong-iv",
+            target,
             f"The sampled values of {target} don't seem to start with an IV each. Each would lose "
             f"the first {form.iv_prefix_len} bytes of its plaintext.",
             Remedy("If the application has one IV, put it in legacy.iv, in hex.", rest=caveat),
@@ -124,8 +132,9 @@ def tenants_for_rebuild(db: Database, target: Target, secrets: LegacySecrets) ->
         )
     if unknown := [tenant for tenant in tenants if tenant not in secrets.by_tenant]:
         named = ", ".join(map(_as_json, sorted(unknown)[:_TENANTS_NAMED]))
-        yield blocker(
+        yield Finding.of(
             "tenant-secret",
+            target,
             f"{target} can't be rebuilt: at least {len(unknown):,} of its tenants have no secret, "
             f"including {named}.",
             f"{ADD_TENANTS} Then run the rollback again.",

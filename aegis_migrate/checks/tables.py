@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from aegis_migrate.checks import plain
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, run, warning
+from aegis_migrate.checks.finding import Finding, Remedy, run
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -24,23 +24,31 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
         table.sql,
     )[0]
     if kind in _KINDS:
-        yield blocker(
-            "not-a-table", f"{table} is {_KINDS[kind]}.", "Name the table that holds the rows."
+        yield Finding.of(
+            "not-a-table",
+            table,
+            f"{table} is {_KINDS[kind]}.",
+            "Name the table that holds the rows.",
         )
     elif root:
-        yield blocker(
-            "partition", f"{table} is a partition.", f"Name {root}: partitions move together."
+        yield Finding.of(
+            "partition",
+            table,
+            f"{table} is a partition.",
+            f"Name {root}: partitions move together.",
         )
     elif foreign:
-        yield blocker(
+        yield Finding.of(
             "foreign-partition",
+            table,
             f"{table} has the foreign partition {foreign[0]}, which our trigger can't reach.",
             "Detaching it hides its rows from queries on the table. If that is acceptable, "
             "detach it and migrate it on its own server. Otherwise make it a local partition.",
         )
     if is_typed:
-        yield blocker(
+        yield Finding.of(
             "typed-table",
+            table,
             f"{table} is a typed table.",
             run("Run:", f"ALTER TABLE {catalog.quote_table(db, table)} NOT OF;"),
         )
@@ -50,8 +58,9 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
         AND conname !~ '^aegis_.*_(complete|format)$'""",
         table.sql,
     ):
-        yield warning(
+        yield Finding.of(
             "not-valid-check",
+            table,
             f"{table} has the NOT VALID constraint {shown(name)}. A row that breaks it can't be "
             "updated, and will be listed as a reject.",
             "Correct such rows, or drop the constraint.",
@@ -67,21 +76,24 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
     if target.legacy.is_plain:
         yield from plain.findings(db, target)
     elif facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
-        yield blocker(
+        yield Finding.of(
             "column-type",
+            target,
             f"{target} has the type {facts.type}.",
             "Only bytea, text and varchar columns can be migrated: change its type first. If it "
             'is not encrypted, set legacy.form = "plain".',
         )
     elif is_text and target.legacy.storage == "bytea":
-        yield blocker(
+        yield Finding.of(
             "column-type",
+            target,
             f"{target} holds text, so legacy.storage can't be bytea.",
             "Use text, hex, base64 or armor.",
         )
     if facts.generated:
-        yield blocker(
+        yield Finding.of(
             "generated-column",
+            target,
             f"{target} is a generated column, which no trigger can follow.",
             _ungenerate(db, target, column),
         )
@@ -94,8 +106,9 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         target.table.sql,
         target.legacy_column,
     ):
-        yield blocker(
+        yield Finding.of(
             "column-default",
+            target,
             f"{target} has a DEFAULT, which would replace a value inserted into the new column.",
             run(
                 "Have the application give the value, then run:",
@@ -103,16 +116,18 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
             ),
         )
     if target.legacy.is_raw and not target.legacy.iv_prefix_len and not target.lookup:
-        yield warning(
+        yield Finding.of(
             "searchable",
+            target,
             f"{target} is deterministic, so queries can search, join or be unique on its "
             "ciphertext. AEGIS is randomised, and ends that.",
             'If any do, give the column lookup = "exact", and `unique` if it is, before you begin. '
             "Otherwise stop at phase 4, where they still work.",
         )
     if target.reader and any(grant["privilege"] == "SELECT" for grant in facts.grants):
-        yield warning(
+        yield Finding.of(
             "column-grants",
+            target,
             f"Some roles may read {target} by a column grant. The reader needs the whole table.",
             f"They get the same grant on {shown(target.new_column)}. Those in `roles` can call "
             "aegis_decrypt on it, but only after the back-fill: until then it may be NULL.",
@@ -143,20 +158,23 @@ def names_are_free(db: Database, target: Target) -> Iterator[Finding]:
         target.reader_signature if target.reader else None,
     )[0]
     if target.new_column in columns:
-        yield blocker(
+        yield Finding.of(
             "name-taken",
+            target,
             f"{target.table} already has a column {shown(target.new_column)}.",
             "Choose another with new_column in the playbook.",
         )
     if target.reader and (target.reader in columns or has_function):
-        yield blocker(
+        yield Finding.of(
             "name-taken",
+            target,
             f"{target.table} already has a column or function {shown(target.reader)}.",
             "Choose another with reader in the playbook.",
         )
     if used > _MAX_COLUMNS - 3:
-        yield blocker(
+        yield Finding.of(
             "too-many-columns",
+            target,
             f"{target.table} has used {used} of its {_MAX_COLUMNS} columns; dropped ones count.",
             "The migration and its rollbacks need three. Copy the rows to a new table first.",
         )

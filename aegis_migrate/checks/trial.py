@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from aegis_migrate.checks.finding import Finding, warning
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema.target import Target
 
@@ -43,9 +43,11 @@ def findings(playbook: Playbook, targets: Iterable[Target]) -> Iterator[Finding]
     """Before the first step."""
     remedy = "`aegis-migrate trial` shows on a private copy what would break."
     if (trial := last(playbook, targets)) is None:
-        yield warning("no-trial", "No trial was run for this playbook's columns.", remedy)
+        yield Finding.of("no-trial", "", "No trial was run for this playbook's columns.", remedy)
     elif trial.failures:
-        yield warning("no-trial", f"The last trial, of {trial.at:%Y-%m-%d}, was not clean.", remedy)
+        yield Finding.of(
+            "no-trial", "", f"The last trial, of {trial.at:%Y-%m-%d}, was not clean.", remedy
+        )
 
 
 def _digest(playbook: Playbook, targets: Iterable[Target]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from aegis_migrate.checks.dependents import how_to_rewrite
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, run, warning
+from aegis_migrate.checks.finding import Finding, Remedy, run
 from aegis_migrate.checks.usersql import copies, sqltext
 from aegis_migrate.checks.usersql.routines import Routine, Trigger
 from aegis_migrate.checks.usersql.table_names import TableNames
@@ -26,8 +26,9 @@ def fired_after_ours(db: Database, table: Relation) -> Iterator[Finding]:
         table.sql,
         TRIGGER_PREFIX,
     ):
-        yield blocker(
+        yield Finding.of(
             "trigger-order",
+            table,
             f"The trigger {shown(name)} on {table} fires after ours, which would miss its changes.",
             f"Triggers fire by name: ALTER TRIGGER {shown(name)} ON {table} RENAME TO a name that "
             "starts with a letter from a to z.",
@@ -50,8 +51,9 @@ def naming_legacy_column(
     for routine, trigger, target in _on_tables(found, targets):
         column = (target.table, target.column)
         if column in routine.usage.columns or column in routine.assigned:
-            yield blocker(
+            yield Finding.of(
                 "dependent",
+                target,
                 f"The trigger {shown(trigger.name)} runs {trigger.function}(), which names "
                 f"{target}: after the drop it would fail every write.",
                 "Before the drop, rewrite the function or remove the trigger. "
@@ -70,8 +72,9 @@ def calling_reader(
             disable, enable = (
                 f"ALTER TABLE {trigger.on} {verb} TRIGGER {name};" for verb in ("DISABLE", "ENABLE")
             )
-            yield warning(
+            yield Finding.of(
                 "trigger-reads",
+                target,
                 f"The trigger {shown(trigger.name)} reads {target} through its reader, so it can "
                 "fail each write of a row whose value does not open, even one that replaces it.",
                 "To overwrite or delete such a row, put your statement between these two, in one "
@@ -103,8 +106,9 @@ def stale_copies(
         for copy in routine.copies_of_new:
             for source, into in copies.pairs(names, copy):
                 if {source, into} <= legacy and source[0] != into[0] and source[0] in copy.source:
-                    yield blocker(
+                    yield Finding.of(
                         "stale-copy",
+                        routine.label,
                         f"The {routine.label} copies NEW to {into[0]} before the two columns are "
                         "in step. After a write to the new column, the copy has the old value.",
                         "Make the copy in an AFTER trigger.",
@@ -152,8 +156,9 @@ def guard(trigger: Trigger, target: Target) -> Remedy | None:
 
 
 def overwrite(trigger: Trigger, target: Target, remedy: Remedy | None = None) -> Finding:
-    return blocker(
+    return Finding.of(
         "assigning-trigger",
+        target,
         f"The trigger {shown(trigger.name)} on {target.table} assigns {target}, and so would "
         "overwrite what the application writes to the new column.",
         remedy

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median_low
 
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, note, risk, run, warning
+from aegis_migrate.checks.finding import Finding, Remedy, run
 from aegis_migrate.ciphers import openpgp, recognition, storage
 from aegis_migrate.ciphers.legacy import (
     Cause,
@@ -75,8 +75,9 @@ def findings(
     """`caveat` is added to each remedy that edits how the playbook describes the legacy form."""
     form = target.legacy
     if not sample:
-        yield warning(
+        yield Finding.of(
             "empty-sample",
+            target,
             f"{target} has no values, so nothing shows that its legacy secret is the right one.",
             "Have the application write one row, then run `aegis-migrate plan` again.",
         )
@@ -87,16 +88,18 @@ def findings(
     encrypted = len(sample) - len(clear)
     if len(plaintexts) * 2 < encrypted or (not encrypted and any(map(bytes.strip, sample))):
         edit = _likely_edit(form, sample, causes)
-        yield risk(
+        yield Finding.of(
             "unreadable-sample",
+            target,
             f"Only {len(plaintexts)} of {len(sample)} sampled values of {target} decrypt"
             f"{f' ({found})' if found else ''}.",
             Remedy(edit, rest=caveat) if edit else _wrong_secret(form),
         )
         return
     if causes:
-        yield warning(
+        yield Finding.of(
             "rejects-expected",
+            target,
             f"{causes.total()} of {len(sample)} sampled values of {target} fail ({found}).",
             "They will be listed by `aegis-migrate rejects`. "
             + "Another secret goes in the legacy.secret list. "
@@ -105,12 +108,15 @@ def findings(
         )
     else:
         also = f"; {len(clear)} of them are in the clear, and will be sealed as they are"
-        yield note(
-            "sample", f"All {len(sample)} sampled values of {target} open{also * bool(clear)}."
+        yield Finding.of(
+            "sample",
+            target,
+            f"All {len(sample)} sampled values of {target} open{also * bool(clear)}.",
         )
     if form.unencrypted == "any" and (wrapped := sum(map(_is_a_message, clear))):
-        yield warning(
+        yield Finding.of(
             "other-storage",
+            target,
             f"{wrapped} sampled values of {target} look like pgcrypto messages in another storage "
             "than legacy.storage, and could be sealed as if they were plaintext.",
             "Rewrite such rows in the column's usual storage first.",
@@ -156,8 +162,9 @@ def _fits_column(
         return
     written = next(Pgcrypto(db, target.legacy, secrets).encrypt([max(values, key=len)]))
     if isinstance(written, bytes) and len(written) > limit:
-        yield warning(
+        yield Finding.of(
             "column-length",
+            target,
             f"Written anew, a sampled value of {target} takes {len(written)} characters, and the "
             f"column holds {limit}. Such a write through the new column would fail, and so "
             "could a rebuild.",
@@ -184,8 +191,9 @@ def can_write(
             result = next(pgcrypto.decrypt([in_row_of(plaintext, result)]))
         tried[target.legacy, secrets] = result
     if isinstance(result := tried[target.legacy, secrets], Failure):
-        yield blocker(
+        yield Finding.of(
             "legacy-options",
+            target,
             f"pgcrypto can't write and read back a value for {target}: {result.cause}.",
             Remedy(
                 "Check legacy.options, and legacy.password if there is a private key.", rest=caveat
@@ -255,15 +263,17 @@ def _is_a_message(data: bytes) -> bool:
 def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> Iterator[Finding]:
     form = target.legacy
     if nested := sum(map(_is_a_message, plaintexts)):
-        yield warning(
+        yield Finding.of(
             "double-encryption",
+            target,
             f"{nested} sampled values of {target} decrypt to another pgcrypto message.",
             "Only the outer layer is migrated, so the application reads what it reads today. If "
             "they were encrypted twice by mistake, decrypt them twice and write them again.",
         )
     if form.is_text and not form.converts_crlf and any(b"\r\n" in text for text in plaintexts):
-        yield warning(
+        yield Finding.of(
             "convert-crlf",
+            target,
             f"Sampled values of {target} have CRLF line ends, and will keep them.",
             Remedy(
                 "If the application passes convert-crlf=1, put that in legacy.options: the stored "
@@ -277,10 +287,13 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> I
     tails = [text[block:] for text in plaintexts if len(text) > block]
     heads_are_text = sum(_is_text(text[:block]) for text in plaintexts) * 2 > len(plaintexts)
     if heads_are_text:
-        yield note("raw-plaintext", f"The sampled values of {target} decrypt to text.")
+        yield Finding.of(
+            "raw-plaintext", target, f"The sampled values of {target} decrypt to text."
+        )
     elif tails and sum(map(_is_text, tails)) >= 0.9 * len(tails):
-        yield risk(
+        yield Finding.of(
             "wrong-iv",
+            target,
             f"The sampled values of {target} decrypt to text, except for their first block.",
             Remedy(
                 "That is what a wrong IV gives: check legacy.form and legacy.iv. If each value "
@@ -291,8 +304,9 @@ def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> I
     else:
         # Padding is all that tells a wrong key from the right one.
         is_unchecked = "pad:none" in form.options.lower() or "cfb" in form.options.lower()
-        yield (risk if is_unchecked else warning)(
-            "binary-plaintext",
+        yield Finding.of(
+            "binary-plaintext" if is_unchecked else "binary-padded",
+            target,
             f"The sampled values of {target} decrypt to bytes that are not text.",
             "A raw form can't prove its key or IV: compare a value with the application's.",
         )
@@ -303,19 +317,23 @@ def _options_fit(target: Target, sample: Sequence[bytes], caveat: str) -> Iterat
     headers = [openpgp.header(form.message(value) or b"") for value in sample]
     ciphers = Counter(each.cipher for each in headers if each and each.cipher and not form.is_raw)
     if ciphers.keys() & {"bf", "cast5"} or "ignore-cipher-failure" in form.options:
-        yield warning("weak-cipher", f"{target} has bf or cast5 values.", _NOT_ENCRYPTED_AT_ALL)
+        yield Finding.of(
+            "weak-cipher", target, f"{target} has bf or cast5 values.", _NOT_ENCRYPTED_AT_ALL
+        )
     count = median_low([each.s2k_count for each in headers if each] or [0])
     if count > 4 * _USUAL_S2K_COUNT and not form.is_raw:
-        yield warning(
+        yield Finding.of(
             "slow-values",
+            target,
             f"Opening a typical value of {target} hashes {count:,} bytes (s2k-count), against "
             f"pgcrypto's default of at most {_USUAL_S2K_COUNT:,}.",
             "The back-fill and verify will be slower by as much: give them more workers and hosts.",
         )
     usual = ciphers.most_common(1)[0][0] if ciphers else "aes128"
     if usual != "aes128" and "cipher-algo" not in form.options.lower():
-        yield warning(
-            "legacy-options",
+        yield Finding.of(
+            "other-cipher",
+            target,
             f"Most values of {target} use {usual}, but ours would be written with aes128.",
             Remedy(
                 f"Set {_with_option(form, f'cipher-algo={usual}')}, as the application does.",

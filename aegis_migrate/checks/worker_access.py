@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from aegis_migrate.checks.finding import Finding, Remedy, blocker, grant, note, risk, run, warning
+from aegis_migrate.checks.finding import Finding, Remedy, grant, run
 from aegis_migrate.database import catalog, hosting
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -50,8 +50,9 @@ def fired_by_workers(
         firing += db.rows(_TRIGGERS, table.sql, written)
     elif needed := bypass.triggers_needed(db, table, written, silenced):
         yield from irreplaceable(db, needed)
-        yield note(
+        yield Finding.of(
             "bypass",
+            "",
             "While workers write, a test that skips them is added to the WHEN clause of "
             f"{bypass.listed(needed)}. It is then taken out again.",
         )
@@ -67,8 +68,9 @@ def _fired(
 
     offer = f"{OFFER} Or " if kind == "trigger" else 'bypass = "owner" does not pass a rule, so '
     if enabled == "A" or (enabled == "R" and silenced):
-        yield risk(
+        yield Finding.of(
             "user-triggers",
+            table,
             f"The {kind} {shown(name)} on {table} is marked "
             f"{'ALWAYS' if enabled == 'A' else 'REPLICA'}, so the back-fill would fire it.",
             run(
@@ -83,8 +85,9 @@ def _fired(
             remedy = remedy.followed_by(
                 f"Or, if the application can do without it for that time, run: {alter('DISABLE')}"
             )
-        yield risk(
+        yield Finding.of(
             "user-triggers",
+            table,
             f"The back-fill would fire the {kind} {shown(name)} on {table} for every row.",
             remedy,
         )
@@ -94,8 +97,9 @@ def irreplaceable(db: Database, triggers: Sequence[Opening]) -> Iterator[Finding
     role = catalog.quote_ident(db)
     for each in triggers:
         if missing := db.value(_MISSING_GRANTS, each.table.sql, each.name):
-            yield blocker(
+            yield Finding.of(
                 "privilege",
+                each,
                 f"This role may not replace {each}, as the bypass must.",
                 grant(
                     *(f"GRANT {privilege} TO {role};" for privilege in missing),
@@ -118,8 +122,9 @@ def row_security(db: Database, playbook: Playbook, table: Relation) -> Iterator[
         unforce = " ".join(
             f"ALTER TABLE {each} NO FORCE ROW LEVEL SECURITY;" for each, _ in restricted
         )
-        yield blocker(
+        yield Finding.of(
             "row-security",
+            table,
             f"Row security on {table} would hide rows from {role}. The policy {shown(policies[0])} "
             f'on {name} is restrictive, so bypass = "owner" can\'t pass it.',
             _by_administrator(db, "So ", exempt).followed_by(
@@ -129,20 +134,22 @@ def row_security(db: Database, playbook: Playbook, table: Relation) -> Iterator[
         )
     elif bound and not playbook.backfill.bypass:
         remedy = _by_administrator(db, f"{OFFER} Or ", exempt)
-        yield blocker(
-            "row-security", f"Row security on {table} would hide rows from {role}.", remedy
+        yield Finding.of(
+            "row-security", table, f"Row security on {table} would hide rows from {role}.", remedy
         )
     elif not all(has_ours for _, _, has_ours in bound):
-        yield warning(
+        yield Finding.of(
             NOT_SAMPLED,
+            table,
             f"Row security hides rows of {table}, so its values and secrets were not checked, and "
             "it has no estimate. Each command that reads them adds a policy for itself, makes "
             "those checks first, and removes the policy at its end.",
             "To have `plan` do that too, run it with --bypass.",
         )
     elif bound:
-        yield note(
+        yield Finding.of(
             "bypass",
+            table,
             f"Each command that reads the rows of {table} adds a policy for itself, and removes it "
             "at its end.",
         )

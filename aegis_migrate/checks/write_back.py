@@ -6,7 +6,7 @@ The right plaintext under another secret, or without a header, is lost to the ol
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from aegis_migrate.checks.finding import Finding, Remedy, risk
+from aegis_migrate.checks.finding import Finding, Remedy
 from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets
 from aegis_migrate.database.connection import Database
@@ -133,6 +133,9 @@ def findings(target: Target, compared: WriteBack, caveat: str = "") -> Iterator[
             which = f"No sample of {target} was compared before its drop. Perhaps some values"
         elif not count:
             which = f"{target} has several secrets. So values outside the sample may"
-        yield risk(
-            name, f"{which} {difference}", Remedy(remedy, rest=caveat * ("legacy." in remedy))
+        yield Finding.of(
+            name,
+            target,
+            f"{which} {difference}",
+            Remedy(remedy, rest=caveat * ("legacy." in remedy)),
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from aegis_migrate.checks.access import Access
-from aegis_migrate.checks.finding import Severity
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.playbook import durations
 from aegis_migrate.reports.dashboard import counted
 from aegis_migrate.reports.estimates import TableEstimate

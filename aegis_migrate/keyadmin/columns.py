@@ -8,7 +8,7 @@ from functools import cache
 import psycopg
 
 from aegis_migrate.checks.drift import LOCATE
-from aegis_migrate.checks.finding import Finding, blocker, enforce
+from aegis_migrate.checks.finding import Finding, enforce
 from aegis_migrate.database import row_security
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import ROW, Relation, shown
@@ -67,8 +67,9 @@ def missing(found: Iterable[Use]) -> Iterator[Finding]:
     for use in found:
         way_back = LOCATE if use.state.phase == 5 else "Give it its name back."
         for target in use.missing:
-            yield blocker(
+            yield Finding.of(
                 "drift",
+                target,
                 f"{name_of(target)}, of the migration {use.state.name}, was renamed or dropped, "
                 "and can't be checked.",
                 f"{way_back} If it was dropped, run "

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from aegis_migrate.checks.finding import Finding, blocker
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.checks.usersql import routines
 from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.database.connection import Database
@@ -39,8 +39,11 @@ def routines_that_would_fail(
     for routine in routines.scan(db, TableNames(db, {target.table for target in targets})):
         for table, name in sorted(routine.usage.columns & ours)[:1]:
             uses = f"The {routine.label} names {shown(name)} of {table}"
-            yield blocker(
-                "new-column-users", f"{uses}, which this rollback undoes.", _remedy(state)
+            yield Finding.of(
+                "new-column-users",
+                routine.label,
+                f"{uses}, which this rollback undoes.",
+                _remedy(state),
             )
 
 

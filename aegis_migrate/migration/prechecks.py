@@ -4,6 +4,7 @@ import logging
 
 from aegis_migrate.checks import drift, finding, locks, preflight, trial, worker_access
 from aegis_migrate.errors import GateError
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.migration import gates, key_setup, modes, orphans, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
@@ -34,7 +35,7 @@ def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Ins
     for each in inspection.findings:
         if each.blocks:
             log.warning("Will block `%s`: %s", PHASE_NAMES[each.phase], each)
-        elif each.severity is finding.Severity.WARNING:
+        elif each.severity is Severity.WARNING:
             if repeats_warnings:
                 session.warn_once(str(each))
             else:

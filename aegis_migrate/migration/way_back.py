@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from aegis_migrate.checks import finding, sources, write_back
-from aegis_migrate.checks.finding import Finding, Severity
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.errors import GateError, SecretUnavailable
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.keys import editing, legacy_secrets
 from aegis_migrate.migration.session import Session
 from aegis_migrate.schema import legacy_record, state_store
@@ -46,7 +47,7 @@ def _findings(session: Session) -> Iterator[Finding]:
         compared = compared or write_back.unsampled(target.legacy, secrets)
         for each in write_back.findings(target, compared):
             # The legacy form can't be edited any more, so accepting is all that is left.
-            yield finding.risk(each.name, each.message, "The new column is not affected.")
+            yield Finding.of(each.name, target, each.message, "The new column is not affected.")
         yield from (unusable := list(sources.tenant_column(db, target, targets)))
         if target.legacy.secret_by and not any(each.blocks for each in unusable):
             yield from sources.tenants_for_rebuild(db, target, secrets)

@@ -8,21 +8,6 @@ from aegis_migrate.ciphers.legacy import LegacyForm
 
 DEFAULT_PLAYBOOK = Path("aegis-migrate.toml")
 LOOKUPS = ("exact", "caseless")
-# The findings that only the user can judge; `accept` names them.
-RISKS = (
-    "binary-plaintext",
-    "publication",
-    "replica-identity-full",
-    "select-star",
-    "subscription",
-    "unchecked-copy",
-    "unreadable-sample",
-    "user-triggers",
-    "write-back-clear",
-    "write-back-format",
-    "write-back-secret",
-    "wrong-iv",
-)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
+from aegis_migrate.finding_kinds import RISKS
 from aegis_migrate.playbook import limits, model
 from aegis_migrate.playbook.fields import Fields, nearest
 
@@ -28,9 +29,9 @@ def load(path: Path) -> model.Playbook:
         )
     top.require("name", 'name = "player-pii"')
     accept = top.texts("accept")
-    if unknown := [name for name in accept if name not in model.RISKS]:
-        risks = f"a list of these risks: {', '.join(model.RISKS)}"
-        raise top.wrong("accept", risks, nearest(unknown[0], model.RISKS))
+    if unknown := [name for name in accept if name not in RISKS]:
+        risks = f"a list of these risks: {', '.join(RISKS)}"
+        raise top.wrong("accept", risks, nearest(unknown[0], RISKS))
     keys = top.table("keys")
     keys.allow()
     keys.require("root", '[keys] root = { file = "root.key" }')

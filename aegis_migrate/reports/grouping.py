@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from aegis_migrate.checks.finding import Severity
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.reports.plan import Plan
 
 

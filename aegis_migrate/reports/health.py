@@ -12,17 +12,24 @@ from pathlib import Path
 import psycopg
 
 from aegis_migrate import __version__
-from aegis_migrate.checks.finding import Finding, Severity, make, warning
+from aegis_migrate.checks.finding import Finding, Remedy
 from aegis_migrate.ciphers import _native
 from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.keys import root
 from aegis_migrate.playbook.model import Playbook
 
 KERNEL_FIPS_FLAG = Path("/proc/sys/crypto/fips_enabled")
 
-ok = partial(make, Severity.OK)
-skipped = partial(make, Severity.SKIPPED)
-problem = partial(make, Severity.BLOCKER)
+
+def _result(severity: Severity, name: str, message: str, remedy: str | Remedy = "") -> Finding:
+    return Finding(severity, name, message, Remedy(remedy) if isinstance(remedy, str) else remedy)
+
+
+warning = partial(_result, Severity.WARNING)
+ok = partial(_result, Severity.OK)
+skipped = partial(_result, Severity.SKIPPED)
+problem = partial(_result, Severity.BLOCKER)
 
 
 def at(where: str, findings: Iterable[Finding]) -> Iterator[Finding]:

@@ -8,11 +8,12 @@ from functools import partial
 import psycopg
 
 from aegis_migrate.checks import access, modes, preflight, reader_path, trial, worker_access
-from aegis_migrate.checks.finding import Finding, Severity, blocker
+from aegis_migrate.checks.finding import Finding
 from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.connection import Database, is_lost
 from aegis_migrate.errors import AegisMigrateError, UsageError
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.keys import root, rows
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.locking import footprint
@@ -162,7 +163,7 @@ def _missing_root_key(db: Database, failure: AegisMigrateError) -> Finding:
     # A new root key is the wrong remedy once the database has keys under another.
     if in_use := sorted({row.root_fingerprint for row in rows.fetch(db)}):
         remedy = f"Point keys.root at this database's root key, whose fingerprint is {in_use[0]}."
-    return blocker("root-key", failure.cause, remedy)
+    return Finding.of("root-key", "", failure.cause, remedy)
 
 
 def _phases(session: Session, may_fail: bool) -> list[Phase]:

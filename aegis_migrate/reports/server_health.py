@@ -8,17 +8,18 @@ import psycopg
 
 from aegis_migrate.checks import access, drift, extension_version, limits, locks, server
 from aegis_migrate.checks import modes as strategies
-from aegis_migrate.checks.finding import Finding, Severity, judged, warning
+from aegis_migrate.checks.finding import Finding, judged
 from aegis_migrate.database import catalog, hosting, monitoring
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, explain, is_lost
 from aegis_migrate.database.quoting import ident, shown
 from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.keys import rows
 from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
 from aegis_migrate.reports import health, next_step
-from aegis_migrate.reports.health import at, ok, problem, skipped
+from aegis_migrate.reports.health import at, ok, problem, skipped, warning
 from aegis_migrate.schema import bypass, state_store, uniqueness
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.resolve import resolve

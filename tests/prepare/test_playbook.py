@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.errors import UsageError
+from aegis_migrate.finding_kinds import RISKS
 from aegis_migrate.playbook import durations, fields, model, parse, write
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -158,7 +159,7 @@ def test_the_reference_example_shows_the_defaults(load):
 def test_the_manual_has_every_field_risk_and_example():
     page = (ROOT / "docs/playbook.md").read_text()
     names = [name for known in fields.KNOWN.values() for name in known]
-    for name in (*names, *model.RISKS):
+    for name in (*names, *RISKS):
         assert re.search(rf"[`.\[]{name}[`.\]]", page), name
     assert [path.name for path in EXAMPLES if path.name not in page] == []
 
