@@ -7,7 +7,15 @@ from aegis_migrate.database import catalog, extension, indexes
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident, shown
-from aegis_migrate.schema import lookup_indexes, matcher, reader, tracking, triggers
+from aegis_migrate.schema import (
+    closing,
+    lookup_indexes,
+    matcher,
+    reader,
+    state_store,
+    tracking,
+    triggers,
+)
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -64,7 +72,7 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
         source = db.value(
             "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)", target.reader_signature
         )
-        if source != reader.code(target, state, extension.home(db)):
+        if _differs(state, source, reader.code(target, state, extension.home(db))):
             what = "is missing" if source is None else "was changed"
             if source and any(f"$1.{ident(old)}" in source for old in _old_names(target)):
                 what = f"reads {shown(target.new_column)} by its old name"
@@ -77,7 +85,7 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
     if target.matcher:
         query = "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)"
         source = db.value(query, matcher.signature(target))
-        if source != matcher.code(target, state, extension.home(db)):
+        if _differs(state, source, matcher.code(target, state, extension.home(db))):
             what = "is missing" if source is None else "was changed, or uses an old name"
             yield Finding.of(
                 "drift",
@@ -85,7 +93,18 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
                 f"The matcher {shown(target.matcher)} of {target.table} {what}.",
                 _REPAIR,
             )
+    if (
+        state.phase >= 2
+        and state.mode.uses_extension
+        and closing.is_held_closed(db, target) == state.is_open
+    ):
+        message = f"The new column of {target} should be {'open' if state.is_open else 'closed'}."
+        yield Finding.of("drift", target, message, _REPAIR)
     yield from missing_indexes(db, state, target)
+
+
+def _differs(state: State, source: str | None, expected: str) -> bool:
+    return source is None or (source != expected and not state_store.has_old_functions(state))
 
 
 def missing_indexes(db: Database, state: State, target: Target) -> Iterator[Finding]:

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import psycopg
 
-from aegis_migrate.checks.finding import Finding, run
+from aegis_migrate.checks.finding import Finding, enforce, run
 from aegis_migrate.database import catalog, extension
 from aegis_migrate.database.connection import Database, Unreachable, is_lost
-from aegis_migrate.errors import GateError
 from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.playbook.model import Playbook
 
 NAME = "extension-version"
-NEEDED = "1.1"  # the first library that applies the erasure rule
+NEEDED = "1.2"
 _UPDATE = "ALTER EXTENSION pg_aegis UPDATE;"
 _RECONNECT = (
     "Open connections keep the old library until they reconnect, so then renew the application's "
@@ -21,20 +20,18 @@ _RECONNECT = (
 )
 
 
-def findings(db: Database, playbook: Playbook, is_dual_write_ahead: bool) -> Iterator[Finding]:
+def findings(db: Database, playbook: Playbook) -> Iterator[Finding]:
     """Other findings report a server that lacks pg_aegis, or that can't be reached."""
-    yield from of_server(db, "The database host", is_dual_write_ahead)
+    yield from of_server(db, "The database host")
     for dsn in playbook.cutover.replicas:
         try:
             with Database(dsn) as replica:
-                yield from of_server(
-                    replica, f"The replica {replica_name(dsn)}", is_dual_write_ahead
-                )
+                yield from of_server(replica, f"The replica {replica_name(dsn)}")
         except (Unreachable, psycopg.OperationalError):
             continue
 
 
-def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Finding]:
+def of_server(db: Database, who: str) -> Iterator[Finding]:
     found = db.rows(
         """SELECT default_version, installed_version, pg_is_in_recovery()
         FROM pg_available_extensions WHERE name = 'pg_aegis'"""
@@ -48,18 +45,16 @@ def of_server(db: Database, who: str, is_dual_write_ahead: bool) -> Iterator[Fin
         install = f"Install this release's pg_aegis there: {extension.HOW_TO_INSTALL} {_RECONNECT}"
         then_update = run(f"{install} Last, have a superuser run, in this database:", _UPDATE)
         yield Finding.of(
-            NAME if is_dual_write_ahead else "extension-update",
+            NAME,
             who,
-            f"{who} runs pg_aegis {oldest}. Before {NEEDED}, dual-write can erase a value that "
-            "an UPDATE meant to keep.",
+            f"{who} runs pg_aegis {oldest}, and this release needs {NEEDED}.",
             then_update if created and not is_standby else install,
         )
-    elif created and _number(created) < _number(on_host) and not is_standby:
-        is_needed = is_dual_write_ahead and _number(created) < _number(NEEDED)
+    elif created and _number(created) < _number(NEEDED) and not is_standby:
         yield Finding.of(
-            NAME if is_needed else "extension-update",
+            NAME,
             who,
-            f"This database has pg_aegis {created}, and its host has {on_host}.",
+            f"This database has pg_aegis {created}, and this release needs {NEEDED}.",
             run("Have a superuser run, in this database:", _UPDATE, rest=_RECONNECT),
         )
     elif library:
@@ -82,7 +77,7 @@ def _old_sessions(db: Database, who: str) -> Iterator[Finding]:
             "old-sessions",
             who,
             f"{who} has {count} session{'s' * (count > 1)} still using a pg_aegis library that "
-            "has since been replaced.",
+            "has since been replaced. Their writes follow its rules, which may lose a value.",
             run(
                 f"{_RECONNECT} This lists them:",
                 f"SELECT pid, usename, application_name {sessions};",
@@ -90,15 +85,10 @@ def _old_sessions(db: Database, who: str) -> Iterator[Finding]:
         )
 
 
-def require_for_lookups(db: Database) -> None:
-    """For a key that is made outside a migration. A database with no pg_aegis passes."""
-    created = db.value("SELECT extversion FROM pg_extension WHERE extname = 'pg_aegis'")
-    if created and min(_number(created), _number(_library(db) or created)) < _number(NEEDED):
-        raise GateError(
-            f"A key with a lookup needs pg_aegis {NEEDED}.",
-            f"Install this release's pg_aegis on each host: {extension.HOW_TO_INSTALL} "
-            f"{_RECONNECT} Last, have a superuser run, in this database: {_UPDATE}",
-        )
+def require(db: Database) -> None:
+    """For work outside a migration. A database with no pg_aegis passes."""
+    if catalog.extension_schema(db, "pg_aegis"):
+        enforce([each for each in of_server(db, "The database host") if each.name == NAME], 1)
 
 
 def _library(db: Database) -> str | None:

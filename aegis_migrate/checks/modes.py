@@ -89,7 +89,7 @@ class ByTrigger(Strategy):
         self, db: Database, playbook: Playbook, state: State, wanted: Collection[str]
     ) -> Iterator[Finding]:
         yield from server.has_extension(db, wanted)
-        yield from extension_version.findings(db, playbook, not state.new_is_master)
+        yield from extension_version.findings(db, playbook)
 
     def replicas(self, playbook: Playbook, wanted: Collection[str]) -> Iterable[Finding]:
         return replication.can_serve_reads(playbook, wanted)

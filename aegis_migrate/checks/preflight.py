@@ -40,6 +40,7 @@ from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.facts import WriteBack
+from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -57,7 +58,6 @@ class Inspection:
     secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
     samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
     write_back: dict[Target, WriteBack] = field(default_factory=dict)
-    keeps_style: bool = True  # every server can read a record with armor headers and the like
     tables: set[Relation] = field(default_factory=set)  # those that exist and may be altered
     round_trips: values.RoundTrips = field(default_factory=dict, repr=False)
 
@@ -83,9 +83,6 @@ def _of_migration(
     mode, root_keys = modes.of_playbook(playbook), {fingerprint(keyring.wrapping_root)}
     yield from (basics := [*server.basics(db, playbook), *server.privileges(db, columns)])
     yield from mode.extension(db, playbook, state, root_keys)
-    if not state.new_is_master:
-        yield from sources.extension(db, playbook, columns)
-    result.keeps_style = state.phase > 0 or not sources.old_extension(db, playbook)
     yield from limits.findings(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)
     yield from mode.replicas(playbook, root_keys)
@@ -153,6 +150,7 @@ def _of_columns(
         found = [*of_table(target.table), *_of_column(db, state, target, depended_on(target.table))]
         if state.has_legacy_column:
             found += sources.tenant_column(db, target, columns)
+            found += tables.legacy_default(db, target, MODES[playbook.cutover.dual_write])
         yield from found
         yield from lookups.of_column(db, state, target, list(columns))
         if can_sample and not any(map(_prevents_sample, found)):
@@ -218,7 +216,7 @@ def _values(
         given = stored if secrets == stored else replace(given, style=stored.style)
     else:
         # Only now: our own writes would blur the sample, and a live record keeps its layout.
-        style = write_back.style(target.legacy, sample if result.keeps_style else ())
+        style = write_back.style(target.legacy, sample)
         secrets = given = replace(given, style=style)
     result.secrets[target] = secrets
     caveat = _FORM_IS_FIXED if state.phase else ""

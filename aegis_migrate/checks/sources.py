@@ -1,17 +1,14 @@
 """What `legacy.prefix`, `legacy.iv = "prefix"` and `legacy.secret_by` need of the database."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from aegis_migrate.checks import extension_version, ivs
+from aegis_migrate.checks import ivs
 from aegis_migrate.checks.finding import Finding, Remedy
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, Relation, shown
-from aegis_migrate.finding_kinds import Severity
-from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.target import Target
 
 ADD_TENANTS = "Add them to the JSON object that legacy.secret gives."
@@ -31,27 +28,6 @@ _TENANT_COLUMNS = """SELECT a.attname::text FROM pg_attribute a
 def tenant_columns(db: Database, table: Relation) -> list[str]:
     """The columns that `legacy.secret_by` may name."""
     return db.column(_TENANT_COLUMNS, table.sql)
-
-
-def old_extension(db: Database, playbook: Playbook) -> list[Finding]:
-    """Why a server could not read a legacy record with named fields."""
-    if not MODES[playbook.cutover.dual_write].uses_extension:
-        return []
-    found = extension_version.findings(db, playbook, is_dual_write_ahead=True)
-    return [each for each in found if each.severity is Severity.BLOCKER]
-
-
-def extension(db: Database, playbook: Playbook, targets: Iterable[Target]) -> Iterator[Finding]:
-    """It blocks under either playbook version."""
-    for target in targets:
-        form = target.legacy
-        fields = {"prefix": form.prefix, "iv": form.iv_prefix_len, "secret_by": form.secret_by}
-        fields["form"] = form.is_plain
-        if used := next((name for name, value in fields.items() if value), None):
-            for each in old_extension(db, playbook):
-                needs = f"legacy.{used} of {target} needs pg_aegis {extension_version.NEEDED}."
-                yield Finding.of("source-extension", target, f"{needs} {each.message}", each.fix)
-            return
 
 
 def tenant_column(

@@ -8,6 +8,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.target import Target
 
 _KINDS = {"v": "a view", "m": "a materialized view", "f": "a foreign table"}
@@ -97,24 +98,6 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
             f"{target} is a generated column, which no trigger can follow.",
             _ungenerate(db, target, column),
         )
-    for table in db.column(
-        f"""SELECT (pg_identify_object('pg_class'::regclass, attrelid, 0)).identity
-        FROM pg_attribute
-        WHERE attrelid = ANY (ARRAY{TREE}) AND attname = $2 AND atthasdef AND attgenerated = ''
-          AND (SELECT pg_get_expr(adbin, adrelid) !~ '^NULL(::|$)' FROM pg_attrdef
-               WHERE adrelid = attrelid AND adnum = attnum) ORDER BY attinhcount LIMIT 1""",
-        target.table.sql,
-        target.legacy_column,
-    ):
-        yield Finding.of(
-            "column-default",
-            target,
-            f"{target} has a DEFAULT, which would replace a value inserted into the new column.",
-            run(
-                "Have the application give the value, then run:",
-                f"ALTER TABLE {table} ALTER {column} DROP DEFAULT;",
-            ),
-        )
     if target.legacy.is_raw and not target.legacy.iv_prefix_len and not target.lookup:
         yield Finding.of(
             "searchable",
@@ -131,6 +114,26 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
             f"Some roles may read {target} by a column grant. The reader needs the whole table.",
             f"They get the same grant on {shown(target.new_column)}. Those in `roles` can call "
             "aegis_decrypt on it, but only after the back-fill: until then it may be NULL.",
+        )
+
+
+def legacy_default(db: Database, target: Target, mode: Mode) -> Iterator[Finding]:
+    """pg_aegis can serve one until the drop, given a default of ours on the new column."""
+    for table in catalog.tables_with_default(db, target.table, target.legacy_column)[:1]:
+        has_new = catalog.column(db, target.table, target.new_column) is not None
+        is_served = mode.uses_extension and (
+            not has_new or table in catalog.tables_with_default(db, target.table, target.new_column)
+        )
+        harm = "the drop would lose" if is_served else "would replace a NULL in the new column"
+        yield Finding.of(
+            "column-default",
+            target,
+            f"{target} has a DEFAULT, which {harm}.",
+            run(
+                "Have the application give the value, then run:",
+                f"ALTER TABLE {table} ALTER {shown(target.legacy_column)} DROP DEFAULT;",
+            ),
+            phase=5 if is_served else 1,
         )
 
 

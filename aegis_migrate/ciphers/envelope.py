@@ -19,7 +19,15 @@ HEADER_LEN = 5
 MAX_PLAINTEXT_BYTES = 128 * 1024 * 1024
 # Goes before an envelope that holds stored bytes which no secret opened.
 KEPT = b"\x00"
+# Stands for a legacy value that is not converted. No sealed value is as short. Its lookup tag
+# begins with eight zeros, so that the index on tags finds it, and ends in random bytes.
+MARKER_LEN = HEADER_LEN + lookup.TAG_LEN
+BLANK_MARKER = b"\xff".ljust(MARKER_LEN, b"\0")
 _WITH_LOOKUP = 0x10
+
+
+def new_marker() -> bytes:
+    return BLANK_MARKER[:-8] + os.urandom(8)
 
 
 @dataclass(frozen=True)

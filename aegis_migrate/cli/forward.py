@@ -16,7 +16,6 @@ def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None
         previewed = runner.preview(session, phase)
         output.print_steps(session, *(steps for number, steps in previewed if number == phase))
     elif session.state.position.has_completed(phase):
-        prechecks.apply_playbook_version(session)
         output.conclude(session, "Already done:")
     else:
         prechecks.require_phase(session.state, phase - 1, PHASE_NAMES[phase])
@@ -44,10 +43,9 @@ def dual_write(
     log_json: options.LogJson = False,
     yes: options.Unasked = False,
 ) -> None:
-    """Phase 2: keep both columns in step. The application's new version can go out from now on."""
+    """Phase 2: keep both columns in step. The new one stays closed until the back-fill ends."""
     with options.open_session(playbook, dsn) as session:
-        happened = "Dual-write is on, so the application's new version can be deployed."
-        complete(session, 2, dry_run, happened)
+        complete(session, 2, dry_run, "Dual-write is on.")
 
 
 def backfill(

@@ -92,6 +92,8 @@ def command(playbook: Playbook, words: str) -> str:
 def conclude(session: Session, happened: str) -> None:
     """Says what happened, where the migration stands, and what to run next."""
     say(f"{happened} {session.state.name} is in {session.state}.")
+    if advice := next_step.deploying(session.state):
+        say(advice)
     if words := next_step.words(session.db, session.state):
         why = ", to get the old column's space back." if words == "reclaim" else ""
         say(f"Next: {command(session.playbook, words)}{why}")

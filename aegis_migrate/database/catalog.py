@@ -155,3 +155,16 @@ def may_silence_triggers(db: Database) -> bool:
             return True
     except psycopg.errors.InsufficientPrivilege:
         return False
+
+
+def tables_with_default(db: Database, table: Relation, name: str) -> list[str]:
+    """The table and those of its partitions where that column has a DEFAULT, topmost first."""
+    return db.column(
+        f"""SELECT (pg_identify_object('pg_class'::regclass, attrelid, 0)).identity
+        FROM pg_attribute
+        WHERE attrelid = ANY (ARRAY{TREE}) AND attname = $2 AND atthasdef AND attgenerated = ''
+          AND (SELECT pg_get_expr(adbin, adrelid) !~ '^NULL(::|$)' FROM pg_attrdef
+               WHERE adrelid = attrelid AND adnum = attnum) ORDER BY attinhcount""",
+        table.sql,
+        name,
+    )

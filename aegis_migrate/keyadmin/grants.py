@@ -33,8 +33,7 @@ def create(
 ) -> tuple[KeyRow, bool]:
     """The key's newest version, and whether it was made now."""
     _check_name(name)
-    if lookup:
-        extension_version.require_for_lookups(db)
+    extension_version.require(db)
     wanted = [_existing_role(db, role) for role in roles]
     with editing.editing(db, keyring):
         if not keyring.versions(name):

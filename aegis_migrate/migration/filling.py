@@ -5,6 +5,7 @@ import logging
 from aegis_migrate.engine import engine
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.jobs.fill import Fill
+from aegis_migrate.engine.jobs.mark import Mark
 from aegis_migrate.migration import bypass
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import durations
@@ -12,12 +13,26 @@ from aegis_migrate.playbook import durations
 log = logging.getLogger(__name__)
 
 
+def back_fill(session: Session) -> int:
+    """Converts what it can, and marks the rest where the mode has markers. Returns how many."""
+    rejected = run(session).rows_rejected
+    if rejected and session.state.mode.uses_extension:
+        marked = _run_job(session, Mark).rows_done
+        if marked and any(target.legacy.is_plain for target in session.targets):
+            _run_job(session, Fill)  # a plain column's reject is known by its row's version
+    return rejected
+
+
 def run(session: Session, kind: type[Job] = Fill) -> engine.Outcome:
-    job = kind(session.state.name, session.targets)
-    outcome = bypass.run_job(session.db, session.state, job, session.playbook, session.keys.roots)
+    outcome = _run_job(session, kind)
     done, rejected = outcome.rows_done, outcome.rows_rejected
-    session.history.record(f"{job.name} finished", rows=done, rejected=rejected)
+    session.history.record(f"{kind.name} finished", rows=done, rejected=rejected)
     log.info("%s rows are done, after %s.", f"{done:,}", durations.show(outcome.seconds))
     if rejected:
         log.warning("%s rows were rejected. `aegis-migrate rejects` lists them.", f"{rejected:,}")
     return outcome
+
+
+def _run_job(session: Session, kind: type[Job]) -> engine.Outcome:
+    job = kind(session.state.name, session.targets)
+    return bypass.run_job(session.db, session.state, job, session.playbook, session.keys.roots)

@@ -54,8 +54,22 @@ def new_writes(db: Database, state: State, cutover: Cutover) -> Gate:
         "new-writes",
         age >= cutover.quiet,
         f"the application wrote {what} of {column} {durations.show(age)} ago",
-        "Below phase 2 such writes fail. Deploy the old version again, then wait "
+        "After this rollback such writes fail. Deploy the old version again, then wait "
         f"{durations.show(cutover.quiet)} (`quiet`).",
+    )
+
+
+def saves_both(db: Database, state: State, cutover: Cutover) -> Gate:
+    """Once the column is open, a stale value that such a model saves would count as a write."""
+    if (latest := _latest_write(db, state, clocks.BOTH)) is None:
+        return Gate("saves-both", True, "no UPDATE has named both columns")
+    age, column = latest
+    return Gate(
+        "saves-both",
+        age >= cutover.quiet,
+        f"an UPDATE named both {column} and its new column {durations.show(age)} ago",
+        "A model maps every column, and saves them all. Hide the new column from the old "
+        f"application, wait {durations.show(cutover.quiet)} (`quiet`), and run the command again.",
     )
 
 

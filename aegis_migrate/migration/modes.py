@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 from aegis_migrate.checks.usersql import copies
 from aegis_migrate.database import extension
@@ -9,10 +10,11 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.migration import gates, legacy_reads, proof, sample
 from aegis_migrate.migration.dropping import Drop
 from aegis_migrate.migration.overrides import Gate
+from aegis_migrate.migration.parts import Builder
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Step
 from aegis_migrate.playbook.model import Cutover, Playbook
-from aegis_migrate.schema import clocks, columns, state_store
+from aegis_migrate.schema import clocks, closing, columns, state_store, triggers
 from aegis_migrate.schema.facts import COPIED_INTO
 from aegis_migrate.schema.modes import APPLICATION, TRIGGER
 from aegis_migrate.schema.position import Event, Position
@@ -35,6 +37,14 @@ class Strategy(ABC):
     @abstractmethod
     def write_gates(self, db: Database, state: State, cutover: Cutover) -> list[Gate]:
         """What `status` shows of the application's writes."""
+
+    @abstractmethod
+    def door(self, db: Database, state: State) -> Builder:
+        """Holds a new column closed or open, as `state` has it. It locks no table."""
+
+    @abstractmethod
+    def before_opening(self, session: Session) -> list[Step]:
+        """Between the last filled row and the application's use of the new column."""
 
     @abstractmethod
     def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
@@ -76,7 +86,13 @@ class ByTrigger(Strategy):
         return None
 
     def write_gates(self, db: Database, state: State, cutover: Cutover) -> list[Gate]:
-        return [gates.quiet(db, state, cutover)]
+        return [(gates.quiet if state.is_open else gates.saves_both)(db, state, cutover)]
+
+    def door(self, db: Database, state: State) -> Builder:
+        return closing.open_ if state.is_open else partial(closing.close, db)
+
+    def before_opening(self, session: Session) -> list[Step]:
+        return [proof.outlast_snapshots(session)]
 
     def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
         return legacy_reads.by_statements(db, state, playbook)
@@ -112,6 +128,13 @@ class ByApplication(Strategy):
 
     def write_gates(self, db: Database, state: State, cutover: Cutover) -> list[Gate]:
         return [gates.quiet(db, state, cutover), gates.both_columns(db, state, cutover)]
+
+    def door(self, db: Database, state: State) -> Builder:
+        return partial(triggers.function, state=state)
+
+    def before_opening(self, session: Session) -> list[Step]:
+        """Its reads fall back to the legacy column, and each write names that too."""
+        return []
 
     def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
         detail = "no function names the legacy column; the application's own reads are not checked"

@@ -5,10 +5,10 @@ import logging
 from aegis_migrate.checks import drift, finding, locks, preflight, trial, worker_access
 from aegis_migrate.errors import GateError
 from aegis_migrate.finding_kinds import Severity
-from aegis_migrate.migration import gates, key_setup, modes, orphans, way_back
+from aegis_migrate.migration import gates, key_setup, modes, orphans, upgrade, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
-from aegis_migrate.schema import columns, erasure, state_store
+from aegis_migrate.schema import columns, state_store
 from aegis_migrate.schema.position import PHASE_NAMES, Position
 from aegis_migrate.schema.state import State
 
@@ -61,7 +61,7 @@ def before_work(session: Session, phase: int) -> None:
     key_setup.apply(session, inspection.secrets)
     way_back.remember(session, inspection.write_back)
     modes.of(session.state).observe_copies(session.db, session.state)
-    apply_playbook_version(session)
+    upgrade.run(session)
 
 
 def _preflight(session: Session, phase: int) -> preflight.Inspection:
@@ -85,7 +85,7 @@ def _preflight(session: Session, phase: int) -> preflight.Inspection:
 def before_rollback(session: Session, to: int) -> None:
     """Everything that could refuse a later step refuses now, before the first."""
     db, state = session.db, session.state
-    if to < 2 <= state.phase:
+    if state.would_fail_new_version(to):
         session.overrides.enforce(gates.new_writes(db, state, session.playbook.cutover))
     targets = columns.existing(db, state)
     if to < 2 or state.position > Position.FLIPPED:  # otherwise no table is locked
@@ -104,10 +104,3 @@ def before_rollback(session: Session, to: int) -> None:
     state_store.create(db)
     if state.new_is_master:
         modes.of(state).observe_copies(db, state)
-    apply_playbook_version(session)
-
-
-def apply_playbook_version(session: Session) -> None:
-    """The version may change mid-way. Only the triggers' rule for erasures is stored."""
-    if session.state.phase:
-        erasure.follow_playbook(session.db, session.state, session.history)

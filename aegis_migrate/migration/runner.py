@@ -56,7 +56,6 @@ def advance(session: Session, to: int, repeats_warnings: bool = False) -> None:
             else:
                 steps.execute(session, _checked_steps_forward(session, repeats_warnings))
             session.reload()
-        prechecks.apply_playbook_version(session)
 
     if reads_rows := not session.state.position.has_completed(to):
         prechecks.before_bypass(session)

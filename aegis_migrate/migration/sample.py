@@ -14,7 +14,7 @@ from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW, ident
 from aegis_migrate.errors import GateError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import legacy_record, sources
+from aegis_migrate.schema import closing, legacy_record, sources
 from aegis_migrate.schema.target import Target
 
 Opened = bytes | Failure
@@ -35,8 +35,8 @@ def compare(
         )
     new = f"{ROW}.{target.new_sql}"
     key = catalog.row_key_sql(db, target.table, hidden)
-    not_kept = f"substr({new}, 1, 1) <> decode('00', 'hex')"
-    rows = values.sample_rows(db, target, new, key, where=not_kept)
+    is_sealed = f"substr({new}, 1, 1) <> decode('00', 'hex') AND NOT {closing.is_marker_sql(new)}"
+    rows = values.sample_rows(db, target, new, key, where=is_sealed)
     opener = sources.opener(db, target, secrets)
     expected = opener.open_with_pgcrypto([stored for stored, _, _ in rows])
     actual = open_sealed(db, keyring, target, [sealed for _, sealed, _ in rows])

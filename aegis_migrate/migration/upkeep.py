@@ -18,6 +18,7 @@ from aegis_migrate.migration import (
     bypass,
     filling,
     indexing,
+    modes,
     prechecks,
     runner,
     steps,
@@ -63,7 +64,7 @@ def refill(session: Session, keep: bool = False) -> int:
         if keep:
             filling.run(session)  # only a row that was tried can be kept
             filling.run(session, Keep)
-        if rejected := filling.run(session).rows_rejected:
+        if rejected := filling.back_fill(session):
             _warn_of_unread_secrets(session)
         steps.execute(session, indexing.after_backfill(session, session.state))
         return rejected
@@ -157,7 +158,10 @@ def drift_repair(session: Session) -> list[Step]:
             "Installing our triggers and readers anew.",
             state,
             parts(targets, *triggers.installers(state, schema)),
-            steps.for_each(targets, reader.installer(state, schema), reader.publish),
+            [
+                *steps.for_each(targets, reader.installer(state, schema), reader.publish),
+                *steps.for_each(targets, modes.of(state).door(db, state)),
+            ],
             facts=[VERIFIED.to(None)],
         ),
         *(indexing.require(session, state) if state.phase >= 4 else []),

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 
-from aegis_migrate.checks import finding, sources, write_back
+from aegis_migrate.checks import extension_version, finding, sources, write_back
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.errors import GateError, SecretUnavailable
@@ -40,7 +40,8 @@ def check(session: Session) -> None:
 
 def _findings(session: Session) -> Iterator[Finding]:
     db, targets = session.db, session.state.targets
-    yield from sources.extension(db, session.playbook, targets)
+    if session.state.mode.uses_extension:
+        yield from extension_version.findings(db, session.playbook)
     for target in targets:
         secrets = _stored(session, target)
         compared = session.state.fact(WRITE_BACK).get(target.slug)

@@ -7,13 +7,19 @@ from textwrap import wrap
 from rich.text import Text
 
 from aegis_migrate.playbook import durations, sizes
+from aegis_migrate.reports import next_step
 from aegis_migrate.reports.progress import Counts, Progress
 from aegis_migrate.reports.snapshot import Snapshot
 from aegis_migrate.schema import bypass
 from aegis_migrate.schema.position import PHASE_NAMES
 from aegis_migrate.schema.state import State
 
-JOB_NAMES = {"fill": "back-fill", "keep": "keeping rejects", "reencrypt": "re-encryption"}
+JOB_NAMES = {
+    "fill": "back-fill",
+    "mark": "marking rejects",
+    "keep": "keeping rejects",
+    "reencrypt": "re-encryption",
+}
 _LEVELS = "▁▂▃▄▅▆▇█"
 _ASCII = str.maketrans(_LEVELS + "━─✓▶·…✗", "_..--==#" + "#-+>.~x")
 _LABEL = 10
@@ -199,6 +205,8 @@ def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
         facts.append(("Bypass", f"open in {bypass.listed(seen.bypass)}", "yellow"))
     if seen.blocked:
         facts.append(("Blocked", f"waiting for {seen.blocked}", "bold red"))
+    if advice := next_step.deploying(seen.state):
+        facts.append(("Deploy", advice, ""))
     return facts + [("Missing", str(why), "bold red") for why in seen.missing_tables.values()]
 
 

@@ -25,6 +25,15 @@ def words(db: Database, state: State, is_paused: bool = False) -> str | None:
     return state.next_command or (None if rewriting.is_done(state) else "reclaim")
 
 
+def deploying(state: State) -> str:
+    """Whether the application's new version may go out. After phase 3 that goes without saying."""
+    if state.phase not in (1, 2, 3):
+        return ""
+    if state.is_open:
+        return "The new column is open, so the application's new version can be deployed."
+    return "The new column is closed. Deploy the application's new version after the back-fill."
+
+
 def command(playbook: Path, words: str) -> str:
     """The whole command line, ready to paste."""
     option = "" if playbook == DEFAULT_PLAYBOOK else f" -p {shlex.quote(str(playbook))}"

@@ -38,11 +38,10 @@ def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iter
     if in_use:
         yield from at(SERVER, [_wrapping(in_use, ours)])
     wanted = in_use or ours[:1]
-    is_done = any(s.new_is_master for s in states if playbook and s.name == playbook.name)
 
     def pg_aegis(host: Database, is_primary: bool = False) -> Iterator[Finding]:
         yield from _extension(host, wanted, is_primary, is_needed=bool(modes))
-        yield from _judged(extension_version.of_server(host, "This server", not is_done), playbook)
+        yield from _judged(extension_version.of_server(host, "This server"), playbook)
 
     if modes and not any(mode.uses_extension for mode in modes):
         yield from at(SERVER, [ok("extension", "not needed in application mode")])

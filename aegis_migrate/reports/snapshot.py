@@ -51,6 +51,7 @@ class Snapshot:
             "activity": self.state.activity or ("rehearsal" if self.state.renamed else None),
             "reads": self.state.reads,
             "writes": self.state.writes,
+            "new_column": "open" if self.state.is_open else "closed",
             "job": self.progress.job,
             **self.progress.figures(),
             "tables": [{"table": each.table, **each.figures()} for each in self.progress.tables],

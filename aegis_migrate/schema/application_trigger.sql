@@ -28,13 +28,16 @@ BEGIN
             NEW.{copy} := NULL;
         END IF;
         alone := alone OR NEW.{master} IS NOT NULL AND NEW.{copy} IS NULL;
+        IF {needs_copy} AND NEW.{master} IS NOT NULL AND NEW.{copy} IS NULL THEN
+            RAISE object_not_in_prerequisite_state USING HINT = remedy, MESSAGE =
+                {master_name} || ' is unique, and can''t be written without ' || {copy_name};
+        END IF;
     ELSIF names_copy AND NOT names_master AND NEW.{copy} IS NULL THEN
-        IF NOT copy_changed AND NEW.{master} IS NOT NULL THEN
-            -- The row has no copy yet, so "= NULL" can't be told from "= coalesce(NULL, itself)".
-            IF pg_catalog.to_regclass({version_2_flag}) IS NOT NULL THEN
-                RAISE triggered_action_exception USING MESSAGE = refusal, HINT = remedy;
-            END IF;
+        -- A client may have read this NULL from a row that had no copy yet.
+        IF NEW.{master} IS NOT NULL AND {is_closed} THEN
             RAISE object_not_in_prerequisite_state USING MESSAGE = refusal, HINT = remedy;
+        ELSIF NEW.{master} IS NOT NULL AND NOT copy_changed THEN
+            RAISE triggered_action_exception USING MESSAGE = refusal, HINT = remedy;
         END IF;
         NEW.{master} := NULL;  -- an erasure
     ELSIF NOT copy_changed THEN

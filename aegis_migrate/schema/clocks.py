@@ -1,38 +1,43 @@
-"""When the application last wrote each column. Our triggers keep that time in two sequences."""
+"""When the application last wrote each column. Our triggers keep those times in sequences."""
+
+from collections.abc import Iterable
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.schema.target import Target
 
 SIDES = ("legacy", "new")
+BOTH = "closed"  # the last UPDATE that named both. It exists only while the new column is closed
+_ALL = (*SIDES, BOTH, "strict")  # release 0.2.0 made the last
 
 
-def create(db: Database, target: Target) -> list[str]:
+def name(target: Target, side: str) -> str:
+    """The C trigger derives the same names."""
+    return target.clock(side) if side in SIDES else f"{target.clock('new')}_{side}"
+
+
+def create(db: Database, target: Target, sides: Iterable[str] = SIDES) -> list[str]:
     """By the owner's grant the clocks know their table, even if it is renamed."""
     owner = db.value(
         "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = $1::regclass", target.table.sql
     )
-    names = _names(target)
+    names = [f"aegis_migrate.{name(target, side)}" for side in sides]
     return [
-        *(f"CREATE SEQUENCE IF NOT EXISTS {name}" for name in names),
+        *(f"CREATE SEQUENCE IF NOT EXISTS {each}" for each in names),
         f"GRANT SELECT ON SEQUENCE {', '.join(names)} TO PUBLIC",
         f"GRANT UPDATE ON SEQUENCE {', '.join(names)} TO {ident(owner)}",
     ]
 
 
-def remove(target: Target) -> list[str]:
-    return [f"DROP SEQUENCE IF EXISTS {name}" for name in _names(target)]
-
-
-def _names(target: Target) -> list[str]:
-    return [f"aegis_migrate.{target.clock(side)}" for side in SIDES]
+def remove(target: Target, sides: Iterable[str] = _ALL) -> list[str]:
+    return [f"DROP SEQUENCE IF EXISTS aegis_migrate.{name(target, side)}" for side in sides]
 
 
 def last_write(db: Database, target: Target, side: str) -> int | None:
     """In Unix milliseconds. None if the application has never written this side."""
-    if not db.has_relation("aegis_migrate", target.clock(side)):
+    if not db.has_relation("aegis_migrate", name(target, side)):
         return None
-    query = f"SELECT last_value FROM aegis_migrate.{target.clock(side)} WHERE last_value > 1000"
+    query = f"SELECT last_value FROM aegis_migrate.{name(target, side)} WHERE last_value > 1000"
     milliseconds: int | None = db.value(query)
     return milliseconds
 

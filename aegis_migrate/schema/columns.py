@@ -6,8 +6,9 @@ from aegis_migrate.database import catalog, plain, roles
 from aegis_migrate.database.catalog import TREE, ColumnFacts
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, literal
-from aegis_migrate.schema import tracking
+from aegis_migrate.schema import closing, tracking
 from aegis_migrate.schema.facts import DROPPED_COLUMNS
+from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
@@ -34,10 +35,13 @@ def legacy_facts(db: Database, state: State, target: Target) -> ColumnFacts | No
     return catalog.column(db, target.table, name)
 
 
-def add_new(db: Database, state: State, target: Target) -> list[str]:
-    """Nullable and with no default, so nothing is rewritten."""
-    add = _alter(target, f"ADD COLUMN {target.new_sql} bytea")
-    return [add, *_grants(db, target, legacy_facts(db, state, target), target.new_sql)]
+def add_new(db: Database, state: State, target: Target, mode: Mode) -> list[str]:
+    """Nullable and with no default at first, so nothing is rewritten."""
+    return [
+        _alter(target, f"ADD COLUMN {target.new_sql} bytea"),
+        *_grants(db, target, legacy_facts(db, state, target), target.new_sql),
+        *(closing.show_omission(db, target) if mode.uses_extension else []),
+    ]
 
 
 def set_storage(target: Target) -> list[str]:
@@ -105,6 +109,8 @@ def restore_name(target: Target) -> list[str]:
 def move_attributes_to_new(db: Database, state: State, target: Target) -> list[str]:
     facts = legacy_facts(db, state, target)
     statements = _grants(db, target, facts, target.new_sql)
+    if catalog.tables_with_default(db, target.table, target.new_column):
+        statements += closing.remove_default(target)
     if facts and facts.not_null:
         statements.append(_alter(target, f"ALTER COLUMN {target.new_sql} SET NOT NULL"))
     if facts and facts.comment:

@@ -181,3 +181,7 @@ DECLARED_DROPPED = Fact[Mapping[str, int]]("declared_dropped", {})
 # The slugs of the columns that the user's triggers or functions copy migrated rows into. The
 # trigger of application mode reads this, and does not count such a copy as the application's write.
 COPIED_INTO = Fact[list[str]]("copied_into", [])
+# Whether the application is kept from writing the new columns. Earlier releases never closed them.
+IS_CLOSED = Fact("closed", False)
+# The version of the state's schema for which the readers and the trigger's code were last made.
+OBJECTS_VERSION = Fact("objects", 0)

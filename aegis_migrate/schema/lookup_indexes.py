@@ -6,6 +6,7 @@ from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.indexes import Index
 from aegis_migrate.database.quoting import body, fitted, ident, literal
+from aegis_migrate.schema import closing
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -48,6 +49,13 @@ def is_unfilled_sql(target: Target, row: str) -> str:
         f"{new} IS NULL AND {legacy} IS NOT NULL"
         f" AND pg_catalog.num_nulls({new}) = 1 AND pg_catalog.num_nulls({legacy}) = 0"
     )
+
+
+def is_marked_sql(target: Target, row: str) -> str:
+    """A marker's tag begins with eight zeros, so the index on tags finds it."""
+    new = f"{row}.{target.new_sql}"
+    lowest, highest = (f"pg_catalog.decode('{'00' * 8}{end * 8}', 'hex')" for end in ("00", "ff"))
+    return f"{tag_sql(new)} BETWEEN {lowest} AND {highest} AND {closing.is_marker_sql(new)}"
 
 
 def needed(target: Target, state: State) -> list[Index]:

@@ -4,7 +4,7 @@ import re
 
 from aegis_migrate.ciphers.legacy import IV_PREFIX
 from aegis_migrate.database.quoting import body, ident, literal
-from aegis_migrate.schema.lookup_indexes import is_unfilled_sql, tag_sql
+from aegis_migrate.schema.lookup_indexes import is_marked_sql, is_unfilled_sql, tag_sql
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -39,8 +39,7 @@ def code(target: Target, state: State, extension_schema: str) -> str:
         return f"SELECT {by_reading}"
     if state.new_is_master:
         return f"SELECT {by_tag}"
-    # A snapshot older than the back-fill still sees NULL in the new column.
-    is_unfilled = is_unfilled_sql(target, "$1")
+    is_unfilled = f"({is_unfilled_sql(target, '$1')} OR {is_marked_sql(target, '$1')})"
     # Without this, an unfilled row that differs would give NULL, and NOT would miss it.
     is_filled = f"($1.{target.new_sql} IS NOT NULL OR $1.{target.legacy_sql} IS NULL)"
     return f"SELECT ({by_tag} AND {is_filled}) OR ({is_unfilled} AND {by_reading})"

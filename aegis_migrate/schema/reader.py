@@ -6,7 +6,7 @@ A column's matcher is installed, published and removed with it.
 from collections.abc import Callable
 
 from aegis_migrate.database.quoting import body, ident, literal
-from aegis_migrate.schema import matcher
+from aegis_migrate.schema import closing, matcher
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -22,8 +22,9 @@ def code(target: Target, state: State, extension_schema: str) -> str:
         return f"SELECT {legacy}"
     if state.new_is_master:
         return f"SELECT {new}"
-    # A snapshot older than the back-fill still sees NULL in the new column.
-    return f"SELECT CASE WHEN $1.{target.new_sql} IS NULL THEN {legacy} ELSE {new} END"
+    # A row may hold the marker, or be unfilled since our trigger was disabled.
+    is_unconverted = closing.is_unconverted_sql(f"$1.{target.new_sql}")
+    return f"SELECT CASE WHEN {is_unconverted} THEN {legacy} ELSE {new} END"
 
 
 def _as_column_type(target: Target, plaintext: str, schema: str) -> str:

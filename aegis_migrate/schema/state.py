@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from aegis_migrate.schema.facts import Fact, Unfinished
+from aegis_migrate.schema.facts import IS_CLOSED, Fact, Unfinished, Update
 from aegis_migrate.schema.modes import TRIGGER, Mode
 from aegis_migrate.schema.position import END_OF_PHASE, PARTLY_DONE, PHASE_NAMES, Event, Position
 from aegis_migrate.schema.target import Target
@@ -67,6 +67,11 @@ class State:
         return self.phase == 5 or self.activity is Activity.HANDOVER
 
     @property
+    def is_open(self) -> bool:
+        """Whether the application may use the new column, where a NULL then means NULL."""
+        return self.phase >= 3 or (self.phase == 2 and not self.fact(IS_CLOSED))
+
+    @property
     def next_command(self) -> str | None:
         """What goes on from here, in the direction that the migration was going."""
         if self.unfinished:
@@ -74,6 +79,10 @@ class State:
         if self.position is Position.REBUILDING:
             return "rollback --to 4"
         return None if self.position is Position.DROPPED else PHASE_NAMES[self.position.next_phase]
+
+    def would_fail_new_version(self, phase: int) -> bool:
+        """Whether a rollback to that phase ends the writes of the application's new version."""
+        return phase < 2 <= self.phase or (self.mode.uses_extension and phase < 3 <= self.phase)
 
     def is_cut_short_in(self, *events: Event) -> bool:
         return self.unfinished is not None and self.unfinished.event in events
@@ -84,6 +93,10 @@ class State:
         if step is None or step.event is not event:
             return []
         return [target for target in self.targets if step.next_parts.get(target.slug) == 0]
+
+    def with_fact(self, update: Update) -> "State":
+        """For planning. A change stores the facts that it lists."""
+        return replace(self, stored_facts=self.stored_facts | dict([update]))
 
     def with_names(self, renamed: bool) -> "State":
         """With the legacy columns under their own names, or under those of a rehearsal."""

@@ -21,10 +21,9 @@ from aegis_migrate.schema.target import Target
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 _WRITE_BATCH = sql_file(__file__, "write_batch.sql").replace("{fence}", str(advisory.Key.FENCE))
 CREATE_SCHEMA = f"{sql_file(__file__, 'state.sql')};\n{_WRITE_BATCH}"
-_UPGRADE_TO_2 = sql_file(__file__, "upgrade_2.sql")
 
 
 def exists(db: Database) -> bool:
@@ -52,8 +51,14 @@ def create(db: Database) -> None:
         db.execute(advisory.SCHEMA)
         if not exists(db):
             db.execute(CREATE_SCHEMA)
-        if db.value("SELECT max(version) FROM aegis_migrate.version") < 2:
-            db.execute(_UPGRADE_TO_2)
+        found = db.value("SELECT max(version) FROM aegis_migrate.version")
+        for version in range(found + 1, VERSION + 1):
+            db.execute(sql_file(__file__, f"upgrade_{version}.sql"))
+
+
+def has_old_functions(state: State) -> bool:
+    """The next command that works on such a migration replaces them. The drop's are the same."""
+    return 0 < state.phase < 5 and state.fact(facts.OBJECTS_VERSION) < VERSION
 
 
 def load_all(db: Database) -> list[State]:

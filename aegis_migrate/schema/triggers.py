@@ -1,13 +1,14 @@
 """The triggers that each phase has on a column."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from functools import partial
 
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, literal, sql_file
+from aegis_migrate.schema import closing
 from aegis_migrate.schema.facts import COPIED_INTO
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -17,7 +18,7 @@ _APPLICATION = sql_file(__file__, "application_trigger.sql")
 _HELPERS = ("legacy", "new")
 
 
-Builder = Callable[[Target], list[str]]
+Builder = Callable[[Target], Sequence[str]]
 
 
 class Duty(StrEnum):
@@ -99,17 +100,20 @@ def main(state: State, extension_schema: str) -> Builder:
     return partial(_install_main, state=state, extension_schema=extension_schema)
 
 
+def function(target: Target, state: State) -> list[str]:
+    """The main trigger's code, unless that is pg_aegis. Replacing it locks no table."""
+    if _duty(state) is None or _is_native(state):
+        return []
+    code = body(f"\n{_code(target, state)}\n")
+    name = f"aegis_migrate.watch_{target.slug}()"
+    return [f"CREATE OR REPLACE FUNCTION {name} RETURNS trigger LANGUAGE plpgsql AS {code}"]
+
+
 def _install_main(target: Target, state: State, extension_schema: str) -> list[str]:
-    statements = []
+    call = f"aegis_migrate.watch_{target.slug}()"
     if _is_native(state):
         arguments = (target.record, str(_duty(state)), *map(target.clock, _HELPERS))
         call = f"{ident(extension_schema)}.aegis_dual_write({', '.join(map(literal, arguments))})"
-    else:
-        call = f"aegis_migrate.watch_{target.slug}()"
-        code = body(f"\n{_code(target, state)}\n")
-        statements.append(
-            f"CREATE OR REPLACE FUNCTION {call} RETURNS trigger LANGUAGE plpgsql AS {code}"
-        )
     # WHEN is always true. It keeps either column from being dropped by someone else's
     # migration, and tells the C trigger their positions, whatever they are renamed to.
     # A third column is the one that chooses the row's secret.
@@ -117,7 +121,7 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
     both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}{tenant}) >= 0"
     action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
     events = "INSERT OR UPDATE" + (f" OF {target.new_sql}" if _duty(state) is Duty.GUARD else "")
-    return statements + _create(target, target.trigger(), events, action)
+    return function(target, state) + _create(target, target.trigger(), events, action)
 
 
 def _create(target: Target, name: str, events: str, action: str) -> list[str]:
@@ -162,11 +166,6 @@ def _remove_function(target: Target) -> list[str]:
     return [f"DROP FUNCTION IF EXISTS aegis_migrate.watch_{target.slug}() CASCADE"]
 
 
-def version_2_flag(target: Target) -> str:
-    """A sequence that exists only under playbook version 2. The C trigger derives the same name."""
-    return f"{target.clock('new')}_strict"
-
-
 def _flag(target: Target, side: str) -> str:
     return literal(f"aegis_migrate.{side}_named_{target.slug}")
 
@@ -178,6 +177,7 @@ def _code(target: Target, state: State) -> str:
             legacy=target.legacy_sql,
             new=target.new_sql,
             new_name=literal(target.new_column),
+            not_given=closing.NOT_GIVEN,
             named_legacy=_flag(target, "legacy"),
         )
     master, copy = ("new", "legacy") if _duty(state) is Duty.REBUILD else ("legacy", "new")
@@ -189,6 +189,8 @@ def _code(target: Target, state: State) -> str:
     test = "NEW.{0} IS DISTINCT FROM OLD.{0}"
     if target.legacy.is_plain:  # its type may have no `=`, or one that ignores case or scale
         test = "NOT pg_catalog.record_image_eq(ROW(NEW.{0}), ROW(OLD.{0}))"
+    # A value with no tag would escape our unique index, on which the flipped application relies.
+    needs_copy = copy == "new" and target.unique is not None and state.reads == "aegis"
     headers = [f"pg_catalog.substr({row}.{target.new_sql}, 1, 5)" for row in ("NEW", "OLD")]
     return _APPLICATION.format(
         master=ident(columns[master]),
@@ -202,7 +204,8 @@ def _code(target: Target, state: State) -> str:
         named_copy=_flag(target, copy),
         master_clock=literal(target.clock(master)),
         copy_clock=literal(target.clock(copy)),
-        version_2_flag=literal(f"aegis_migrate.{version_2_flag(target)}"),
+        is_closed=str(copy == "legacy" or not state.is_open).lower(),
+        needs_copy=str(needs_copy).lower(),
         is_copied_into=literal(json.dumps({COPIED_INTO.key: [target.slug]})),
         master_repeats=repeats[master],
         copy_repeats=repeats[copy],

@@ -1,9 +1,12 @@
 /* Makes one of a row's two columns follow the other. */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "access/htup_details.h"
+#include "access/sysattr.h"
 #include "catalog/pg_type.h"
 #include "mb/pg_wchar.h"
+#include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/rel.h"
 
@@ -153,27 +156,55 @@ warn_once(DualWrite *state, const ErrorData *error)
 	if (!state->warned)
 		ereport(WARNING,
 				(errcode(ERRCODE_WARNING),
-				 errmsg("column \"%s\" of \"%s\" was left NULL: %s",
-						state->copy->name, RelationGetRelationName(state->relation), error->message),
+				 errmsg("column \"%s\" of \"%s\" was %s: %s", state->copy->name, RelationGetRelationName(state->relation),
+						state->is_closed ? "left NULL" : "marked as not converted", error->message),
 				 errhint("The write itself succeeded. \"aegis-migrate backfill\" fills or rejects such rows."),
 				 errhidestmt(true), errhidecontext(true)));
 	state->warned = true;
 }
 
-/* Never fails the write: a copy that can't be made is NULL. */
+/* A value with no tag would escape such an index. */
+static bool
+has_unique_tags(const DualWrite *state)
+{
+	Bitmapset  *columns = NULL;
+	ListCell   *cell;
+
+	foreach(cell, RelationGetIndexList(state->relation))
+	{
+		Relation	index = index_open(lfirst_oid(cell), RowExclusiveLock);
+
+		if (index->rd_index->indisunique)
+			pull_varattnos((Node *) RelationGetIndexExpressions(index), 1, &columns);
+		index_close(index, RowExclusiveLock);
+	}
+	return bms_is_member(state->sealed.number - FirstLowInvalidHeapAttributeNumber, columns);
+}
+
+/* A copy that can't be made is NULL while it is closed, and a marker once NULL means NULL. */
 HeapTuple
 copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
 {
 	Conversion	conversion = {state, state->copy, source->value};
-	ErrorData  *error;
 
-	if (source->is_null || (state->record_failed && state->warned))
+	if (source->is_null)
 		return with_value(state, row, state->copy, 0, true);
+	if (!(state->record_failed && state->warned))
+	{
+		ErrorData  *error = try_in_subtransaction(convert, &conversion);
 
-	error = try_in_subtransaction(convert, &conversion);
-	if (error != NULL)
+		if (error == NULL)
+			return with_value(state, row, state->copy, conversion.value, false);
+		if (!state->is_closed && has_unique_tags(state))
+			ereport(ERROR,
+					(errcode(error->sqlerrcode),
+					 errmsg("column \"%s\" of \"%s\" is unique, and this value cannot be converted: %s",
+							state->legacy.name, RelationGetRelationName(state->relation), error->message),
+					 errhint("Write a value that the playbook's secrets open. \"aegis-migrate doctor\" checks the keys."),
+					 errhidestmt(true), errhidecontext(true)));
 		warn_once(state, error);
-	return with_value(state, row, state->copy, conversion.value, error != NULL);
+	}
+	return with_value(state, row, state->copy, PointerGetDatum(new_marker()), state->is_closed);
 }
 
 /* A date or a number has many spellings. The sealed one must be the column's own, or a lookup would miss it. */

@@ -25,21 +25,32 @@ typedef struct
 	HeapTuple	tenant_row;		/* the row whose tenant counts at the moment */
 	Column	   *source;
 	Column	   *copy;
-	Assignment *assignment;
+	bool		is_closed;		/* the copy is not whole, so the application may not write it */
+	const char *closed_flag;	/* a sequence that exists while the new column is closed */
 	Keyring    *keyring;
 	const LegacyRecord *record; /* once it is known to cover the relation */
 	bool		record_failed;
 	bool		warned;
-	bool		warned_of_version;
 } DualWrite;
 
 typedef struct
 {
 	Datum		value;
 	bool		is_null;
-	bool		was_null;
+	bool		is_marker;
 	bool		changed;
+	bool		is_named;		/* by the UPDATE's SET clause */
 } Cell;
+
+typedef enum
+{
+	IS_DEFAULT,
+	IS_NOT_DEFAULT,
+	MAY_BE_DEFAULT,				/* the default varies, or is another table's */
+} Likeness;
+
+/* column_default.c */
+extern Likeness likeness_to_default(DualWrite *state, Datum legacy);
 
 /* conversion.c */
 extern const LegacyRecord *require_record(DualWrite *state);
@@ -47,6 +58,9 @@ extern void check_fits(const Column *column, bytea *value);
 extern bytea *plaintext_of(DualWrite *state, const Column *column, Datum value);
 extern HeapTuple copy_follows(DualWrite *state, HeapTuple row, const Cell *source);
 extern HeapTuple source_follows(DualWrite *state, HeapTuple row, const Cell *copy);
+
+/* write_rules.c */
+extern HeapTuple keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTuple row);
 
 /* tenants.c */
 extern const LegacyRecord *record_of_row(DualWrite *state);

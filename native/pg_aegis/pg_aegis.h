@@ -16,11 +16,16 @@
 #error "pg_aegis needs PostgreSQL 15 or later"
 #endif
 
-#define PG_AEGIS_VERSION "1.1"
+#define PG_AEGIS_VERSION "1.2"
 
 /* The longest plaintext that is sealed. aegis-migrate's workers have the same limit. */
 #define MAX_PLAINTEXT_MB 128
 #define MAX_PLAINTEXT_LEN ((size_t) MAX_PLAINTEXT_MB * 1024 * 1024)
+
+/* The marker stands for a legacy value that is not converted. No sealed value is as short. */
+#define MARKER_FORMAT 0xff
+#define MARKER_LEN 21
+#define MARKER_RANDOM_LEN 8
 
 #define ROOT_KEY_LEN 32
 #define FINGERPRINT_LEN 16
@@ -136,6 +141,7 @@ extern void check_length(size_t len, size_t limit);
 extern bytea *seal_value(const am_format *format, uint32 key_id, const uint8 *key, const uint8 *nonce,
 						 am_bytes plain, am_bytes aad);
 extern bytea *seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad);
+extern bytea *new_marker(void);
 extern void parse_value(am_envelope *envelope, am_bytes sealed);
 extern bytea *open_value(const am_envelope *envelope, am_bytes key, am_bytes aad);
 extern bytea *open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad);
@@ -224,23 +230,6 @@ extern bytea *legacy_write(const LegacyRecord *record, bytea *plain);
 /* plain.c: errors never show the value */
 extern text *plain_to_text(Datum value, Oid base_type);
 extern Datum plain_from_text(text *value, Oid base_type, int32 typmod);
-
-/* assignment.c */
-typedef struct Assignment Assignment;
-
-typedef enum
-{
-	INTENT_KEEP,				/* the statement leaves the copy as it was */
-	INTENT_RECOMPUTE,			/* it saves both columns, with a NULL copy that it loaded earlier */
-	INTENT_WRITE,				/* it writes the copy; a NULL erases */
-	INTENT_UNPROVED,			/* a write under playbook version 1, and refused under version 2 */
-	INTENT_UNCLEAR,				/* refused */
-} Intent;
-
-extern Assignment *assignment_create(MemoryContext context, Relation relation, AttrNumber source, AttrNumber copy,
-									 bool copy_is_legacy);
-extern Intent assignment_intent(Assignment *assignment, const TriggerData *data, bool was_null, bool is_null);
-extern bool assignment_is_to_copy_alone(Assignment *assignment, const TriggerData *data);
 
 /* activity.c */
 extern Oid	state_relation(const char *name);

@@ -79,11 +79,26 @@ seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad)
 	return seal(am_format_by_id(key->format), key->id, key->payload.data, key->lookup_key, NULL, plain, aad);
 }
 
+/* It ends in random bytes, so that no two collide in a unique index on the lookup tag. */
+bytea *
+new_marker(void)
+{
+	uint8		marker[MARKER_LEN] = {MARKER_FORMAT};
+
+	memcpy(marker + MARKER_LEN - MARKER_RANDOM_LEN, random_nonce(MARKER_RANDOM_LEN), MARKER_RANDOM_LEN);
+	return bytea_from((am_bytes) {marker, MARKER_LEN});
+}
+
 void
 parse_value(am_envelope *envelope, am_bytes sealed)
 {
 	am_envelope_status status = am_envelope_parse(envelope, sealed);
 
+	if (sealed.len == MARKER_LEN && sealed.data[0] == MARKER_FORMAT)
+		ereport(ERROR,
+				(errcode(ERRCODE_DOES_NOT_OPEN),
+				 errmsg("the value has no plaintext: it marks a legacy value that is not converted"),
+				 errhint("Use the reader, which falls back to the legacy column. \"aegis-migrate backfill\" tries it again.")));
 	if (status == AM_ENVELOPE_KEPT)
 		ereport(ERROR,
 				(errcode(ERRCODE_DOES_NOT_OPEN),

@@ -88,7 +88,7 @@ follow_tenant(DualWrite *state, HeapTuple before, HeapTuple row, const Cell *leg
 	/* The application has encrypted it for the new tenant already, or both have the same secret. */
 	if (new.plain != NULL && (old.plain == NULL || bytes_equal(bytes_of(old.plain), bytes_of(new.plain))))
 		return copy_follows(state, row, legacy);
-	if (old.plain == NULL && (sealed->is_null || is_kept(sealed)))
+	if (old.plain == NULL && (sealed->is_null || sealed->is_marker || is_kept(sealed)))
 		return row;
 	if (old.plain == NULL)
 		ReThrowError(old.error);

@@ -36,7 +36,7 @@ def test_any_role_may_see_the_status(db, keys):
     assert status.pop("aes")
     assert status.pop("s2k")
     assert status == {
-        "version": "1.1",
+        "version": "1.2",
         "root_fingerprints": [fingerprint(keys.root)],
         "key_source": "file",
         "problem": None,

@@ -6,9 +6,12 @@ from itertools import zip_longest
 from aegis_migrate.ciphers.envelope import MAX_PLAINTEXT_BYTES
 from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
+from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine.convert import TOO_LARGE, ColumnCrypto, Outcome, Oversized, Values
 from aegis_migrate.engine.jobs.base import Side
 from aegis_migrate.engine.jobs.sweeping import FillingJob
+from aegis_migrate.schema import closing
+from aegis_migrate.schema.target import Target
 
 
 class Fill(FillingJob):
@@ -16,6 +19,10 @@ class Fill(FillingJob):
     source, destination = Side.LEGACY, Side.NEW
     largest_source = MAX_VALUE_BYTES
     reopens_finished_run = True  # so that `status` keeps its totals
+
+    def pending(self, target: Target) -> str:
+        is_unconverted = closing.is_unconverted_sql(f"{ROW}.{target.new_sql}")
+        return f"({self.has_value(target)} AND {is_unconverted})"
 
     def convert_natively(self, crypto: ColumnCrypto, values: Values) -> Finished | None:
         return None if any(values.oversized) else crypto.seal_natively(values.sources)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import UUID, uuid4
 
-from aegis_migrate.ciphers.envelope import KEPT
+from aegis_migrate.ciphers.envelope import KEPT, MARKER_LEN
 from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.ciphers.legacy import Failure
 from aegis_migrate.database.connection import Database
@@ -98,7 +98,11 @@ class Verify(Job):
                 yield self._repaired(crypto, source, cause) if self.repair else Failure(cause)
 
     def _legacy_and_new(self, values: Values) -> list[tuple[bytes | None, bytes | None]]:
-        return list(zip(values.sources, values.copies, strict=True))
+        """A marker stands for a value that is not converted."""
+        return [
+            (old, None if old is not None and new and len(new) == MARKER_LEN else new)
+            for old, new in zip(values.sources, values.copies, strict=True)
+        ]
 
     def _difference(
         self, stored: bytes, plaintext: bytes | Failure, sealed: bytes, unsealed: bytes | None

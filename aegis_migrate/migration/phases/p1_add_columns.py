@@ -11,8 +11,8 @@ from aegis_migrate.migration import detached, key_setup, modes, orphans
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops, Task, for_each
-from aegis_migrate.schema import clocks, columns, erasure, reader, state_store, triggers
-from aegis_migrate.schema.facts import LISTED_ROLES
+from aegis_migrate.schema import clocks, columns, reader, state_store, triggers
+from aegis_migrate.schema.facts import LISTED_ROLES, OBJECTS_VERSION
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import State
@@ -28,6 +28,7 @@ def forward(
     after = replace(
         state, phase=1, targets=targets, mode=MODES[session.playbook.cutover.dual_write]
     )
+    add_new = partial(columns.add_new, db, session.state, mode=after.mode)
     setup = modes.of(after).setup_sql(db)
 
     def store_keys() -> None:
@@ -52,7 +53,7 @@ def forward(
             parts(
                 targets,
                 triggers.helper("legacy"),
-                together(partial(columns.add_new, db, session.state), triggers.main(after, schema)),
+                together(add_new, triggers.main(after, schema)),
                 columns.set_storage,
             ),
             [
@@ -60,7 +61,10 @@ def forward(
                 *for_each(targets, reader.installer(after, schema), reader.publish),
                 *columns.share_digests(db, targets),
             ],
-            facts=[LISTED_ROLES.to(key_setup.listed_roles(session.columns))],
+            facts=[
+                LISTED_ROLES.to(key_setup.listed_roles(session.columns)),
+                OBJECTS_VERSION.to(state_store.VERSION),
+            ],
             midway=replace(after, phase=0),
         ),
     ]
@@ -78,7 +82,7 @@ def backward(session: Session, state: State) -> list[Step]:
                 together(triggers.remove_from_new_column, reader.remove, columns.drop_new),
                 triggers.remove_helpers,
             ),
-            for_each(state.targets, clocks.remove, erasure.remove),
+            for_each(state.targets, clocks.remove),
             stops=Stops.WORKERS_AND_PROGRESS,
             is_rollback=True,
             recheck=partial(orphans.refuse, session.db, state, readers_too=True),

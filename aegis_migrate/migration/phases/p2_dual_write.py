@@ -8,17 +8,21 @@ from aegis_migrate.migration import gates, orphans
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops
-from aegis_migrate.schema import columns, triggers
-from aegis_migrate.schema.facts import VERIFIED
+from aegis_migrate.schema import closing, columns, triggers
+from aegis_migrate.schema.facts import IS_CLOSED, VERIFIED
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 
 def forward(session: Session, state: State) -> list[Step]:
-    after = replace(state, phase=2, writes="both")
-    installing = parts(state.targets, *triggers.installers(after, session.extension_schema))
-    return [Change(Event.DUAL_WRITE, "Turning dual-write on.", after, installing)]
+    closed = IS_CLOSED.to(True)
+    after = replace(state, phase=2, writes="both").with_fact(closed)
+    first, *others = triggers.installers(after, session.extension_schema)
+    if state.mode.uses_extension:
+        first = together(partial(closing.close, session.db), first)
+    installing = parts(state.targets, first, *others)
+    return [Change(Event.DUAL_WRITE, "Turning dual-write on.", after, installing, facts=[closed])]
 
 
 def backward(session: Session, state: State) -> list[Step]:
@@ -33,7 +37,7 @@ def backward(session: Session, state: State) -> list[Step]:
     replace_column = together(
         triggers.remove_from_new_column,
         columns.drop_new,
-        partial(columns.add_new, db, session.state),
+        partial(columns.add_new, db, session.state, mode=state.mode),
         triggers.main(after, session.extension_schema),
     )
     return [

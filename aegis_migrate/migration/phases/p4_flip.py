@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from aegis_migrate.locking import locks
-from aegis_migrate.migration import gates, indexing, modes, verification
+from aegis_migrate.migration import gates, indexing, modes, upgrade, verification
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Task, for_each
-from aegis_migrate.schema import columns, reader
+from aegis_migrate.schema import columns
 from aegis_migrate.schema.state import State
 
 
 def forward(session: Session, state: State) -> list[Step]:
     after = replace(state, phase=4, reads="aegis")
-    readers = for_each(state.targets, reader.installer(after, session.extension_schema))
+    readers = for_each(state.targets, upgrade.functions(session, after))
 
     def check() -> None:
         session.overrides.enforce(gates.converted(session.db, session.state))
@@ -29,7 +29,7 @@ def forward(session: Session, state: State) -> list[Step]:
 def backward(session: Session, state: State) -> list[Step]:
     after = replace(state, phase=3, reads="legacy")
     targets = columns.existing(session.db, state)
-    readers = for_each(targets, reader.installer(after, session.extension_schema))
+    readers = for_each(targets, upgrade.functions(session, after))
     has_plain = any(target.legacy.is_plain for target in targets)
     summary = f"Switching reads back to {'the legacy columns' if has_plain else 'pgcrypto'}."
     return [Change("rollback flip", summary, after, statements=readers, is_rollback=True)]

@@ -16,7 +16,7 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.locking import advisory
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.schema import clocks, erasure, state_store
+from aegis_migrate.schema import clocks, state_store
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def forget_migration(db: Database) -> None:
         db.execute(advisory.fence(SCHEMA))
         for target in state_store.load(db, SCHEMA).targets:
             db.execute(f"DROP TABLE IF EXISTS {target.table.sql} CASCADE")
-            db.execute(";".join([*clocks.remove(target), *erasure.remove(target)]))
+            db.execute(";".join(clocks.remove(target)))
         db.execute(
             """WITH gone AS (DELETE FROM aegis_migrate.runs WHERE migration = $1 RETURNING id)
             DELETE FROM aegis_migrate.workers WHERE run IN (SELECT id FROM gone)""",
