@@ -1,8 +1,9 @@
 """An index that we build while the table is in use, and what the catalog says of it."""
 
 import hashlib
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import Leaf
@@ -34,6 +35,21 @@ class Index:
             return self.name
         digest = hashlib.sha256(str(leaf.relation).encode()).hexdigest()[:8]
         return self.partition_names.get(str(leaf.relation), fitted("", self.name, f"_{digest}"))
+
+    def with_column_renamed(self, old: str, new: str) -> "Index":
+        """Both names are in SQL. A function, type, method or option may have the old one too."""
+        token = re.compile(rf"""(?<![\w$".:]){re.escape(old)}(?![\w$".=]| ?\()""")
+
+        def renamed(sql: str) -> str:
+            return token.sub(lambda _: new, sql)
+
+        return replace(
+            self,
+            keys=[renamed(key) for key in self.keys],
+            using=renamed(self.using),
+            where=renamed(self.where),
+            constraint=renamed(self.constraint),
+        )
 
     def create_sql(self, table: Relation, name: str = "", concurrently: bool = False) -> str:
         words = (

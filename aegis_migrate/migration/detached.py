@@ -29,7 +29,7 @@ _LOOKALIKES = """SELECT n.nspname, c.relname, pg_has_role(c.relowner, 'USAGE')
 
 
 def restore_names(session: Session, targets: Sequence[Target]) -> Task:
-    """After a rehearsal: a table that left during it still has the temporary column name."""
+    """A table that left during a rehearsal or a rebuild still has the private column name."""
 
     def restore() -> None:
         for target in targets:
@@ -41,13 +41,9 @@ def restore_names(session: Session, targets: Sequence[Target]) -> Task:
                     ddl.run(session.db, session.playbook, ddl.Transaction([table], [rename]))
                     session.history.record("detached partition renamed", rename, table=str(table))
                 else:
-                    log.warning(
-                        "%s has the rehearsal's name. Have its owner run: %s;", table, rename
-                    )
+                    log.warning("%s has the private name. Have its owner run: %s;", table, rename)
 
-    return Task(
-        "Looking for partitions that were detached during the rehearsal.", restore, _RENAME_LOCKS
-    )
+    return Task("Looking for partitions that were detached meanwhile.", restore, _RENAME_LOCKS)
 
 
 def warn_after_drop(session: Session, targets: Sequence[Target]) -> Task:

@@ -21,7 +21,7 @@ from aegis_migrate.schema import columns, lookup_indexes, state_store
 from aegis_migrate.schema.facts import REPLACED_INDEXES
 from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.state import State
-from aegis_migrate.schema.target import Target, plain_columns
+from aegis_migrate.schema.target import Target, by_table, plain_columns
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +50,20 @@ def require(session: Session, state: State) -> list[Task]:
     return _step(session, state, summary, lambda: _build_ours(session, state))
 
 
-def with_rebuild(session: Session, state: State, after: State) -> list[Task]:
+def with_rebuild(session: Session, state: State) -> list[Task]:
     """Our unique index stands throughout, so no instant is without one."""
 
     def build() -> None:
-        _build_ours(session, after)
+        _build_ours(session, state)
         for target in state.targets:
             for index in session.state.fact(REPLACED_INDEXES).get(target.slug, ()):
-                _restore(_builder(session, target), target, index)
+                _restore(_builder(session, target), target, under_present_names(index, target))
+
+    def under_present_names(index: Index, target: Target) -> Index:
+        for each in by_table(state.targets)[target.table]:
+            names = (catalog.quote_ident(session.db, n) for n in (each.column, each.legacy_column))
+            index = index.with_column_renamed(*names)
+        return index
 
     return _step(session, state, "Building the legacy columns' indexes, concurrently.", build)
 

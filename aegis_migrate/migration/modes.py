@@ -7,7 +7,7 @@ from functools import partial
 from aegis_migrate.checks.usersql import copies
 from aegis_migrate.database import extension
 from aegis_migrate.database.connection import Database
-from aegis_migrate.migration import gates, legacy_reads, proof, sample
+from aegis_migrate.migration import gates, legacy_reads, proof, rebuild, sample
 from aegis_migrate.migration.dropping import Drop
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.parts import Builder
@@ -63,8 +63,8 @@ class Strategy(ABC):
         """From a proved new column to no legacy column."""
 
     @abstractmethod
-    def before_rebuilding_rows(self, session: Session) -> list[Step]:
-        """Once the legacy columns are back, and before the workers fill them."""
+    def before_rebuilding_rows(self, session: Session, state: State) -> tuple[list[Step], State]:
+        """The steps after which no write leaves a legacy column empty, and the state then."""
 
     def readers_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
         return legacy_reads.shut_by_routines(db, state) or self.statements_gate(db, state, playbook)
@@ -107,8 +107,8 @@ class ByTrigger(Strategy):
         is_rebuilding = drop.state.position is Position.REBUILDING
         return [*([drop.check_quiet()] if is_rebuilding else []), drop.at_once()]
 
-    def before_rebuilding_rows(self, session: Session) -> list[Step]:
-        return []
+    def before_rebuilding_rows(self, session: Session, state: State) -> tuple[list[Step], State]:
+        return [], state
 
 
 class ByApplication(Strategy):
@@ -160,8 +160,14 @@ class ByApplication(Strategy):
         waiting = proof.await_application(session, "legacy", "writes the legacy column")
         return [drop.handover(), waiting, drop.after_handover()]
 
-    def before_rebuilding_rows(self, session: Session) -> list[Step]:
-        return [proof.await_application(session, "new", "writes the new column alone")]
+    def before_rebuilding_rows(self, session: Session, state: State) -> tuple[list[Step], State]:
+        steps: list[Step] = []
+        if state.renamed and not state.is_cut_short_in(Event.REBUILD_NAMED):
+            steps += [rebuild.encrypt_most_rows(session), proof.outlast_snapshots(session)]
+        if state.renamed:
+            steps.append(rebuild.restore_names(session, state))
+        steps.append(proof.await_application(session, "new", "writes the new column alone"))
+        return steps, rebuild.with_own_names(state)
 
 
 _STRATEGIES = {TRIGGER: ByTrigger(), APPLICATION: ByApplication()}

@@ -1,11 +1,15 @@
-"""The steps that make the legacy columns again from AEGIS, online. Phase 5 puts them in order."""
+"""The steps that make the legacy columns again from AEGIS, online. Phase 5 puts them in order.
 
-from collections.abc import Mapping
+A column is filled under its private name, so that a forgotten reader fails instead of reading NULL.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from aegis_migrate.checks import drift, finding, preflight, row_copies
 from aegis_migrate.database import catalog
-from aegis_migrate.engine.jobs.rebuild import Rebuild
+from aegis_migrate.engine.jobs.rebuild import FirstRebuild, Rebuild
 from aegis_migrate.errors import GateError
 from aegis_migrate.locking import locks
 from aegis_migrate.migration import filling, key_setup, verification, way_back
@@ -17,6 +21,21 @@ from aegis_migrate.schema.facts import VERIFIED
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
+
+
+def while_filling(state: State) -> State:
+    """The state in which the rows are filled.
+
+    Columns that have their own names keep them, since the application may be writing them.
+    """
+    private = state.renamed or state.is_cut_short_in(Event.DROP)
+    private = private or not (state.has_legacy_column or state.unfinished)
+    rebuilding = replace(state, phase=5, activity=Activity.REBUILD)
+    return replace(rebuilding, writes="aegis" if private else "both").with_names(renamed=private)
+
+
+def with_own_names(rebuilding: State) -> State:
+    return replace(rebuilding, writes="both").with_names(renamed=False)
 
 
 def check(session: Session) -> Task:
@@ -46,16 +65,26 @@ def _require_keys(session: Session) -> None:
 def _require_objects(session: Session) -> None:
     db, state = session.db, session.state
     for target in state.targets:
-        if not state.has_legacy_column and catalog.column(db, target.table, target.column):
-            raise GateError(
-                f"{target.table} has a column named {target.column} again.",
-                "Rename that column, so that the legacy one can have its name back.",
-            )
         finding.enforce(drift.missing_parts(db, state, target), 5)
+    _require_free_names(session, state.targets)
     if state.has_legacy_column:
         finding.enforce(drift.findings(db, state), 5)
     else:
         finding.enforce(row_copies.against_rebuild(db, state.targets), 5)
+
+
+def _require_free_names(session: Session, targets: Sequence[Target]) -> None:
+    db, state = session.db, session.state
+    for target in () if state.unfinished else targets:
+        names = [target.column] if state.renamed else []
+        if not state.has_legacy_column:
+            names = [target.column, target.rehearsal_column]
+        for name in names:
+            if catalog.column(db, target.table, name):
+                raise GateError(
+                    f"{target.table} has a column named {name} again.",
+                    "Rename that column, so that the legacy one can have its name back.",
+                )
 
 
 def not_null(session: Session, state: State) -> dict[str, bool]:
@@ -92,11 +121,13 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
             return []
         return [*columns.add_legacy(db, session.state, target), *with_column(target)]
 
+    def hide_if_left(target: Target) -> list[str]:
+        return columns.hide_name(target) if state.has_legacy_column and target.renamed else []
+
     def finish_handover(target: Target) -> list[str]:
         if not _is_partly_handed_over(state):
             return []
         return [
-            *(columns.restore_name(target) if state.renamed else []),
             *columns.move_attributes_to_new(db, session.state, target),
             *columns.allow_null_in_legacy(db, session.state, target),
         ]
@@ -109,23 +140,48 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
             rebuilding.targets,
             *preparing,
             add_if_dropped,
-            together(finish_handover, reader.installer(rebuilding, schema)),
+            together(hide_if_left, finish_handover, reader.installer(rebuilding, schema)),
             *switching,
             constraints.remove_proof,
         ),
         stops=Stops.WORKERS,
         is_rollback=True,
+        midway=state.with_names(rebuilding.renamed),
     )
+
+
+def encrypt_most_rows(session: Session) -> Task:
+    """In application mode, where each write leaves its row to do until the names are back."""
+    summary = "Filling the columns under their private names."
+    return Task(summary, partial(_fill, session, FirstRebuild), locks.OF_WRITING_JOB)
+
+
+def restore_names(session: Session, rebuilding: State) -> Change:
+    """In application mode. The application can write a legacy column only by its own name."""
+    after = with_own_names(rebuilding)
+    return Change(
+        Event.REBUILD_NAMED,
+        "Giving the legacy columns their names, and telling the application to write both.",
+        after,
+        parts(after.targets, together(columns.restore_name, *triggers.installers(after, ""))),
+        stops=Stops.WORKERS,
+        is_rollback=True,
+        recheck=partial(_require_free_names, session),
+    )
+
+
+def _fill(session: Session, job: type[Rebuild]) -> None:
+    if rejected := filling.run(session, job).rows_rejected:
+        raise GateError(
+            f"{rejected:,} rows could not be rebuilt.",
+            "`aegis-migrate rejects` lists them. Write those rows anew and run the rollback "
+            "again, or give it up with `aegis-migrate drop`.",
+        )
 
 
 def encrypt_rows(session: Session) -> Task:
     def run() -> None:
-        if rejected := filling.run(session, Rebuild).rows_rejected:
-            raise GateError(
-                f"{rejected:,} rows could not be rebuilt.",
-                "`aegis-migrate rejects` lists them. Write those rows anew and run the rollback "
-                "again, or give it up with `aegis-migrate drop`.",
-            )
+        _fill(session, Rebuild)
         session.overrides.enforce(verification.verify(session, repair=True).gate)
 
     ways = {
@@ -150,19 +206,29 @@ def add_proof(rebuilding: State, not_null: Mapping[str, bool]) -> Change:
 
 
 def make_legacy_master(session: Session, rebuilding: State, not_null: Mapping[str, bool]) -> Change:
-    after, schema = replace(rebuilding, phase=4, activity=None), session.extension_schema
+    after = replace(with_own_names(rebuilding), phase=4, activity=None)
+    schema = session.extension_schema
+
+    def restore(target: Target) -> list[str]:
+        """The name comes first, since PostgreSQL names a NOT NULL constraint after its column."""
+        return [
+            *(columns.restore_name(target) if rebuilding.renamed else []),
+            *columns.move_attributes_back(session.db, session.state, target, not_null[target.slug]),
+        ]
+
     return Change(
         Event.ROLLBACK_DROP,
-        "Making the legacy columns the masters again.",
+        "Making the legacy columns the masters again, under their own names.",
         after,
         parts(
             after.targets,
             constraints.remove_format_check,
-            lambda t: columns.move_attributes_back(session.db, session.state, t, not_null[t.slug]),
+            restore,
             together(triggers.main(after, schema), reader.installer(after, schema)),
             constraints.remove_proof,
         ),
         facts=[VERIFIED.to(None)],
         stops=Stops.WORKERS,
         is_rollback=True,
+        recheck=partial(_require_free_names, session),
     )

@@ -37,6 +37,7 @@ _PLANNER_OF: dict[Event, Planner] = {
     Event.ROLLBACK_DUAL_WRITE: BACKWARD[2],
     Event.REHEARSAL: p5_drop.rehearsal,
     Event.REBUILD: BACKWARD[5],
+    Event.REBUILD_NAMED: BACKWARD[5],
     Event.ROLLBACK_DROP: BACKWARD[5],
 }
 
@@ -86,7 +87,7 @@ def rehearse(session: Session) -> None:
     def attempt() -> None:
         if session.state.unfinished:
             steps.execute(session, _rest_of_step(session, session.state))
-        if not session.state.renamed:
+        if session.state.new_is_master or not session.state.renamed:
             prechecks.before_work(session, 4)
             steps.execute(session, rehearsal(session))
 
@@ -151,7 +152,7 @@ def _rest_of_step(session: Session, state: State) -> list[Step]:
     planned = _PLANNER_OF[event](session, state)
     at = [isinstance(step, Change) and step.event == event for step in planned].index(True)
     # The rows of a rebuild are left to a command that asks for one.
-    return planned[at : at + 1] if event is Event.REBUILD else planned[at:]
+    return planned[at : at + 1] if event in (Event.REBUILD, Event.REBUILD_NAMED) else planned[at:]
 
 
 def _withdrawing_proof_on_failure(

@@ -44,11 +44,12 @@ class Snapshot:
         opened = [
             {"table": str(o.table), "kind": o.kind, "name": o.name} for o in self.bypass or ()
         ]
+        is_rehearsed = self.state.renamed and not self.state.new_is_master
         return {
             "time": self.at.isoformat(timespec="milliseconds"),
             "name": self.state.name,
             "phase": self.state.phase,
-            "activity": self.state.activity or ("rehearsal" if self.state.renamed else None),
+            "activity": self.state.activity or ("rehearsal" if is_rehearsed else None),
             "reads": self.state.reads,
             "writes": self.state.writes,
             "new_column": "open" if self.state.is_open else "closed",

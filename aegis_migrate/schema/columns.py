@@ -91,17 +91,19 @@ def add_legacy(db: Database, state: State, target: Target) -> list[str]:
 
 
 def hide_name(target: Target) -> list[str]:
-    return [
-        _alter(target, f"RENAME COLUMN {ident(target.column)} TO {ident(target.rehearsal_column)}")
-    ]
+    return _rename(target, target.column, target.rehearsal_column)
 
 
 def restore_name(target: Target) -> list[str]:
-    """If the column has the rehearsal's name: one that was cut short renamed only some."""
-    table, hidden = literal(target.table.sql), target.rehearsal_column
-    rename = _alter(target, f"RENAME COLUMN {ident(hidden)} TO {ident(target.column)}")
+    return _rename(target, target.rehearsal_column, target.column)
+
+
+def _rename(target: Target, old: str, new: str) -> list[str]:
+    """If the column has the old name: a step that was cut short renamed only some."""
+    rename = _alter(target, f"RENAME COLUMN {ident(old)} TO {ident(new)}")
     code = f"""BEGIN IF EXISTS (SELECT FROM pg_catalog.pg_attribute
-        WHERE attrelid = {table}::pg_catalog.regclass AND attname = {literal(hidden)}) THEN
+        WHERE attrelid = {literal(target.table.sql)}::pg_catalog.regclass
+          AND attname = {literal(old)}) THEN
     {rename}; END IF; END"""
     return [f"DO {body(code)}"]
 

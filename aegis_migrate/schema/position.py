@@ -82,6 +82,7 @@ class Event(StrEnum):
     HANDOVER = "handover"
     DROP = "drop"
     REBUILD = "rebuild begun"
+    REBUILD_NAMED = "rebuild named"
     ROLLBACK_DROP = "rollback drop"
 
 
@@ -99,5 +100,6 @@ PARTLY_DONE = {
     Event.HANDOVER: PartlyDone(_P.HANDED_OVER, "drop"),
     Event.DROP: PartlyDone(_P.HANDED_OVER, "drop"),
     Event.REBUILD: PartlyDone(_P.REBUILDING, "rollback --to 4"),
+    Event.REBUILD_NAMED: PartlyDone(_P.REBUILDING, "rollback --to 4"),
     Event.ROLLBACK_DROP: PartlyDone(_P.REHEARSED, "rollback --to 4"),
 }

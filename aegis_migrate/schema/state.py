@@ -99,7 +99,7 @@ class State:
         return replace(self, stored_facts=self.stored_facts | dict([update]))
 
     def with_names(self, renamed: bool) -> "State":
-        """With the legacy columns under their own names, or under those of a rehearsal."""
+        """With the legacy columns under their own names, or under their private ones."""
         targets = tuple(replace(target, renamed=renamed) for target in self.targets)
         return replace(self, renamed=renamed, targets=targets)
 

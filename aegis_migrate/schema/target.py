@@ -24,7 +24,7 @@ class Target:
     key: str
     cipher: str
     legacy: LegacyForm
-    renamed: bool = False  # while a drop is rehearsed
+    renamed: bool = False  # while a drop is rehearsed, and while a rebuild fills the column
     lookup: str | None = None  # exact or caseless
     unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
     children: tuple[Relation, ...] = field(default=(), compare=False)  # by INHERITS; not stored

@@ -37,15 +37,11 @@ class UserIndex:
 def of_column(db: Database, table: Relation, column: str, as_named: str = "") -> list[UserIndex]:
     """The definitions call the column `as_named`, if that is given."""
     old, new = (catalog.quote_ident(db, name) for name in (column, as_named or column))
-    token = re.compile(rf"""(?<![\w$"]){re.escape(old)}(?![\w$"])""")
     folded = re.compile(rf"(lower|upper)\({re.escape(old)}(::text)?\)")
     with db.transaction(search_path="pg_catalog"):
         cursor = db.connection.execute(_INDEXES, [table.sql, column])
         names = [each.name for each in cursor.description or ()]
         rows = [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
-
-    def renamed(sql: str) -> str:
-        return token.sub(lambda _: new, sql)
 
     found = []
     for row in rows:
@@ -61,15 +57,15 @@ def of_column(db: Database, table: Relation, column: str, as_named: str = "") ->
             obstacle = "it begins with another column"
         index = Index(
             name=row["name"],
-            keys=[renamed(key) for key in keys],
+            keys=keys,
             is_unique=row["is_unique"],
-            using=renamed(row["using"].removesuffix(f" WHERE {where}")),
-            where=renamed(where),
-            constraint=renamed(row["constraint"]),
+            using=row["using"].removesuffix(f" WHERE {where}"),
+            where=where,
+            constraint=row["constraint"],
             tablespace=row["tablespace"],
             comment=row["comment"],
             partition_names={str(Relation(s, t)): name for s, t, name in row["partitions"]},
-        )
+        ).with_column_renamed(old, new)
         lookup = "caseless" if row["is_citext"] or old not in keys else "exact"
         found.append(UserIndex(row["identity"], index, lookup, tuple(others), ours[0], obstacle))
     return found

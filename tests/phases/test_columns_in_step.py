@@ -112,16 +112,16 @@ def test_in_a_rebuild_a_stale_empty_legacy_value_erases_nothing(player):
     rollback = player.start("rollback", "--yes")
     wait_until(lambda: db.one("SELECT activity FROM aegis_migrate.migrations") == "rebuild")
     holder = old_snapshot(db)
-    loaded = db.conn.execute("SELECT pii, pii_aegis FROM player WHERE id = 1").fetchone()
+    loaded = db.conn.execute("SELECT pii_dropping, pii_aegis FROM player WHERE id = 1").fetchone()
     assert loaded[0] is None
     player.run("resume")
-    wait_until(lambda: db.one("SELECT count(pii) FROM player") == 50)
-    db.conn.execute("UPDATE player SET pii = %s, pii_aegis = %s WHERE id = 1", loaded)
-    assert new_plaintext(db, 1) == legacy_plaintext(db, 1) == "secret 1"
+    wait_until(lambda: db.one("SELECT count(pii_dropping) FROM player") == 50)
+    db.conn.execute("UPDATE player SET pii_dropping = %s, pii_aegis = %s WHERE id = 1", loaded)
     wait_until(lambda: db.one("SELECT notes -> 'verified' <> 'null' FROM aegis_migrate.migrations"))
     assert player.status()["phase"] == 5  # it waits for the snapshot that saw the column empty
     holder.execute("COMMIT")
     rollback.finish()
+    assert new_plaintext(db, 1) == legacy_plaintext(db, 1) == "secret 1"
     assert player.status()["phase"] == 4
 
 
@@ -136,7 +136,7 @@ def test_drop_gives_a_rebuild_up(player):
     player.run("drop", "--yes")
     assert "moved forward" in rollback.finish(expect=1).text
     assert player.db.one("SELECT p.pii_plain FROM player p WHERE id = 1") == "secret 1"
-    assert "pii bytea" not in player.schema()
+    assert "pii_dropping" not in player.schema()
 
 
 @pytest.mark.slow

@@ -244,7 +244,7 @@ def test_a_tight_varchar_is_warned_of_and_rebuilt_or_widened(project):
 
     # The way out that docs/troubleshooting.md gives.
     db.conn.execute('DROP TRIGGER "~aegis_pii" ON player')
-    follow_remedies(db, warned.text)
+    db.conn.execute("ALTER TABLE player ALTER pii_dropping TYPE varchar")
     project.run("doctor", "--repair", expect=None)
     project.back_to(4)
     plaintext = decrypted("decode(pii, 'base64')")

@@ -384,7 +384,7 @@ def test_a_rebuild_finishes_once_a_tight_column_is_widened(project):
     project.run("rollback", "--yes", expect=3)
     assert "not a valid value of the column's type" in project.run("rejects").out
     db.conn.execute(
-        'DROP TRIGGER "~aegis_pii" ON player; ALTER TABLE player ALTER pii TYPE varchar'
+        'DROP TRIGGER "~aegis_pii" ON player; ALTER TABLE player ALTER pii_dropping TYPE varchar'
     )
     project.run("doctor", "--repair", expect=None)
     project.back_to(4)

@@ -86,7 +86,7 @@ def test_a_value_forged_to_look_kept_is_not_restored_in_the_clear(project):
     assert rejected(project) == {
         ("public.player.pii", "id = '2'"): "marked as kept, but not by `rejects keep`"
     }
-    assert db.one("SELECT pii FROM player WHERE id = 2") is None
+    assert db.one("SELECT pii_dropping FROM player WHERE id = 2") is None
     db.conn.execute("UPDATE player SET pii_aegis = substr(pii_aegis, 2) WHERE id = 2")
     project.back_to(4)
     assert db.one(f"SELECT {decrypted('pii')} FROM player WHERE id = 2") == "secret 2"

@@ -5,7 +5,7 @@ import json
 import psycopg
 import pytest
 
-from aegis_migrate.engine.jobs.rebuild import Rebuild
+from aegis_migrate.engine.jobs.rebuild import FirstRebuild
 from aegis_migrate.engine.reading import TableReader
 from schemas.helpers import BLOCKED, assert_says, column, encrypted, follow_remedies, rejected, rows
 
@@ -68,11 +68,11 @@ def test_a_row_that_changes_tenant_stays_readable_for_both_applications(tenants)
     # This CHECK stops the rebuild half-way.
     db.conn.execute("ALTER TABLE others ADD CONSTRAINT stop CHECK (id <> 6) NOT VALID")
     tenants.run("rollback", "--yes", expect=BLOCKED)
-    db.conn.execute(f"""
+    db.conn.execute("""
         ALTER TABLE others DROP CONSTRAINT stop;
         UPDATE player SET tenant = 'a' WHERE id IN (1, 2, 6);
-        UPDATE player SET tenant = 'b', pii = {rewritten} WHERE id = 5""")
-    assert column(db, OLD_READ) == secrets(6)
+        UPDATE player SET tenant = 'b' WHERE id = 5""")
+    assert column(db, OLD_READ.replace("pii", "pii_dropping")) == secrets(6)
     tenants.back_to(0)
     assert column(db, OLD_READ) == secrets(6)
 
@@ -231,7 +231,7 @@ def test_a_busy_row_is_rebuilt_for_the_tenant_that_it_has_moved_to(
     list_tenants(project, "a", "b")
     project.write(BY_TENANT | {"legacy.form": form}, dual_write="application").to(5)
     mover = db.connect(autocommit=False)
-    first_round, leftovers = Rebuild.first_round, TableReader.leftovers
+    first_round, leftovers = FirstRebuild.first_round, TableReader.leftovers
 
     def move_first(*args):
         mover.execute("UPDATE player SET tenant = 'b' WHERE tenant = 'a'")
@@ -242,7 +242,7 @@ def test_a_busy_row_is_rebuilt_for_the_tenant_that_it_has_moved_to(
         mover.commit()
         return found
 
-    monkeypatch.setattr(Rebuild, "first_round", move_first)
+    monkeypatch.setattr(FirstRebuild, "first_round", move_first)
     monkeypatch.setattr(TableReader, "leftovers", commit_once_read)
     assert "Repaired" not in project.run("rollback", "--yes").text  # right when first written
     assert column(db, f"SELECT {read} FROM player") == ["secret"]

@@ -58,6 +58,12 @@ class Rebuild(FillingJob):
                 yield stored
 
 
+class FirstRebuild(Rebuild):
+    """For a column that the application can't write yet, so that rows to do keep appearing."""
+
+    enough_sweeps = 3
+
+
 def _restore(crypto: ColumnCrypto, stored: bytes) -> Restored | Failure:
     # Anyone can put 0x00 before a sealed value; restoring that would publish its plaintext.
     was_kept = not crypto.target.legacy.is_plain and crypto.db.value(

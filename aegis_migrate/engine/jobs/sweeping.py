@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 from uuid import uuid4
@@ -27,6 +28,7 @@ _BUSY_ROWS_AT_ONCE = 10
 
 class SweepingJob(Job):
     closing_scans = 2
+    enough_sweeps: ClassVar[int | None] = None  # after which it leaves the rest to a later job
     endless_remedy: ClassVar[str] = (
         "Either the application does not yet write both columns (in application mode), or the "
         "trigger can't seal: see `aegis-migrate doctor`. Then run this command again."
@@ -82,7 +84,7 @@ class _Sweeper:
         self._assignment = assignment
         self._job = job
         self._stuck = Reminder(logging.INFO)
-        self._fruitful_rounds = self._stuck_rounds = 0
+        self._fruitful_rounds = self._stuck_rounds = self._sweeps = 0
 
     def end_round(self, status: runs.RunStatus) -> float:
         db, job, run = self._db, self._job, self._assignment.run
@@ -90,7 +92,9 @@ class _Sweeper:
         written = db.value("SELECT sum(rows_done) FROM aegis_migrate.chunks WHERE run = $1", run)
         counts, ranges = runs.sweep(db, job)
         pending = sum(count.pending for count in counts.values())
-        if pending and written == 0:
+        if pending and self._has_done_enough(is_stuck=written == 0):
+            counts, ranges = {name: replace(each, pending=0) for name, each in counts.items()}, []
+        elif pending and written == 0:
             self._after_stuck_round(pending, ranges)
             pause = max(time.monotonic() - began, min(2.0, 0.05 * 2 ** min(self._stuck_rounds, 6)))
         elif pending:
@@ -108,6 +112,15 @@ class _Sweeper:
             count.converted = job.known_done(count)
         runs.next_round(db, job, run, status, ranges, counts)
         return pause
+
+    def _has_done_enough(self, is_stuck: bool) -> bool:
+        """Rows that a long transaction holds are waited for all the same."""
+        if self._job.enough_sweeps is None:
+            return False
+        if is_stuck and blockers.lasting_holders(self._db, list(by_table(self._job.targets)), 0.5):
+            self._sweeps = 0
+        self._sweeps += 1
+        return self._sweeps >= self._job.enough_sweeps
 
     def _after_stuck_round(self, pending: int, ranges: Iterable[PageRange]) -> None:
         self._stuck_rounds += 1

@@ -137,24 +137,26 @@ def _call_off(session: Session, state: State, after: State) -> list[Step]:
 
 
 def _rebuild(session: Session, state: State) -> list[Step]:
-    rebuilding = replace(state, phase=5, activity=Activity.REBUILD, writes="both")
-    rebuilding, mode = rebuilding.with_names(renamed=False), modes.of(state)
+    filling, mode = rebuild.while_filling(state), modes.of(state)
     not_null = rebuild.not_null(session, state)
     has_begun = state.activity is Activity.REBUILD and not state.is_cut_short_in(
         Event.DROP, Event.HANDOVER, Event.REBUILD
     )
+    adding = [] if has_begun else [rebuild.add_legacy_columns(session, state, filling)]
+    first_steps, rebuilding = mode.before_rebuilding_rows(session, filling)
     return [
         rebuild.check(session),
-        *([] if has_begun else [rebuild.add_legacy_columns(session, state, rebuilding)]),
-        *mode.before_rebuilding_rows(session),
+        *adding,
+        *first_steps,
         rebuild.encrypt_rows(session),
-        *indexing.with_rebuild(session, state, replace(rebuilding, phase=4, activity=None)),
+        *indexing.with_rebuild(session, replace(rebuilding, phase=4, activity=None)),
         proof.outlast_snapshots(session),
         rebuild.add_proof(rebuilding, not_null),
         proof.validation(
             session, {t: [t.proof_check] for t in rebuilding.targets}, "Run the rollback again."
         ),
         rebuild.make_legacy_master(session, rebuilding, not_null),
+        detached.restore_names(session, state.targets),
         Task(
             "Starting the soak anew.",
             lambda: mode.observe_reads(session.db, session.state, afresh=True),
