@@ -164,11 +164,19 @@ has_earlier_insert_trigger(const TriggerData *data)
 	return false;
 }
 
-/* aegis-migrate makes the marker the new column's DEFAULT where the legacy column has one. */
+/* aegis-migrate makes a blank marker the new column's DEFAULT where the legacy column has one. */
 static bool
 shows_omission(const DualWrite *state)
 {
 	return !state->is_closed && TupleDescAttr(RelationGetDescr(state->relation), state->sealed.number - 1)->atthasdef;
+}
+
+static bool
+is_left_out(const Cell *copy)
+{
+	static const uint8 blank[MARKER_LEN] = {MARKER_FORMAT};
+
+	return copy->is_marker && bytes_equal(bytes_of(DatumGetByteaPP(copy->value)), (am_bytes) {blank, MARKER_LEN});
 }
 
 static Verdict
@@ -179,7 +187,7 @@ judge_insert(Write *write)
 	const Cell *copy = &write->copy;
 	bool		has_trigger;
 
-	if (copy->is_marker)
+	if (is_left_out(copy))
 		return COPY_FOLLOWS;
 	if (source->is_null)
 		return copy->is_null ? NEITHER_FOLLOWS : written_through_copy(write);
@@ -189,7 +197,7 @@ judge_insert(Write *write)
 	/* The statement gave the copy. The source is its own too, or a default's, or an earlier trigger's. */
 	write->likeness = IS_NOT_DEFAULT;
 	try_in_subtransaction(compare_with_default, write);
-	has_trigger = !copy->is_null && has_earlier_insert_trigger(write->data);
+	has_trigger = !copy->is_null && !copy->is_marker && has_earlier_insert_trigger(write->data);
 	if ((write->likeness == IS_NOT_DEFAULT && !has_trigger) || !columns_disagree(write))
 		return COPY_FOLLOWS;
 	if (write->likeness != IS_DEFAULT)
@@ -230,8 +238,8 @@ judge_update_of_both(Write *write)
 
 	if (state->is_closed)
 		note_write(state, state->closed_flag);
-	if (!copy->changed || copy->is_marker)
-		return source->changed || copy->changed ? COPY_FOLLOWS : NEITHER_FOLLOWS;
+	if (!copy->changed)
+		return source->changed ? COPY_FOLLOWS : NEITHER_FOLLOWS;
 	if (!source->changed && !copy->is_null)
 		return written_through_copy(write);
 	if (!state->is_closed && columns_disagree(write))

@@ -5,6 +5,8 @@ import pytest
 
 from extension.keystore import PASSPHRASE, QUICK
 
+MARKED = "the marker"
+
 
 def one(conn, query, params=None):
     return conn.execute(query, params).fetchone()[0]
@@ -43,12 +45,9 @@ def add_trigger(conn, mode="forward", table="t", record="record"):
     )
 
 
-def use_version(conn, version):
-    """Tell the trigger which playbook version applies."""
-    change = "CREATE SEQUENCE IF NOT EXISTS" if version == 2 else "DROP SEQUENCE IF EXISTS"
-    conn.execute(
-        f"CREATE SCHEMA IF NOT EXISTS aegis_migrate; {change} aegis_migrate.new_writes_strict"
-    )
+def close(conn):
+    """Close the new column, as `dual-write` does."""
+    conn.execute("CREATE SCHEMA aegis_migrate; CREATE SEQUENCE aegis_migrate.new_writes_closed")
 
 
 def as_worker(conn, statement):
@@ -60,14 +59,15 @@ def as_worker(conn, statement):
 class Pair:
     """Table t, with its two columns known by their roles: `source`, and `copy`, which follows it.
 
-    Row 1 has both columns, and row 2 has no copy yet. Both hold 'old'.
+    Row 1 has both columns, and row 2 has no copy yet. Both hold 'old'. The mode is "open",
+    "closed" or "rebuild".
     """
 
-    def __init__(self, keys, mode="forward", partitioned=False):
+    def __init__(self, keys, mode="open", partitioned=False):
         self.db, self.conn = keys.db, keys.db.conn
         self.key = keys.add()
         sides = [("legacy", pgp), ("sealed", aegis)]
-        (self.source, in_source), (self.copy, in_copy) = sides[:: 1 if mode == "forward" else -1]
+        (self.source, in_source), (self.copy, in_copy) = sides[:: -1 if mode == "rebuild" else 1]
         self.words = {"source": self.source, "copy": self.copy}
         for text in ("old", "x", "y"):
             self.words |= {f"source_{text}": in_source(text), f"copy_{text}": in_copy(text)}
@@ -79,7 +79,9 @@ class Pair:
                VALUES (1, {source_old}, {copy_old}), (2, {source_old}, NULL)"""
         )
         keys.add_record()
-        add_trigger(self.conn, mode)
+        add_trigger(self.conn, "rebuild" if mode == "rebuild" else "forward")
+        if mode == "closed":
+            close(self.conn)
 
     def sql(self, template):
         return template.format(**self.words)
@@ -93,8 +95,18 @@ class Pair:
             f"SELECT pgp_sym_decrypt(legacy, %s), sealed FROM {table} WHERE id = %s",
             [PASSPHRASE, id],
         ).fetchone()
-        plain = {"legacy": legacy, "sealed": sealed and self.key.open(sealed).decode()}
+        opened = sealed and (MARKED if len(sealed) == 21 else self.key.open(sealed).decode())
+        plain = {"legacy": legacy, "sealed": opened}
         return plain[self.source], plain[self.copy]
+
+    def outcome(self, template, id):
+        """What a statement leaves in that row, or its SQLSTATE. It is rolled back."""
+        try:
+            with self.conn.transaction(force_rollback=True):
+                self.run(template)
+                return self.read(id)
+        except psycopg.Error as error:
+            return error.sqlstate
 
 
 _PARTITIONS = """ PARTITION BY RANGE (id);

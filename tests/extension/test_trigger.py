@@ -4,74 +4,82 @@ import time
 
 import pytest
 
-from extension.helpers import Pair, add_trigger, aegis, as_worker, notices, one, pgp, refusal
+from extension.helpers import (
+    MARKED,
+    Pair,
+    add_trigger,
+    aegis,
+    as_worker,
+    notices,
+    one,
+    pgp,
+    refusal,
+)
 from extension.keystore import PASSPHRASE, Keystore
 from support import wait_until
 
-both_modes = pytest.mark.parametrize("mode", ["forward", "rebuild"])
+each_mode = pytest.mark.parametrize("mode", ["closed", "open", "rebuild"])
 
 X, OLD, UNFILLED, ERASED = ("x", "x"), ("old", "old"), ("old", None), (None, None)
+CLOSED, UNCLEAR = "55000", "09000"
 
-# An assignment, what it makes of a row with both columns, and of one that has no copy yet.
+# An assignment, and what it makes of a filled and an unfilled row: while closed, then once open.
 ASSIGNMENTS = [
-    ("{source} = {source_x}", X, X),
-    ("{source} = {source_x}, {copy} = {copy_y}", X, X),
-    ("{source} = {source_x}, {copy} = NULL", X, X),
-    ("{source} = {source_x}, {copy} = 'junk'", X, X),
-    ("{source} = NULL", ERASED, ERASED),
-    ("{source} = NULL, {copy} = {copy_x}", ERASED, ERASED),
-    ("{copy} = {copy_x}", X, X),
-    ("{copy} = {copy_x}, {source} = t.{source}", X, X),
-    ("{copy} = NULL", ERASED, ERASED),
-    ("note = 'n', {copy} = DEFAULT", ERASED, ERASED),
-    ("{copy} = NULL, {source} = t.{source}", OLD, OLD),
-    ("note = 'n'", OLD, UNFILLED),
-    ("{source} = t.{source} || ''", OLD, UNFILLED),
-    ("{copy} = t.{copy}", OLD, UNFILLED),
-    (
-        "note = 'n', {copy} = coalesce(nullif(t.id::text, t.id::text)::bytea, t.{copy})",
-        OLD,
-        UNFILLED,
-    ),
+    ("{source} = {source_x}", (X, X), (X, X)),
+    ("{source} = NULL", (ERASED, ERASED), (ERASED, ERASED)),
+    ("note = 'n'", (OLD, UNFILLED), (OLD, UNFILLED)),
+    ("{source} = t.{source} || ''", (OLD, UNFILLED), (OLD, UNFILLED)),
+    ("{copy} = {copy_x}", (CLOSED, CLOSED), (X, X)),
+    ("{copy} = NULL", (CLOSED, CLOSED), (ERASED, UNCLEAR)),
+    ("note = 'n', {copy} = DEFAULT", (CLOSED, CLOSED), (ERASED, UNCLEAR)),
+    ("{copy} = coalesce(NULL, t.{copy})", (CLOSED, CLOSED), (OLD, UNCLEAR)),
+    ("{source} = t.{source}, {copy} = t.{copy}", (OLD, UNFILLED), (OLD, UNFILLED)),
+    ("{source} = {source_x}, {copy} = t.{copy}", (X, X), (X, X)),
+    ("{source} = t.{source}, {copy} = {copy_x}", (CLOSED, CLOSED), (X, X)),
+    ("{source} = t.{source}, {copy} = NULL", (OLD, UNFILLED), (UNCLEAR, UNFILLED)),
+    ("{source} = {source_x}, {copy} = {copy_x}", (X, X), (X, X)),
+    ("{source} = {source_x}, {copy} = {copy_y}", (X, X), (UNCLEAR, UNCLEAR)),
+    ("{source} = {source_x}, {copy} = NULL", (X, X), (UNCLEAR, X)),
+    ("{source} = {source_x}, {copy} = 'junk'", (X, X), (UNCLEAR, UNCLEAR)),
+    ("{source} = NULL, {copy} = {copy_x}", (ERASED, ERASED), (UNCLEAR, UNCLEAR)),
+    ("{source} = NULL, {copy} = NULL", (ERASED, ERASED), (ERASED, ERASED)),
 ]
 STATEMENTS = [
-    "UPDATE t SET %s",
-    "UPDATE t SET %s FROM generate_series(1, 2) n WHERE id = n",
-    "WITH done AS (UPDATE t SET %s RETURNING id) SELECT count(*) FROM done",
-    "INSERT INTO t (id) VALUES (1), (2) ON CONFLICT (id) DO UPDATE SET %s",
-    "MERGE INTO t USING generate_series(1, 2) n ON id = n WHEN MATCHED THEN UPDATE SET %s",
-    """MERGE INTO t USING generate_series(1, 2) n ON id = n
-       WHEN MATCHED AND n > 2 THEN UPDATE SET legacy = NULL, sealed = NULL
-       WHEN MATCHED AND n <= 2 THEN UPDATE SET %s
-       WHEN MATCHED THEN UPDATE SET sealed = NULL, legacy = NULL""",
+    "UPDATE t SET %(set)s WHERE id = %(id)d",
+    "WITH done AS (UPDATE t SET %(set)s WHERE id = %(id)d RETURNING id) SELECT FROM done",
+    "INSERT INTO t (id) VALUES (%(id)d) ON CONFLICT (id) DO UPDATE SET %(set)s",
+    "MERGE INTO t USING (SELECT) s ON id = %(id)d WHEN MATCHED THEN UPDATE SET %(set)s",
 ]
 
 
-@both_modes
+@each_mode
 @pytest.mark.parametrize("partitioned", [False, True])
 def test_updates(db, keys, mode, partitioned):
     pair = Pair(keys, mode, partitioned)
     for statement in STATEMENTS:
-        for assignment, *expected in ASSIGNMENTS:
-            with db.conn.transaction(force_rollback=True):
-                pair.run(statement % assignment)
-                assert [pair.read(1), pair.read(2)] == expected, statement % assignment
+        for assignment, closed, opened in ASSIGNMENTS:
+            found = [pair.outcome(statement % {"set": assignment, "id": id}, id) for id in (1, 2)]
+            assert tuple(found) == (opened if mode == "open" else closed), (statement, assignment)
 
 
-@both_modes
+@each_mode
 def test_inserts(db, keys, mode):
     pair = Pair(keys, mode)
-    pair.run(
-        """INSERT INTO t (id, {source}, {copy}) VALUES (3, {source_x}, NULL), (4, NULL, {copy_x}),
-           (5, {source_x}, {copy_y}), (6, NULL, NULL)"""
-    )
+    for values, expected in [
+        ("{source_x}, NULL", X),
+        ("NULL, {copy_x}", X if mode == "open" else CLOSED),
+        ("{source_x}, {copy_y}", X),
+        ("NULL, NULL", ERASED),
+    ]:
+        insert = "INSERT INTO t (id, {source}, {copy}) VALUES (3, %s)" % values  # noqa: UP031
+        assert pair.outcome(insert, 3) == expected, values
     stored = db.one(pair.sql("SELECT {source_x}"))
     with db.conn.cursor().copy(pair.sql("COPY t (id, {source}) FROM STDIN")) as copy:
         copy.write_row((7, stored))
-    assert [pair.read(id) for id in range(3, 8)] == [X, X, X, ERASED, X]
+    assert pair.read(7) == X
 
 
-@both_modes
+@each_mode
 def test_what_changes_neither_column_leaves_their_bytes(db, keys, mode):
     pair = Pair(keys, mode)
     before = db.one("SELECT legacy || sealed FROM t WHERE id = 1")
@@ -82,55 +90,48 @@ def test_what_changes_neither_column_leaves_their_bytes(db, keys, mode):
     assert pair.read(1) == UNFILLED
 
 
-def test_a_sessions_first_statement_can_erase(db, keys):
-    pair = Pair(keys)
-    db.connect().execute("DO $$ BEGIN UPDATE t SET sealed = NULL WHERE id = 2; END $$")
-    assert pair.read(2) == ERASED
-
-
-def test_an_unclear_null_raises(db, keys):
-    pair = Pair(keys)
-    update = "UPDATE t SET sealed = CASE WHEN note = 'erase' THEN NULL ELSE sealed END"
-    assert "09000: cannot tell" in refusal(db.conn, update)
-
-    several = "UPDATE t SET (sealed, note) = (SELECT coalesce(NULL, t.sealed), 'n') WHERE id = 2"
-    assert "09000: cannot tell" in refusal(db.conn, several)
-
-    merge = """MERGE INTO t USING (VALUES (2)) given (n) ON id = n
-               WHEN MATCHED AND random() < 0 THEN UPDATE SET sealed = NULL
-               WHEN MATCHED THEN UPDATE SET note = 'n'"""
-    if db.server.version < 17:
-        assert "09000: cannot tell" in refusal(db.conn, merge)
-    else:
-        db.conn.execute(merge)
-    assert pair.read(2) == UNFILLED
-
-
-@both_modes
+@each_mode
 def test_rows_that_move_between_partitions(db, keys, mode):
     pair = Pair(keys, mode, partitioned=True)
-    for assignment, expected in [
-        ("note = 'n'", OLD),
-        ("{copy} = {copy_x}", X),
-        ("{copy} = NULL", ERASED),
-    ]:
-        with db.conn.transaction(force_rollback=True):
-            pair.run(f"UPDATE t SET id = id + 100, {assignment}")
-            assert [pair.read(101), pair.read(102)] == [expected, expected]
+    move = "UPDATE t SET id = id + 100, %s WHERE id = %d"
+    assert pair.outcome(move % ("note = 'n'", 1), 101) == OLD
+    assert pair.outcome(move % ("note = 'n'", 2), 102) == OLD
+    assert pair.outcome(move % ("{source} = {source_x}", 2), 102) == X
+    assert pair.outcome(move % ("{copy} = {copy_x}", 1), 101) == (X if mode == "open" else CLOSED)
+    assert pair.outcome(move % ("{copy} = NULL", 1), 101) == (ERASED if mode == "open" else CLOSED)
 
 
-@both_modes
+@each_mode
 def test_a_bad_value_fails_only_a_write_to_the_copy(db, keys, mode):
     pair = Pair(keys, mode)
     other = keys.add("other").seal(b"a")
     warnings = notices(db.conn)
     bad_values = [b"junk", b"", other, b"\0" + pair.key.seal(b"kept")]
     for bad in bad_values:
-        assert refusal(db.conn, pair.sql("UPDATE t SET {copy} = %s"), [bad]).startswith("39000")
+        refused = refusal(db.conn, pair.sql("UPDATE t SET {copy} = %s"), [bad])
+        assert refused.startswith("39000" if mode == "open" else CLOSED)
         with db.conn.transaction(force_rollback=True):
-            update = pair.sql("UPDATE t SET {source} = %s RETURNING {source}, {copy}")
-            assert db.conn.execute(update, [bad]).fetchall() == [(bad, None)] * 2
+            update = pair.sql("UPDATE t SET {source} = %s RETURNING {source}, length({copy})")
+            left = 21 if mode == "open" else None
+            assert db.conn.execute(update, [bad]).fetchall() == [(bad, left)] * 2
     assert len(warnings) == len(bad_values)
+
+
+def test_a_marker_does_not_open_and_is_no_value_to_copy(db, keys):
+    Pair(keys)
+    db.conn.execute("UPDATE t SET legacy = 'junk' WHERE id = 2")
+    marker = "(SELECT sealed FROM t WHERE id = 2)"
+    for statement in [
+        f"SELECT aegis_decrypt({marker}, 'pii')",
+        f"UPDATE t SET sealed = {marker} WHERE id = 1",
+        f"UPDATE t SET legacy = legacy, sealed = {marker} WHERE id = 1",
+        f"INSERT INTO t (id, sealed) VALUES (3, {marker})",
+    ]:
+        assert refusal(db.conn, statement).startswith("39000"), statement
+    db.conn.execute("UPDATE t SET sealed = coalesce(NULL, sealed) WHERE id = 2")
+    assert db.one("SELECT legacy FROM t WHERE id = 2") == b"junk"
+    db.conn.execute("UPDATE t SET sealed = NULL WHERE id = 2")
+    assert db.one("SELECT legacy FROM t WHERE id = 2") is None
 
 
 @pytest.mark.parametrize(
@@ -147,9 +148,9 @@ def test_a_missing_key_never_fails_a_legacy_write(db, keys, fault):
     db.conn.execute(fault)
     log_start = db.server.log_path.stat().st_size
     db.conn.execute(f"UPDATE t SET legacy = {pgp('x')}")
-    assert [pair.read(1), pair.read(2)] == [("x", None)] * 2
+    assert [pair.read(1), pair.read(2)] == [("x", MARKED)] * 2
     log = db.server.log_path.read_bytes()[log_start:].decode()
-    assert "left NULL" in log
+    assert "marked as not converted" in log
     assert PASSPHRASE not in log
 
 
@@ -194,9 +195,8 @@ def test_a_trigger_without_its_when_clause_is_refused(db, keys):
     assert refusal(db.conn, "INSERT INTO t VALUES (1)").startswith("39P01")
 
 
-@both_modes
-def test_the_sequences_note_which_column_was_written(db, keys, mode):
-    Pair(keys, mode)
+def test_the_sequences_note_which_column_was_written(db, keys):
+    Pair(keys)
     role = db.create_role()
     keys.add(version=2, roles=[role])
     db.conn.execute(f"GRANT ALL ON t TO {role}")

@@ -23,7 +23,6 @@ def begin(project, **options):
     ledger = Ledger(project.db.dsn, tolerate_disconnects=True, pace=0.03, **options)
     ledger.create(ROWS, cheap=True)
     project.write(backfill=SLOW).to(2)
-    ledger.deploy("both")
     return ledger
 
 
@@ -37,6 +36,7 @@ def finish(project, ledger, *running):
     project.run("throttle", 0)
     results = [each.finish() for each in running]
     assert project.status()["phase"] == 3
+    ledger.deploy("both")
     ledger.wait_for_traffic(20)
     ledger.check(may_lack=None)
     project.run("verify")
@@ -164,7 +164,6 @@ def test_vacuum_full(project):
 def test_a_rollback_stops_the_back_fill_for_good(project):
     with begin(project) as ledger:
         backfill = under_way(project)
-        ledger.deploy("old")
         project.back_to(1)
         assert "rolled back" in backfill.finish(expect=1).text
         assert project.db.one("SELECT count(pii_aegis) FROM player") == 0

@@ -14,12 +14,12 @@ from support.pgbouncer import pgbouncer
 THERE_AND_BACK = [
     (["add-columns"], 1, "old"),
     (["dual-write"], 2, "old"),
-    (["backfill"], 3, "both"),
+    (["backfill"], 3, "old"),
     (["flip"], 4, "both"),
     (["drop", "--yes"], 5, "new"),
     (["rollback", "--to", 4, "--yes"], 4, "new"),
     (["rollback", "--to", 3, "--yes"], 3, "both"),
-    (["rollback", "--to", 2, "--yes"], 2, "both"),
+    (["rollback", "--to", 2, "--yes"], 2, "old"),
     (["rollback", "--to", 1, "--yes"], 1, "old"),
     (["rollback", "--to", 0, "--yes"], 0, "old"),
 ]

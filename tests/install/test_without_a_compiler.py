@@ -14,7 +14,7 @@ import pytest
 
 from aegis_migrate import __version__
 from install.helpers import old_sessions, run
-from support import need
+from support import need, wait_until
 from support.debian import DEBIAN, running_debian_server
 from support.project import create_player, new_plaintext, write_legacy
 
@@ -109,6 +109,10 @@ def test_the_bundle_and_the_deb_migrate_a_table(tool, deb, bare_host, db, projec
     assert new_plaintext(db, 1) == "after the upgrade"
     assert "has 1 session" in old_sessions(project)[0]["detail"]
 
+    cli("run", "--to", "5", "--yes", expect=3)
+    db.conn.close()
+    db.conn = db.connect()
+    wait_until(lambda: not old_sessions(project), "the old session to end")
     cli("run", "--to", "5", "--yes")
     assert project.status()["phase"] == 5
     plaintexts = db.one("SELECT array_agg(p.pii_plain ORDER BY id) FROM player p")

@@ -70,10 +70,10 @@ def test_searches_and_uniqueness_through_phases_rollbacks_and_rotations(project)
     with ledger, ThreadPoolExecutor() as pool:
         searching = pool.submit(keep_searching, ledger, stop)
         try:
-            ledger.deploy("both")
             step("backfill", **both)
             step("rollback", "--yes")
             step("run", "--to", 4, "--yes", **both)
+            ledger.deploy("both")
             step("keys", "rotate", "account", **both)
             step("keys", "rotate", "pii", "--lookup", "--yes", **both)
             step("rollback", "--yes", **both)

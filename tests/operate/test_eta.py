@@ -16,7 +16,6 @@ def test_rows_done_never_goes_back_or_passes_the_total_even_through_the_verify(p
     project.write(backfill={"workers": 2, "max_rows_per_second": 1000}).to(2)
     watch, looks = project.start("status", "--watch", "--json"), []
     with ledger:
-        ledger.deploy("both")
         command = project.start("run", "--yes")
         while command.poll() is None:
             looks.append(json.loads(watch.stdout.readline()))

@@ -29,7 +29,7 @@ def test_in_phase_1_the_new_column_stays_empty_and_no_write_vanishes(player, rea
         f"INSERT INTO player (id, pii_aegis) VALUES (100, {SEALED})",
         f"UPDATE player SET pii = pii; UPDATE player SET pii_aegis = {SEALED} WHERE id = 1",
     ):
-        with pytest.raises(psycopg.Error, match="before dual-write is on"):
+        with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
             db.conn.execute(lone)
     assert db.one("SELECT p.pii_plain FROM player p WHERE id = 1") == "secret 1"
 
@@ -63,7 +63,7 @@ def test_a_value_that_the_trigger_cannot_convert_is_written_and_shuts_the_gate(p
     db.conn.execute(
         "UPDATE player SET pii = pgp_sym_encrypt('x', 'another passphrase') WHERE id = 1"
     )
-    assert db.one("SELECT pii_aegis FROM player WHERE id = 1") is None
+    assert len(db.one("SELECT pii_aegis FROM player WHERE id = 1")) == 21  # the marker
     assert "1 rows have no AEGIS value" in player.run("flip", expect=3).text
     write_legacy(db.conn, 1, "mended")
     player.run("flip")
@@ -92,13 +92,16 @@ def old_snapshot(db):
 
 
 @pytest.mark.slow
-def test_a_snapshot_older_than_the_back_fill_reads_on_and_holds_off_the_drop(player):
+def test_a_snapshot_older_than_the_back_fill_reads_on_and_keeps_the_column_closed(player):
     player.write(lock_wait="1s").to(2)
-    reading, idle = old_snapshot(player.db), old_snapshot(player.db)
-    player.to(4)
+    reading = old_snapshot(player.db)
+    assert f"pid {reading.info.backend_pid}" in player.run("backfill", expect=3).text
+    assert player.status()["new_column"] == "closed"
     row = reading.execute("SELECT pii_aegis, p.pii_plain FROM player p WHERE id = 1").fetchone()
     assert row == (None, "secret 1")
     reading.execute("COMMIT")
+    player.to(4)
+    idle = old_snapshot(player.db)
     assert f"pid {idle.info.backend_pid}" in player.run("drop", "--yes", expect=3).text
     idle.execute("COMMIT")
     player.run("drop", "--yes")
@@ -156,7 +159,7 @@ def test_not_null_the_comment_and_column_grants_move_and_come_back(player):
         ).fetchone()
 
     before = player.schema()
-    player.to(2)
+    player.to(3)
     db.conn.execute(f"INSERT INTO player (id, pii_aegis) VALUES (99, {SEALED})")
     player.to(5)
     assert attributes("pii_aegis") == (True, "it's PII", True)

@@ -50,8 +50,8 @@ def test_a_large_table_goes_through_five_phases(make_server, make_db, make_proje
     with ledger:
         measured("add-columns")
         measured("dual-write")
-        ledger.deploy("both")
         measured("backfill")
+        ledger.deploy("both")
         measured("verify")
         measured("flip")
         ledger.deploy("new")

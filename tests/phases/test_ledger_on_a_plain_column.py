@@ -48,8 +48,9 @@ def test_five_phases_and_back_with_no_value_in_the_log(make_server, make_db, mak
             ledger.styles["new"] = ByFlags(client, PlainStyle())
         stack.enter_context(ledger)
         step("run", "--to", 2, "--yes", may_lack="pii_aegis", flags=("legacy", "both"))
-        ledger.deploy("both" if by_trigger else "new")
+        ledger.deploy("old" if by_trigger else "new")
         step("backfill")
+        ledger.deploy("both" if by_trigger else "new")
         step("flip", flags=("aegis", "both"))
         ledger.deploy("new")
         if by_trigger:

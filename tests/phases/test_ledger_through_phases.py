@@ -29,10 +29,14 @@ def test_five_phases_and_every_rollback(project):
         step(project, ledger, "rollback", "--yes", phase=1)
         assert project.db.one("SELECT count(pii_aegis) FROM player") == 0
         step(project, ledger, "dual-write", phase=2)
-        ledger.deploy("both")
+        ledger.knows_new_column = False
         step(project, ledger, "backfill", phase=3, may_lack=None)
+        ledger.deploy("both")
+        step(project, ledger, "verify", phase=3, may_lack=None)
+        ledger.deploy("old")
         step(project, ledger, "rollback", "--yes", phase=2)
         step(project, ledger, "backfill", phase=3, may_lack=None)
+        ledger.deploy("both")
         step(project, ledger, "flip", phase=4, may_lack=None)
         step(project, ledger, "rollback", "--yes", phase=3, may_lack=None)
         step(project, ledger, "flip", phase=4, may_lack=None)
@@ -44,7 +48,6 @@ def test_five_phases_and_every_rollback(project):
         ledger.deploy("both")
         step(project, ledger, "verify", phase=4, may_lack=None)
         ledger.deploy("old")
-        ledger.knows_new_column = False
         step(project, ledger, "rollback", "--to", 0, "--yes", phase=0)
 
 
@@ -53,12 +56,12 @@ def test_five_phases_and_every_rollback(project):
 def test_five_phases_and_back_on_the_other_versions(make_server, make_db, make_project, version):
     project = make_project(make_db(server=make_server(version)))
     with Ledger(project.db.dsn, lock_timeout=LONGEST_WAIT).create(300, cheap=True) as ledger:
-        step(project, ledger, "run", "--to", 2, "--yes", phase=2)
+        step(project, ledger, "run", "--to", 3, "--yes", phase=3)
         ledger.deploy("both")
         step(project, ledger, "run", "--to", 4, "--yes", phase=4, may_lack=None)
         ledger.deploy("new")
         project.see_old_readers_stop()
         step(project, ledger, "drop", "--yes", phase=5, may_lack=None)
-        step(project, ledger, "rollback", "--to", 2, "--yes", phase=2, may_lack=None)
+        step(project, ledger, "rollback", "--to", 3, "--yes", phase=3, may_lack=None)
         ledger.deploy("old")
         step(project, ledger, "rollback", "--to", 0, "--yes", phase=0)

@@ -42,7 +42,7 @@ def test_a_rollback_names_the_function_that_it_would_break(player, use):
 def test_application_mode_fails_what_it_cannot_carry_out(player):
     db = player.db
     player.write(dual_write="application").to(2)
-    with pytest.raises(psycopg.errors.TriggeredActionException):
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
         db.conn.execute("UPDATE player SET pii_aegis = NULL WHERE id = 1")
     db.conn.execute(
         """CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql

@@ -6,10 +6,7 @@ A writer is alone in writing its rows, so it always knows what they must hold.
 import itertools
 import random
 import time
-from contextlib import suppress
 from typing import NamedTuple
-
-import psycopg
 
 from support.ledger_shapes import SHAPES
 from support.ledger_styles import Expr, Style, bound, joined
@@ -105,14 +102,13 @@ class Traffic:
         return self._change(id, self._current(id)._replace(pii=secret), query, value.params)
 
     def carry_over(self, style):
-        """Give the column the value that it has. On an unfilled row, that may be refused."""
+        """Give the column the value that it has."""
         if style.column is None:
             return self.update_note(style)
         id, shape = self._pick(style), self.random.choice(list(SHAPES.values()))
         value = f"coalesce(NULL, {shape.other or 'p'}.{style.column})"
         query = shape.sql.format(table=self.table, id=id, column=style.column, value=value)
-        with suppress(psycopg.errors.TriggeredActionException), self.conn.transaction():
-            self._change(id, self._current(id), query, ())
+        self._change(id, self._current(id), query, ())
         return self._expect(style, id)
 
     def delete(self, style):

@@ -1,0 +1,141 @@
+"""The new column opens when it is whole, and a NULL in it then means NULL."""
+
+import psycopg
+import pytest
+from psycopg import errors
+
+from support.ledger import PASSPHRASE
+from support.project import legacy_plaintext, new_plaintext, write_legacy
+
+WRITE = "UPDATE player SET pii_aegis = aegis_encrypt('new', 'pii') WHERE id = 1"
+FOREIGN = "pgp_sym_encrypt('foreign', 'another passphrase', 's2k-count=1024')"
+
+
+def is_open(project):
+    """By the state and by the trigger, which must agree."""
+    try:
+        with project.db.conn.transaction(force_rollback=True):
+            project.db.conn.execute("UPDATE player SET pii_aegis = pii_aegis WHERE id = 2")
+        found = "open"
+    except errors.ObjectNotInPrerequisiteState:
+        found = "closed"
+    assert project.status()["new_column"] == found
+    return found == "open"
+
+
+def test_it_opens_with_the_back_fill_and_closes_behind_the_gate_new_writes(player):
+    player.write(quiet="1h")
+    for phase in (1, 2, 3):
+        player.to(phase)
+        assert is_open(player) == (phase == 3)
+    player.db.conn.execute(WRITE)
+    assert "`new-writes`" in player.run("rollback", "--yes", expect=3).text
+    assert is_open(player)
+    player.write().back_to(2)
+    assert not is_open(player)
+    player.to(3)
+    assert is_open(player)
+    assert legacy_plaintext(player.db, 1) == "new"
+    player.back_to(0)
+    assert player.db.one("SELECT count(*) FROM pg_class WHERE relname ~ '_writes_'") == 0
+
+
+def test_a_model_that_saves_every_column_keeps_it_closed(player):
+    player.write(quiet="1h").to(2)
+    player.db.conn.execute("UPDATE player SET pii = pii, pii_aegis = pii_aegis WHERE id = 1")
+    refused = player.run("run", "--yes", expect=3)
+    assert "`saves-both`" in refused.text
+    assert not is_open(player)
+    assert [gate["name"] for gate in player.status()["gates"] if not gate["open"]] == ["saves-both"]
+    player.write(quiet="0s").to(3)
+    assert is_open(player)
+
+
+@pytest.mark.slow
+def test_a_column_that_someone_else_opened_is_closed_again_by_a_repair(player):
+    player.to(2)
+    flag = player.db.one("SELECT oid::regclass::text FROM pg_class WHERE relname ~ '_closed$'")
+    player.db.conn.execute(f"DROP SEQUENCE {flag}")
+    player.run("backfill", expect=3)
+    player.run("doctor", "--repair")
+    assert not is_open(player)
+
+
+def test_a_reject_is_marked_before_the_column_opens_and_is_tried_again(player):
+    db = player.db
+    player.write({"lookup": "exact"}).to(2)
+    db.conn.execute(f"UPDATE player SET pii = {FOREIGN} WHERE id IN (1, 3)")
+    assert db.one("SELECT count(pii_aegis) FROM player") == 0
+    player.write({"lookup": "exact"}, accept=["unreadable-sample"]).run("backfill")
+    assert db.one("SELECT count(DISTINCT pii_aegis) FROM player WHERE length(pii_aegis) = 21") == 2
+    assert player.run("rejects", "--json", expect=None).json["total"] == 2
+    assert "`converted`" in player.run("flip", expect=3).text
+
+    db.conn.execute("UPDATE player SET pii_aegis = coalesce(pii_aegis, aegis_encrypt('-', 'pii'))")
+    player.env["OTHER"] = "another passphrase"
+    secrets = [{"env": "PII_PASSPHRASE"}, {"env": "OTHER"}]
+    player.write(
+        {"lookup": "exact", "legacy.secret": secrets},
+        accept=["write-back-secret", "unreadable-sample"],
+    ).to(3)
+    player.run("backfill")
+    assert new_plaintext(db, 1) == "foreign"
+    player.run("flip")
+
+
+def test_the_reader_and_the_matcher_fall_back_on_a_marker_through_the_index(player):
+    db = player.db
+    player.write({"lookup": "exact"}).to(4)
+    with db.conn.transaction():
+        db.conn.execute("SET LOCAL pg_aegis.key_file = ''")
+        write_legacy(db.conn, 1, "while the key was away")
+    assert db.one("SELECT length(pii_aegis) FROM player WHERE id = 1") == 21
+    assert db.one("SELECT p.pii_plain FROM player p WHERE id = 1") == "while the key was away"
+    search = (
+        "SELECT array_agg(id ORDER BY id) FROM player p WHERE pii_is(p, 'while the key was away')"
+    )
+    db.conn.execute("SET enable_seqscan = off")
+    assert db.one(search) == [1]
+    assert "Seq Scan" not in str(db.conn.execute(f"EXPLAIN {search}").fetchall())
+    assert db.one(search.replace("pii_is", "NOT pii_is")) == list(range(2, 51))
+    assert "`converted`" in player.run("drop", "--yes", expect=3).text
+    player.run("backfill")
+    assert new_plaintext(db, 1) == "while the key was away"
+
+
+@pytest.mark.parametrize("mode", ["trigger", "application"])
+def test_under_unique_no_write_is_left_without_a_tag(player, mode):
+    player.write({"lookup": "exact", "unique": True}, dual_write=mode).to(4)
+    value = FOREIGN if mode == "trigger" else f"pgp_sym_encrypt('secret 2', '{PASSPHRASE}')"
+    for write in (
+        "UPDATE player SET pii = {} WHERE id = 1",
+        "INSERT INTO player VALUES (0, '', {})",
+    ):
+        with pytest.raises(psycopg.Error, match="is unique"):
+            player.db.conn.execute(write.format(value))
+    player.db.conn.execute("UPDATE player SET pii = NULL WHERE id = 1")
+
+
+@pytest.mark.slow
+def test_a_default_serves_both_versions_until_the_drop(player):
+    db = player.db
+    default = f"pgp_sym_encrypt('none', '{PASSPHRASE}')"
+    db.conn.execute(f"CREATE FUNCTION nothing() RETURNS bytea RETURN {default}")
+    db.conn.execute("ALTER TABLE player ALTER pii SET DEFAULT nothing()")
+    insert = "INSERT INTO player (id, pii_aegis) VALUES (%s, aegis_encrypt(%s, 'pii'))"
+    for phase in (1, 2):
+        player.to(phase)
+        db.conn.execute("INSERT INTO player (id) VALUES (%s)", [100 + phase])
+        with pytest.raises(errors.ObjectNotInPrerequisiteState):
+            db.conn.execute(insert, [200, "new"])
+    player.to(4)
+    db.conn.execute(insert, [103, "new"])
+    db.conn.execute(insert, [104, None])
+    expected = ["none", "none", "new", None]
+    assert [legacy_plaintext(db, id) for id in range(101, 105)] == expected
+
+    assert "DROP DEFAULT" in player.run("drop", "--yes", expect=3).text
+    db.conn.execute("ALTER TABLE player ALTER pii DROP DEFAULT; DROP FUNCTION nothing")
+    player.to(5)
+    db.conn.execute("INSERT INTO player (id) VALUES (105)")
+    assert [new_plaintext(db, id) for id in range(101, 106)] == [*expected, None]
