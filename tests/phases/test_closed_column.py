@@ -77,8 +77,7 @@ def test_a_reject_is_marked_before_the_column_opens_and_is_tried_again(player):
     player.write(
         {"lookup": "exact", "legacy.secret": secrets},
         accept=["write-back-secret", "unreadable-sample"],
-    ).to(3)
-    player.run("backfill")
+    ).run("backfill")
     assert new_plaintext(db, 1) == "foreign"
     player.run("flip")
 
@@ -88,19 +87,17 @@ def test_the_reader_and_the_matcher_fall_back_on_a_marker_through_the_index(play
     player.write({"lookup": "exact"}).to(4)
     with db.conn.transaction():
         db.conn.execute("SET LOCAL pg_aegis.key_file = ''")
-        write_legacy(db.conn, 1, "while the key was away")
+        write_legacy(db.conn, 1, "with no key")
     assert db.one("SELECT length(pii_aegis) FROM player WHERE id = 1") == 21
-    assert db.one("SELECT p.pii_plain FROM player p WHERE id = 1") == "while the key was away"
-    search = (
-        "SELECT array_agg(id ORDER BY id) FROM player p WHERE pii_is(p, 'while the key was away')"
-    )
+    assert db.one("SELECT p.pii_plain FROM player p WHERE id = 1") == "with no key"
+    search = "SELECT array_agg(id ORDER BY id) FROM player p WHERE pii_is(p, 'with no key')"
     db.conn.execute("SET enable_seqscan = off")
     assert db.one(search) == [1]
     assert "Seq Scan" not in str(db.conn.execute(f"EXPLAIN {search}").fetchall())
     assert db.one(search.replace("pii_is", "NOT pii_is")) == list(range(2, 51))
     assert "`converted`" in player.run("drop", "--yes", expect=3).text
     player.run("backfill")
-    assert new_plaintext(db, 1) == "while the key was away"
+    assert new_plaintext(db, 1) == "with no key"
 
 
 @pytest.mark.parametrize("mode", ["trigger", "application"])
