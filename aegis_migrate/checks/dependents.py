@@ -1,5 +1,6 @@
 """The user's objects that depend on a legacy column, and what can be done about each kind."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -34,6 +35,7 @@ _DEPENDED_ON = f"""
         SELECT FROM pg_depend
         WHERE (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)
            OR (classid, objid, objsubid) = ('pg_class'::regclass, attrelid, attnum)))"""
+_RESPELT = r"""(?:(?:[\w"]+\.)?(?:lower|upper|md5|sha\d+|digest|encode|decode)\()"""
 _NOT_COMPARABLE = "Equal plaintexts differ in the new column, and no index can open them"
 _BY_ROLE = {
     "unique": "It stays in force up to phase 4: stop there if you need it. To give it up, run:",
@@ -64,12 +66,16 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
     for index in user_indexes.of_column(db, target.table, target.legacy_column) if found else ():
         if index.is_replaced_by(target):
             found = [each for each in found if each.name != index.identity]
+        elif target.legacy.is_randomised and _compares_stored_bytes(db, target, index):
+            does = "enforces nothing" if index.index.is_unique else "finds no value"
+            text = f"It {does}, since equal values are stored as different bytes. To drop it, run:"
+            remedies[index.identity] = replace(remedies[index.identity], text=text)
         else:
             remedies[index.identity] = _by_lookup(index, remedies[index.identity])
     for each in found:
         is_listed = each.kind.endswith(("constraint", "index")) and each.name in remedies
         also = " Until then, it may miss writes made through the new column."
-        yield Finding.of(
+        said = Finding.of(
             "dependent",
             target,
             f"The {each} depends on {target}, and `drop` never cascades."
@@ -77,6 +83,13 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
             remedies[each.name] if is_listed else _remedy(db, target, each),
             phase=5,
         )
+        yield replace(said, about=each.name)
+
+
+def _compares_stored_bytes(db: Database, target: Target, index: user_indexes.UserIndex) -> bool:
+    """One of its keys is the column, or a digest or another spelling of it."""
+    column = re.escape(catalog.quote_ident(db, target.legacy_column))
+    return any(re.match(rf"{_RESPELT}*{column}($|[:,)])", key) for key in index.index.keys)
 
 
 def _by_lookup(index: user_indexes.UserIndex, removal: Remedy) -> Remedy:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import psycopg
+
 from aegis_migrate.checks import values
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers import lookup
@@ -10,12 +12,13 @@ from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database import catalog, indexes
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import ROW, ident, shown
+from aegis_migrate.database.quoting import ROW, Relation, ident, shown
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.write import lookup_fields
 from aegis_migrate.schema import lookup_indexes, matcher, sources, user_indexes
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
+from aegis_migrate.wording import counted
 
 _ENOUGH_TO_JUDGE = 20  # sampled values
 # Every column of every level's partition key. An expression is NULL.
@@ -23,6 +26,8 @@ _PARTITION_KEY = f"""SELECT DISTINCT a.attname::text FROM pg_partitioned_table p
     CROSS JOIN unnest(p.partattrs) number
     LEFT JOIN pg_attribute a ON a.attrelid = p.partrelid AND a.attnum = number
     WHERE p.partrelid IN {TREE} ORDER BY 1"""
+_ATTRIBUTE = """SELECT format_type(atttypid, atttypmod), attgenerated = 'v' FROM pg_attribute
+    WHERE attrelid = $1::regclass AND attname = $2 AND attnum > 0"""
 _TABLE = """SELECT relrowsecurity,
         relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
     FROM pg_class c WHERE oid = $1::regclass"""
@@ -51,7 +56,13 @@ def of_column(
         yield from _name_is_free(db, target)
     if target.unique is not None:
         yield from _key_columns(db, target, all_targets, has_children)
-    yield from _reveals(target, state)
+    equal = "equal but for case" if target.lookup == "caseless" else "equal"
+    yield Finding.of(
+        "lookup",
+        target,
+        f"The tags of {target} show which rows are {equal}, to anyone who can read "
+        f"{shown(target.new_column)} or a backup. LIKE, ranges and ordering decrypt each row.",
+    )
     if has_row_security:
         yield Finding.of(
             "lookup-row-security",
@@ -106,14 +117,19 @@ def _key_columns(
     listed = target.unique or ()
     migrated = {n for t in all_targets if t.table == target.table for n in (t.column, t.new_column)}
     for name in listed:
-        if name in migrated or not catalog.column(db, target.table, name):
-            what = "is being migrated" if name in migrated else "does not exist"
+        what = (
+            "is being migrated" if name in migrated else _why_not_in_index(db, target.table, name)
+        )
+        if what:
             yield Finding.of(
                 "unique-columns",
                 target,
                 f"`unique` of {target} lists the column {shown(name)}, which {what}.",
-                "List only the key's other, unencrypted columns, or write unique = true.",
+                "List only unencrypted columns that a btree can hold, or write unique = true.",
             )
+    if len(listed) >= (most := int(db.value("SHOW max_index_keys"))):
+        message = f"`unique` of {target} lists more columns than an index can have."
+        yield Finding.of("unique-columns", target, message, f"List at most {most - 1}.")
     partition_key = db.column(_PARTITION_KEY, target.table.sql)
     if has_children or None in partition_key:
         how = "has children that inherit it" if has_children else "is partitioned by an expression"
@@ -133,26 +149,18 @@ def _key_columns(
         )
 
 
-def _reveals(target: Target, state: State) -> Iterator[Finding]:
-    equal = "equal but for case" if target.lookup == "caseless" else "equal"
-    yield Finding.of(
-        "lookup",
-        target,
-        f"The tags of {target} show which rows are {equal}, to anyone who can read "
-        f"{shown(target.new_column)} or a backup. LIKE, ranges and ordering decrypt each row.",
-    )
-    if state.mode.uses_extension:
-        form, needs = target.legacy, " and has the legacy secret"
-        if form.is_plain or form.unencrypted == "any":
-            needs = ""
-        elif form.is_public:
-            needs = " and has the public key"
-        yield Finding.of(
-            "lookup-by-writing",
-            target,
-            f"Until the drop, a role that can write {target}{needs} gets the tag of a value of its "
-            f"choice, with no grant: it writes the value, and reads {shown(target.new_column)}.",
-        )
+def _why_not_in_index(db: Database, table: Relation, name: str) -> str:
+    found = db.rows(_ATTRIBUTE, table.sql, name)
+    if not found:
+        return "does not exist"
+    kind, is_virtual = found[0]
+    try:
+        # Sorting needs the type's btree class, and its elements' too, which CREATE INDEX skips.
+        with db.transaction(undo=True):
+            db.execute(f"SELECT (NULL::{table.sql}).{ident(name)} ORDER BY 1")
+    except psycopg.errors.UndefinedFunction:
+        return f"has the type {kind}, whose values no unique index can compare"
+    return "is virtual, and so can't be indexed" if is_virtual else ""
 
 
 def of_sample(
@@ -174,12 +182,15 @@ def of_sample(
         if isinstance(plain, bytes)
     ]
     distinct = len({each[0] for each in keys})
-    if len(keys) >= _ENOUGH_TO_JUDGE and distinct * 2 <= len(keys):
+    # Any other form shows equal values already.
+    is_new = target.legacy.is_randomised and state.phase == 0
+    if is_new and len(keys) >= _ENOUGH_TO_JUDGE and distinct * 4 <= len(keys):
         yield Finding.of(
             "few-values",
             target,
-            f"{len(keys)} sampled values of {target} hold only {distinct} distinct ones. How often "
-            "each tag occurs may give its value away.",
+            f"{len(keys)} sampled values of {target} hold only "
+            f"{counted(distinct, 'distinct one')}. How often each tag occurs may give its "
+            "value away.",
             "Take `lookup` out, unless the application must search this column.",
         )
     repeated = sum(n for each, n in Counter(keys).items() if n > 1 and None not in each)

@@ -82,6 +82,7 @@ def _of_migration(
 ) -> Iterator[Finding]:
     mode, root_keys = modes.of_playbook(playbook), {fingerprint(keyring.wrapping_root)}
     yield from (basics := [*server.basics(db, playbook), *server.privileges(db, columns)])
+    yield from server.untested_version(db)
     yield from mode.extension(db, playbook, state, root_keys)
     yield from limits.findings(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)

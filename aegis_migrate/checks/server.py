@@ -10,13 +10,14 @@ from aegis_migrate.ciphers.envelope import FORMATS
 from aegis_migrate.database import catalog, extension, hosting
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.extension_build import SUPPORTED_VERSIONS
 from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.locking import advisory
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema.target import Target
 
-OLDEST_VERSION = 15
+OLDEST_VERSION, NEWEST_VERSION = SUPPORTED_VERSIONS[0], SUPPORTED_VERSIONS[-1]
 GIVE_KEY = (
     "To give the host that key, run `aegis-migrate keys export FILE`, and put the file on the "
     "host, with mode 0600 and the server's user as its owner. Then, as a superuser, one at a time "
@@ -60,6 +61,16 @@ def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
             "cutover.lock_timeout is not below deadlock_timeout, so PostgreSQL could fail one of "
             "the application's transactions instead of ours.",
             f"Set it below {deadlock_ms}ms.",
+        )
+
+
+def untested_version(db: Database) -> Iterator[Finding]:
+    if (version := db.connection.info.server_version // 10000) > NEWEST_VERSION:
+        yield Finding.of(
+            "untested-version",
+            version,
+            f"This is PostgreSQL {version}. This release was never run on it, in either mode.",
+            "Use a release that supports it.",
         )
 
 

@@ -113,7 +113,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
             target,
             f"Some roles may read {target} by a column grant. The reader needs the whole table.",
             f"They get the same grant on {shown(target.new_column)}. Those in `roles` can call "
-            "aegis_decrypt on it, but only after the back-fill: until then it may be NULL.",
+            "aegis_decrypt on it after the back-fill.",
         )
 
 

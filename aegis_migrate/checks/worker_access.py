@@ -70,7 +70,7 @@ def _fired(
     if enabled == "A" or (enabled == "R" and silenced):
         yield Finding.of(
             "user-triggers",
-            table,
+            f"{shown(name)} on {table}",
             f"The {kind} {shown(name)} on {table} is marked "
             f"{'ALWAYS' if enabled == 'A' else 'REPLICA'}, so the back-fill would fire it.",
             run(
@@ -87,7 +87,7 @@ def _fired(
             )
         yield Finding.of(
             "user-triggers",
-            table,
+            f"{shown(name)} on {table}",
             f"The back-fill would fire the {kind} {shown(name)} on {table} for every row.",
             remedy,
         )

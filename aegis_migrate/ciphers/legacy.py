@@ -60,6 +60,11 @@ class LegacyForm:
         return self.form.startswith("raw")
 
     @property
+    def is_randomised(self) -> bool:
+        """Equal plaintexts are stored as different bytes."""
+        return bool(self.iv_prefix_len) if self.is_raw else not self.is_plain
+
+    @property
     def is_public(self) -> bool:
         return self.form.startswith("pgp_pub")
 

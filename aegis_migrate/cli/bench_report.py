@@ -4,23 +4,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aegis_migrate.sandbox.bench.figures import TARGET_ROWS, Figure, Report
+from aegis_migrate.sandbox.bench.figures import Figure, Report
 
 
 def lines(report: Report) -> Iterator[str]:
     yield from _heading(report.setting)
     if listed := [figure for figure in report.figures if not figure.table]:
         yield ""
-        yield from _aligned([["", "Median", "Range", "Target", ""], *map(_row, listed)])
+        yield from _aligned([["", "Median", "Range"], *map(_row, listed)])
     for title in dict.fromkeys(figure.table for figure in report.figures if figure.table):
         yield ""
         yield from _grid(title, [figure for figure in report.figures if figure.table == title])
-    notes = list(report.notes)
-    has_targets = any(figure.target for figure in report.figures)
-    if has_targets and report.setting.get("rows", TARGET_ROWS) != TARGET_ROWS:
-        notes.append(f"The targets are set for {TARGET_ROWS:,} rows.")
     yield ""
-    for note in notes:
+    for note in report.notes:
         yield textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ")
 
 
@@ -49,12 +45,7 @@ def _with_unit(number: str, unit: str) -> str:
 
 def _row(figure: Figure) -> list[str]:
     spread = f"{_number(min(figure.samples))} to {_number(max(figure.samples))}"
-    cells = [figure.label, _with_unit(_number(figure.median), figure.unit), spread]
-    if figure.target is None:
-        return [*cells, "", ""]
-    at_least, at_most = figure.target.at_least, figure.target.at_most
-    bound = f">= {at_least:g}" if at_least is not None else f"<= {at_most:g}"
-    return [*cells, _with_unit(bound, figure.unit), "met" if figure.met else "missed"]
+    return [figure.label, _with_unit(_number(figure.median), figure.unit), spread]
 
 
 def _grid(title: str, figures: Sequence[Figure]) -> Iterator[str]:

@@ -10,7 +10,7 @@ import typer
 
 from aegis_migrate.cli import output, progress
 from aegis_migrate.errors import AegisMigrateError
-from aegis_migrate.reports.dashboard import counted
+from aegis_migrate.wording import counted
 
 if TYPE_CHECKING:
     from aegis_migrate.sandbox.demo.stage import Stage

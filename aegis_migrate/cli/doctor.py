@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from aegis_migrate.checks.finding import Finding
+from aegis_migrate.checks.finding import Finding, by_kind
 from aegis_migrate.cli import options, output
 from aegis_migrate.errors import UsageError
 from aegis_migrate.migration import steps, upkeep
@@ -64,12 +64,13 @@ def _repair(playbook: Path, dsn: str) -> Finding:
 def _print(found: list[Finding]) -> None:
     for where, group in groupby(found, key=lambda each: each.where):
         output.say(where[0].upper() + where[1:])
-        for each in group:
+        for each in by_kind(group):
             status = report.status(each)
             label = status if status == "ok" else status.upper()
-            output.say(f"  {label:<8} {each.name:<13} {each.message}")
-            if each.remedy:
-                output.say(f"{'':<25}{each.remedy}")
+            first, *rest = [*each.message.split("\n"), each.remedy]
+            output.say(f"  {label:<8} {each.name:<13} {first}")
+            for line in filter(None, rest):
+                output.say(f"{'':<25}{line}")
     count = Counter(map(report.status, found))
     problems, warnings, skipped = count["problem"], count["warning"], count["skipped"]
     output.say(f"\nProblems: {problems}. Warnings: {warnings}. Skipped: {skipped}.")

@@ -13,8 +13,8 @@ from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, PlaybookPath
 from aegis_migrate.discovery import copies, search
 from aegis_migrate.discovery.drafting import DEFAULT_VARIABLE
 from aegis_migrate.playbook.write import Draft
-from aegis_migrate.reports.dashboard import counted
 from aegis_migrate.reports.init import discover
+from aegis_migrate.wording import counted
 
 _MOST_LISTED = 20
 

@@ -36,7 +36,7 @@ Bypass = Annotated[
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 # For the phases that ask nothing, so that a script can give --yes to each phase.
-Unasked = Annotated[bool, typer.Option("--yes", "-y", hidden=True)]
+Unasked = Annotated[bool, typer.Option("--yes", "-y", help="For scripts. This asks nothing.")]
 Workers = Annotated[
     int | None,
     typer.Option(

@@ -21,7 +21,9 @@ from aegis_migrate.reports.plan import build, build_past_row_security
 def plan(
     playbook: PlaybookPath = DEFAULT_PLAYBOOK,
     dsn: Dsn = "",
-    sql: Annotated[bool, typer.Option("--sql", help="Add each step's locks and SQL.")] = False,
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Add all the SQL, and each step's locks.")
+    ] = False,
     bypass: Bypass = False,
     as_json: AsJson = False,
 ) -> None:
@@ -32,7 +34,7 @@ def plan(
     with open_session(playbook, dsn) as session:
         report = build_past_row_security(session) if bypass else build(session)
     if as_json:
-        output.say_json(asdict(report))
+        output.say_json({key: value for key, value in asdict(report).items() if key != "kinds"})
     else:
         output.say("\n".join(plan_text.lines(report, sql)))
     if not report.ready:

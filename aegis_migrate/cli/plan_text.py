@@ -7,26 +7,25 @@ from collections.abc import Iterator
 from aegis_migrate.checks.access import Access
 from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.playbook import durations
-from aegis_migrate.reports.dashboard import counted
 from aegis_migrate.reports.estimates import TableEstimate
-from aegis_migrate.reports.grouping import FindingKind, by_kind
-from aegis_migrate.reports.plan import Phase, Plan
+from aegis_migrate.reports.plan import Phase, Plan, ShownFinding
 from aegis_migrate.schema.position import PHASE_NAMES
+from aegis_migrate.wording import counted
 
 _MOST_TABLES = 5
-_MOST_NOTES_OF_A_KIND = 2
+_MOST_COLUMNS = 5
 
 
 def lines(report: Plan, with_sql: bool) -> Iterator[str]:
-    kinds = by_kind(report)
-    yield from _verdict(report, kinds)
+    kinds = report.kinds
+    yield from _verdict(report)
     yield from _findings("Findings", [k for k in kinds if k.severity is not Severity.NOTE])
     if report.grants:
         yield from _heading("Missing privileges")
         yield from (f"    {grant}" for grant in report.grants)
     yield from _phases(report)
     yield from _size_of_the_work(report)
-    yield from _columns(report)
+    yield from _columns(report, len(report.columns) if with_sql else _MOST_COLUMNS)
     yield from _access(report.access)
     yield from _findings("Notes", [k for k in kinds if k.severity is Severity.NOTE])
     for phase in report.phases if with_sql else ():
@@ -37,7 +36,7 @@ def lines(report: Plan, with_sql: bool) -> Iterator[str]:
         yield from (textwrap.indent(statement, "    ") for statement in phase.sql)
 
 
-def _verdict(report: Plan, kinds: list[FindingKind]) -> Iterator[str]:
+def _verdict(report: Plan) -> Iterator[str]:
     if report.ready:
         yield f"Ready. Next: {report.next}" if report.next else "Every phase is done."
     else:
@@ -48,32 +47,25 @@ def _verdict(report: Plan, kinds: list[FindingKind]) -> Iterator[str]:
     if report.trial:
         yield f"These checks only read. To see on a private copy what breaks: {report.trial}"
     names = {"risk": "unaccepted risk", "accepted": "accepted risk"}
-    counts = Counter(names.get(kind.severity, kind.severity) for kind in kinds)
+    counts = Counter(names.get(kind.severity, kind.severity) for kind in report.kinds)
     found = ", ".join(counted(n, name) for name, n in counts.items()) or "No findings"
     yield f"{report.name} is in {report.position}. {found}. Nothing was changed."
 
 
-def _findings(title: str, kinds: list[FindingKind]) -> Iterator[str]:
+def _findings(title: str, kinds: list[ShownFinding]) -> Iterator[str]:
+    """They are not wrapped, since they hold SQL and settings that get pasted."""
     if kinds:
         yield from _heading(title)
     for kind in kinds:
         if kind.severity is Severity.NOTE:
-            for case in kind.cases[:_MOST_NOTES_OF_A_KIND]:
-                others = f" The same holds for {len(case.others)} more." if case.others else ""
-                yield f"  {case.message}{others} {case.remedy}".rstrip()
-            if hidden := len(kind.cases[_MOST_NOTES_OF_A_KIND:]):
-                yield f"  `plan --json` has {hidden} more of that kind."
+            yield textwrap.indent(f"{kind.message} {kind.remedy}".rstrip(), "  ")
             continue
         phase = kind.blocks
         blocks = f", blocks phase {phase} ({PHASE_NAMES[phase]})" if phase else ""
-        yield f"  {kind.severity.upper()} {kind.name}{blocks}"
-        # Not wrapped: these hold SQL and settings that get pasted.
-        for case, following in zip(kind.cases, [*kind.cases[1:], None], strict=True):
-            yield f"    {case.message}"
-            if case.others:
-                yield f"    The same holds for {', '.join(case.others)}."
-            if case.remedy and (following is None or following.remedy != case.remedy):
-                yield f"    Remedy: {case.remedy}"
+        message = textwrap.indent(kind.message, "    ").lstrip()
+        yield f"  {kind.severity.upper()} {kind.name}{blocks}: {message}"
+        if kind.remedy:
+            yield f"    Remedy: {kind.remedy}"
 
 
 def _phases(report: Plan) -> Iterator[str]:
@@ -152,15 +144,17 @@ def _wal(tables: list[TableEstimate]) -> str:
     return text + (f" It would be {'; '.join(differing)}." if differing else "")
 
 
-def _columns(report: Plan) -> Iterator[str]:
-    yield from _heading("Columns, with the application's SQL from phase 2 on (p is the table)")
-    for column in report.columns:
+def _columns(report: Plan, most: int) -> Iterator[str]:
+    yield from _heading("Columns, with the application's SQL after the back-fill (p is the table)")
+    for column in report.columns[:most]:
         kind = column.column_type if column.legacy.is_plain else f"in {column.legacy.storage}"
         source = f"{column.column} ({column.legacy.form} {kind})"
         line = f"  {source} moves to {column.new_column}, under the key {column.key}"
         if usage := column.application:
             line = f"  {source}: SELECT {usage.read}; SET {usage.write}"
         yield line.replace("\n", "\\n")  # a default key holds the table's name, unquoted
+    if rest := ", ".join(column.column for column in report.columns[most:]):
+        yield f"  `plan --sql` has the others: {rest}."
 
 
 def _access(access: Access) -> Iterator[str]:

@@ -58,7 +58,7 @@ def propose(db: Database, sections: Sections) -> None:
 
 def _of_indexes(db: Database, table: Relation, column: str, section: Section) -> Iterator[Evidence]:
     """On a randomised form, an index finds nothing and a constraint refuses nothing."""
-    if not section.form.form.startswith("pgp"):
+    if not section.form.is_randomised:
         for each in user_indexes.of_column(db, table, column):
             if not each.obstacle:
                 yield Evidence(f"it has the index {shown(each.index.name)}", *each.fields)

@@ -102,7 +102,10 @@ def revoke(
                 "%s is still in `roles` of %s. Take it out there, or `doctor` reports it.",
                 *(shown(role), ", ".join(listers[role])),
             )
-        _warn_of_remaining_access(db, role, sorted(held - named))
+    if kept := [why for role in sorted(named) if (why := _other_access(db, role, held - named))]:
+        raise GateError(
+            f"The key {name} is granted to {listed(sorted(held - named))}.", " ".join(kept)
+        )
     return keyring.versions(name)[-1], bool(removed)
 
 
@@ -138,14 +141,18 @@ def _existing_role(db: Database, given: str) -> str:
     raise UsageError(f"There is no role {shown(given)}.", "Correct the name, or create the role.")
 
 
-def _warn_of_remaining_access(db: Database, role: str, granted: Sequence[str]) -> None:
+def _other_access(db: Database, role: str, granted: set[str]) -> str:
     if db.value("SELECT rolsuper FROM pg_roles WHERE rolname::text = $1", role):
-        log.warning("%s is a superuser, and can still use every key.", shown(role))
-    elif groups := db.column(
+        return f"But {shown(role)} can use every key for as long as it is a superuser."
+    if groups := db.column(
         """SELECT g.rolname FROM pg_roles r, pg_roles g
         WHERE r.rolname::text = $1 AND g.rolname::text = ANY ($2)
           AND pg_has_role(r.oid, g.oid, 'MEMBER') ORDER BY 1""",
         role,
         list(granted),
     ):
-        log.warning("%s can still use the key, as a member of %s.", shown(role), listed(groups))
+        return (
+            f"So {shown(role)} can still use it, as a member of {listed(groups)}. End that "
+            "membership, or revoke the key there too."
+        )
+    return ""

@@ -32,7 +32,7 @@ def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Ins
     """Nothing is changed yet, so this is the time to hear of what a later phase will refuse."""
     inspection = _preflight(session, 1)
     left_out = set()
-    for each in inspection.findings:
+    for each in finding.by_kind(inspection.findings):
         if each.blocks:
             log.warning("Will block `%s`: %s", PHASE_NAMES[each.phase], each)
         elif each.severity is Severity.WARNING:

@@ -10,7 +10,7 @@ from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, UNENCRYPTED, LegacyForm
 from aegis_migrate.ciphers.storage import STORAGES
 from aegis_migrate.errors import UsageError
-from aegis_migrate.finding_kinds import RISKS
+from aegis_migrate.finding_kinds import KINDS, RISKS
 from aegis_migrate.playbook import limits, model
 from aegis_migrate.playbook.fields import Fields, nearest
 
@@ -28,10 +28,6 @@ def load(path: Path) -> model.Playbook:
             "version", "1 or 2, without quotes; a later one needs a newer aegis-migrate"
         )
     top.require("name", 'name = "player-pii"')
-    accept = top.texts("accept")
-    if unknown := [name for name in accept if name not in RISKS]:
-        risks = f"a list of these risks: {', '.join(RISKS)}"
-        raise top.wrong("accept", risks, nearest(unknown[0], RISKS))
     keys = top.table("keys")
     keys.allow()
     keys.require("root", '[keys] root = { file = "root.key" }')
@@ -44,8 +40,20 @@ def load(path: Path) -> model.Playbook:
         columns=_columns(top),
         backfill=_backfill(top.table("backfill")),
         cutover=_cutover(top.table("cutover")),
-        accept=frozenset(accept),
+        accept=_accept(top),
     )
+
+
+def _accept(top: Fields) -> frozenset[str]:
+    for entry in (accept := top.texts("accept")):
+        name, colon, about = entry.partition(":")
+        if name in KINDS and name not in RISKS:
+            remedy = "Take it out. `aegis-migrate plan` gives the finding's remedy."
+            raise top.error("accept", f"`{name}` is not a risk, so it can't be accepted.", remedy)
+        if name not in RISKS or (colon and not about):
+            risks = f'a list of "name" or "name:object", with these names: {", ".join(RISKS)}'
+            raise top.wrong("accept", risks, "" if name in RISKS else nearest(name, RISKS))
+    return frozenset(accept)
 
 
 def _read(path: Path) -> tuple[Fields, str]:

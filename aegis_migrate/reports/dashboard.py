@@ -13,6 +13,7 @@ from aegis_migrate.reports.snapshot import Snapshot
 from aegis_migrate.schema import bypass
 from aegis_migrate.schema.position import PHASE_NAMES
 from aegis_migrate.schema.state import State
+from aegis_migrate.wording import counted
 
 JOB_NAMES = {
     "fill": "back-fill",
@@ -230,7 +231,3 @@ def _next(seen: Snapshot) -> Text:
         return Text("Next: let it run. `aegis-migrate pause` and `throttle N` steer it.")
     last = "`aegis-migrate leftovers` lists what is left of pgcrypto."
     return Text.assemble("Next: ", (seen.next_command or last, "bold"))
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"

@@ -18,7 +18,7 @@ from aegis_migrate.playbook import write
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Draft
 from aegis_migrate.reports import next_step
-from aegis_migrate.reports.dashboard import counted
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from functools import partial
 import psycopg
 
 from aegis_migrate.checks import access, modes, preflight, reader_path, trial, worker_access
-from aegis_migrate.checks.finding import Finding
+from aegis_migrate.checks.finding import Finding, by_kind
 from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.connection import Database, is_lost
@@ -64,11 +64,12 @@ class ShownFinding:
     message: str
     remedy: str
     blocks: int | None  # the first phase that it blocks, of those still to come
+    objects: list[str]  # as `accept` names them
 
 
 @dataclass(frozen=True)
 class Plan:
-    """These fields, and those of its parts, are what `plan --json` prints."""
+    """These fields, and those of its parts, are what `plan --json` prints, but for `kinds`."""
 
     name: str
     phase: int
@@ -80,6 +81,7 @@ class Plan:
     access: access.Access
     grants: list[str]
     findings: list[ShownFinding]
+    kinds: list[ShownFinding]  # the same, with one entry for each kind
     ready: bool
     next: str | None
     trial: str | None  # the command, until a trial of these columns was clean or the work has begun
@@ -118,6 +120,7 @@ def build(session: Session) -> Plan:
         access=mode.plaintext_access(db, state, session.columns),
         grants=list(dict.fromkeys(grant for each in blocking for grant in each.grants)),
         findings=[_shown(each, state.position.next_phase) for each in seen.findings],
+        kinds=[_shown(each, state.position.next_phase) for each in by_kind(seen.findings)],
         ready=not blocking,
         next=words and next_step.command(playbook.path, words),
         trial=None if state.phase or is_tried else next_step.command(playbook.path, "trial"),
@@ -132,7 +135,10 @@ def build_past_row_security(session: Session) -> Plan:
 
 def _shown(finding: Finding, next_phase: int) -> ShownFinding:
     blocks = max(finding.phase, next_phase) if finding.blocks else None
-    return ShownFinding(finding.severity, finding.name, finding.message, finding.remedy, blocks)
+    objects = list(filter(None, (finding.about, *finding.others)))
+    return ShownFinding(
+        finding.severity, finding.name, finding.message, finding.remedy, blocks, objects
+    )
 
 
 def _inspect(session: Session) -> Inspection:

@@ -56,7 +56,7 @@ def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iter
 
 def _migrations(db: Database, playbook: Playbook | None, states: list[State]) -> Iterator[Finding]:
     for each in access.missing_grants_of_others(db, playbook.name if playbook else None):
-        yield warning("grants", each.message, each.fix)
+        yield replace(each, name="grants")
     for state in states:
         yield from _drift(db, state)
         yield from _lapsed_unique(db, playbook, state)
@@ -104,6 +104,7 @@ def _versions(db: Database, playbook: Playbook | None) -> Iterator[Finding]:
         yield warning("version", f"{detail}, on a standby", "A migration runs on the primary.")
     else:
         yield ok("version", detail)
+    yield from _judged(server.untested_version(db), playbook)
     if pgcrypto := db.value("SELECT extversion FROM pg_extension WHERE extname = 'pgcrypto'"):
         yield ok("pgcrypto", f"version {pgcrypto}")
     elif playbook and all(column.legacy.is_plain for column in playbook.columns):
@@ -178,9 +179,10 @@ def _extension(
 
 
 def _judged(found: Iterable[Finding], playbook: Playbook | None) -> Iterator[Finding]:
-    """Without its playbook, nothing says whether a finding blocks, so it is a warning."""
+    """Without its playbook, nothing says whether a risk was accepted, so it is a warning."""
     for each in judged(found, playbook) if playbook else found:
-        yield each if each.blocks and playbook else replace(each, severity=Severity.WARNING)
+        blocks = each.blocks if playbook else each.severity is Severity.BLOCKER
+        yield each if blocks else replace(each, severity=Severity.WARNING)
 
 
 def _status(db: Database) -> dict[str, Any]:
@@ -233,8 +235,8 @@ def _playbook(db: Database, playbook: Playbook) -> Iterator[Finding]:
     yield ok("playbook", f"{playbook.path} fits; {state.name} is in {state}")
     mode = strategies.of_playbook(playbook)
     for each in mode.missing_grants(db, state, columns):
-        report = problem if each.name == "missing-grant" else warning
-        yield report("grants", each.message, each.fix)
+        severity = Severity.BLOCKER if each.name == "missing-grant" else each.severity
+        yield replace(each, name="grants", severity=severity)
     yield from _judged(mode.search_path(db, columns), playbook)
     if not state.phase:
         yield from _judged(mode.breakage(db, columns), playbook)
@@ -248,7 +250,7 @@ def _drift(db: Database, state: State) -> Iterator[Finding]:
         yield skipped("drift", f"{state.name}: {error.diag.message_primary}")
         return
     for each in found:
-        yield problem("drift", f"{state.name}: {each.message}", each.remedy)
+        yield replace(each, name="drift", message=f"{state.name}: {each.message}")
     if not found:
         yield ok("drift", f"{state.name}: our columns, triggers and readers are as they should be")
 

@@ -18,8 +18,12 @@ def test_a_ratio_is_taken_within_each_run_and_judged_by_its_median():
     report.add_ratio("gain", "Gain", "x", ours, theirs, Target(3.5))
     report.add_ratio("share", "Share", "%", theirs, ours, Target(at_most=50))
     lines = [" ".join(line.split()) for line in bench_report.lines(report)]
-    assert "Gain 3.00x 1.00 to 8.00 >= 3.5x missed" in lines  # the medians' ratio is 4
-    assert "Share 33.3% 12.5 to 100 <= 50% met" in lines
+    assert "Gain 3.00x 1.00 to 8.00" in lines  # the medians' ratio is 4
+    assert "Share 33.3% 12.5 to 100" in lines
+    assert [each["met"] for each in report.to_json()["figures"].values() if "met" in each] == [
+        False,
+        True,
+    ]
 
 
 def test_each_run_begins_with_another_side():

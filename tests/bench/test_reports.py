@@ -148,7 +148,7 @@ def test_ciphers_lists_every_cipher_and_path(project):
     for name in names:
         assert re.search(rf"(?m)^{name}( +[\d,.]+ +\+-[\d,]+%){{5}}$", out), name
     assert re.findall(r"Key derivation: (\S+)", out) == _native.paths("s2k")
-    assert re.search(r"Ours / libaegis .* >= 90% +(met|missed)", out)
+    assert re.search(r"(?m)^Ours / libaegis +[\d.,]+% +[\d.,]+ to [\d.,]+$", out)
     assert [_native.current_path(primitive) for primitive in ("aes", "s2k")] == chosen
 
 

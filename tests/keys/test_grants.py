@@ -64,8 +64,12 @@ def test_a_revocation_that_leaves_a_way_in_says_so(project):
     group, member = db.create_role(), db.create_role()
     db.conn.execute(f"GRANT {group} TO {member}")
     project.run("keys", "create", "pii", "--role", group, "--role", member)
-    assert f"as a member of {group}" in project.run("keys", "revoke", "pii", member).err
-    assert "superuser" in project.run("keys", "revoke", "pii", db.one("SELECT current_user")).err
+    for role, why in (
+        (member, f"a member of {group}"),
+        (db.one("SELECT current_user"), "superuser"),
+    ):
+        assert why in project.run("keys", "revoke", "pii", role, expect=3).err
+    assert db.one("SELECT roles FROM aegis.keys") == [group]
     db.conn.execute(f"DROP ROLE {group}")
     assert f"{group}, which is not a role" in project.run("keys", "list").err
     assert "granted to no role" in project.run("keys", "revoke", "pii", group).out

@@ -172,12 +172,12 @@ def test_plan_names_what_is_in_the_way_and_its_remedies_work(project):
     project.write(SSN | {"lookup": "exact", "unique": ["tenant"]})
     assert "with no lookup" in findings(project)["lookup-key"]
     project.write(SSN | {"lookup": "exact", "unique": ["tenant"], "key": "ssn-2"})
-    assert {"lookup", "lookup-by-writing", "replaced-index"} <= set(findings(project))
+    assert {"lookup", "replaced-index"} <= set(findings(project))
     project.run("plan")
     db.conn.execute(f"""ALTER TABLE player DROP CONSTRAINT player_tenant_ssn_key;
         UPDATE player SET ssn = {raw("(id % 3)::text")}""")
     project.write(SSN | {"lookup": "exact", "key": "ssn-2"})
-    assert "only 3 distinct" in findings(project)["few-values"]
+    assert "few-values" not in findings(project)  # the legacy column shows as much
 
 
 def test_a_row_with_no_new_value_is_found_after_the_flip_and_children_are_indexed(project):

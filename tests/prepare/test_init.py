@@ -285,7 +285,7 @@ def test_no_key_is_proposed_for_a_role_that_stands_for_everyone(blank):
     assert columns_of(blank)["pii"].roles == (app,)
     assert anon in blank.playbook.read_text()
     blank.playbook.write_text(blank.playbook.read_text().replace(f'"{app}"', f'"{anon}"'))
-    assert "open-role" in [each["name"] for each in plan_with_the_servers_key(blank)["findings"]]
+    assert "open-role" in [each["name"] for each in plan_with_the_servers_key(blank, 3)["findings"]]
 
 
 def test_a_copy_gets_the_key_of_its_source(blank):

@@ -1,5 +1,7 @@
 """`plan`: its content, its exit code, and that it leaves no trace."""
 
+import re
+
 import pytest
 
 from aegis_migrate.locking import advisory
@@ -70,7 +72,7 @@ def test_a_lost_or_wrong_root_key_is_not_answered_with_a_new_one(project, conten
 def test_a_risk_blocks_until_it_is_accepted(project):
     create_player(project.db, 5)
     project.db.conn.execute("CREATE PUBLICATION feed FOR TABLE player")
-    assert 'accept = ["publication"]' in blocking(plan(project, expect=3))["publication"]["remedy"]
+    assert 'accept = ["publication:' in blocking(plan(project, expect=3))["publication"]["remedy"]
     project.write(accept=["publication"])
     assert "1 accepted risk" in project.run("plan").out
 
@@ -171,32 +173,52 @@ def test_a_large_table_is_sampled_and_a_rate_limit_counts(project):
     assert table["backfill_seconds"] == table["rows_to_convert"] / 2
 
 
-@pytest.mark.slow
-def test_twelve_columns_fit_80_lines_with_the_verdict_first(project):
-    tables = [f"t{n}" for n in range(12)]
-    for rows, table in enumerate(tables, start=1):
-        create_player(project.db, rows, table=table)
-    project.write(*({"table": table, "key": None} for table in tables))
-    lines = project.run("plan").out.splitlines()
-    assert lines[0].startswith("Ready.")
-    assert lines[1].endswith("aegis-migrate trial")
-    assert len(lines) <= 80
-    assert "ALTER TABLE" not in "".join(lines)
-    assert project.run("plan", "--sql").out.count("ADD COLUMN") == 12
+def test_23_columns_with_the_usual_findings_fit_80_lines_with_the_verdict_first(project):
+    db, columns = project.db, []
+    app, group = db.create_role(), db.create_role()
+    pgp = f"pgp_sym_encrypt('value ' || n, '{PASSPHRASE}', 's2k-mode=1')"
+    forms = {
+        "email": {"lookup": "caseless", "unique": True},
+        "phone": {},
+        "token": {"legacy.form": "raw"},
+        "born": {"legacy.form": "plain", "legacy.secret": None},
+    }
+    for table in (f"crm.t{n}" for n in range(6)):
+        db.conn.execute(
+            f"""CREATE SCHEMA IF NOT EXISTS crm;
+            CREATE TABLE {table} AS SELECT n AS id, {pgp} AS email, {pgp} AS phone,
+                encrypt(('token ' || n)::bytea, '{PASSPHRASE}', 'aes') AS token,
+                current_date - n AS born FROM generate_series(1, 20) n;
+            ALTER TABLE {table} ADD PRIMARY KEY (id), ADD UNIQUE (phone);
+            UPDATE {table} SET phone = 'damaged' WHERE id = 1;
+            GRANT SELECT ON {table} TO {app}; GRANT SELECT (phone) ON {table} TO {group};
+            CREATE VIEW {table}_report AS SELECT email, born FROM {table};
+            CREATE FUNCTION {table}_phone() RETURNS bytea LANGUAGE plpgsql
+                AS 'BEGIN RETURN (SELECT min(phone::text) FROM {table}); END'"""
+        )
+        common = {"table": table, "key": None, "roles": [app]}
+        columns += [common | {"column": name} | form for name, form in forms.items()]
+    db.conn.execute("CREATE PUBLICATION feed FOR TABLE crm.t0, crm.t1")
+    text = project.write(*columns[:23]).run("plan", expect=3).out
+    lines = text.splitlines()
+    assert lines[0].startswith("Blocked at phase 1")
+    assert len(lines) <= 80, text
+    assert len(text.split()) < 2000, text
+    shown = re.findall(r"(?m)^  (?:BLOCKER|RISK|WARNING) [^:]+", text)
+    assert len(shown) == len(set(shown)) >= 6
+    report = plan(project, expect=3)
+    for each in report["findings"]:
+        assert each["severity"] == "note" or all(name in text for name in each["objects"]), each
+    assert all(column["column"] in text for column in report["columns"])
+    assert text.count("DROP CONSTRAINT") == 6
 
 
-def test_a_warning_is_shown_once_with_its_columns_and_run_only_names_it(project):
-    project.db.conn.execute(
-        f"""CREATE TABLE player AS SELECT n AS id, encrypt('x', '{PASSPHRASE}', 'aes') AS pii,
-        encrypt('y', '{PASSPHRASE}', 'aes') AS phone FROM generate_series(1, 20) n"""
-    )
-    project.write(*({"column": name, "legacy.form": "raw"} for name in ("pii", "phone")))
-    text = project.run("plan").out
-    assert text.count("has no integrity check") == 1
-    assert "The same holds for public.player.phone." in text
+def test_run_only_names_the_warnings(project):
+    create_player(project.db)
+    project.db.conn.execute("ALTER TABLE player ADD CHECK (id > 0) NOT VALID")
     said = project.to(2).text
-    assert "padding-oracle" in said
-    assert "has no integrity check" not in said
+    assert "not-valid-check" in said
+    assert "NOT VALID" not in said
 
 
 def test_a_statement_is_shown_with_its_constants_hidden(project):

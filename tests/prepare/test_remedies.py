@@ -137,7 +137,8 @@ def test_a_library_that_reports_an_old_version_blocks(project):
     project.write(replicas=[itself])
     for command in ("plan", "doctor"):
         out = " ".join(project.run(command, expect=3).out.split())
-        assert out.count("runs pg_aegis 1.0") == 2
+        assert "runs pg_aegis 1.0" in out
+        assert "The replica" in out
         assert "until they reconnect" in out
 
 

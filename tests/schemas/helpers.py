@@ -35,7 +35,10 @@ def session_of(project, monkeypatch):
 def printed_sql(text):
     """The statements that a refusal or a warning tells its reader to run."""
     lead = r"\b[Rr]un(?:, in this database| this for the time of the back-fill)?"
-    return list(dict.fromkeys(re.findall(rf"{lead}: (.*?;)", text)))
+    runs = re.findall(rf"{lead}: (.*?;(?: [A-Z]{{3,}} .*?;)*)", text)
+    return list(
+        dict.fromkeys(each for run in runs for each in re.split(r"(?<=;) (?=[A-Z]{3,} )", run))
+    )
 
 
 def follow_remedies(db, text):

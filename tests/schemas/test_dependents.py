@@ -86,7 +86,7 @@ def test_triggers_and_rules_that_would_fire_are_refused_for_the_back_fill_only(p
         "The trigger replica on player is marked REPLICA",
         "The rule noted on player is marked ALWAYS",
         'The trigger "über" on public.player fires after ours',
-        'accept = ["user-triggers"]',
+        'accept = ["user-triggers:',
     )
     follow_remedies(db, refusal.text)
     db.conn.execute('ALTER TRIGGER "über" ON player RENAME TO ueber')

@@ -69,7 +69,11 @@ def test_the_rollback_of_a_drop_repeats_the_check(project, was_compared):
         project.db.conn.execute("UPDATE aegis_migrate.migrations SET notes = notes - 'write_back'")
     write(project, cases)
     result = project.run("rollback", "--yes", expect=BLOCKED)
-    assert_says(result, 'accept = ["write-back-secret"]', 'accept = ["write-back-clear"]')
+    assert_says(
+        result,
+        'accept = ["write-back-secret:public.player.pii"]',
+        'accept = ["write-back-clear:public.player.pii"]',
+    )
     assert ("1 of 3 sampled values" in result.text) == was_compared
     assert project.status()["phase"] == 5
     write(project, cases, accept=["write-back-secret", "write-back-clear"])
@@ -141,4 +145,4 @@ def test_a_second_secret_is_a_risk_though_the_sample_does_not_need_it(project):
     project.env["OTHER"] = "other"
     project.write({"legacy.secret": TWO_SECRETS["secret"]})
     refusal = project.run("add-columns", expect=3)
-    assert_says(refusal, "has several secrets", 'accept = ["write-back-secret"]')
+    assert_says(refusal, "has several secrets", 'accept = ["write-back-secret:public.player.pii"]')

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-TARGET_ROWS = 100_000  # the size for which the targets are set
 
 
 @dataclass(frozen=True)
