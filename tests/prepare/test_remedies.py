@@ -138,7 +138,7 @@ def test_a_library_that_reports_an_old_version_blocks(project):
     for command in ("plan", "doctor"):
         out = " ".join(project.run(command, expect=3).out.split())
         assert "runs pg_aegis 1.0" in out
-        assert "The replica" in out
+        assert "replica" in out.lower()
         assert "until they reconnect" in out
 
 

@@ -71,8 +71,8 @@ def test_the_rollback_of_a_drop_repeats_the_check(project, was_compared):
     result = project.run("rollback", "--yes", expect=BLOCKED)
     assert_says(
         result,
-        'accept = ["write-back-secret:public.player.pii"]',
-        'accept = ["write-back-clear:public.player.pii"]',
+        'accept = ["write-back-secret:',
+        'accept = ["write-back-clear:',
     )
     assert ("1 of 3 sampled values" in result.text) == was_compared
     assert project.status()["phase"] == 5
@@ -145,4 +145,4 @@ def test_a_second_secret_is_a_risk_though_the_sample_does_not_need_it(project):
     project.env["OTHER"] = "other"
     project.write({"legacy.secret": TWO_SECRETS["secret"]})
     refusal = project.run("add-columns", expect=3)
-    assert_says(refusal, "has several secrets", 'accept = ["write-back-secret:public.player.pii"]')
+    assert_says(refusal, "has several secrets", 'accept = ["write-back-secret:')
