@@ -47,13 +47,13 @@ _DIFFERENCES = {
     "headers": (
         "write-back-format",
         f"have other armor headers than we would write. {_WRITERS} write only those that every "
-        "sampled value has at `add-columns`, and only with pg_aegis 1.1 or later.",
+        "sampled value has at `add-columns`.",
         "Nothing is lost, unless the application reads those headers.",
     ),
     "lines": (
         "write-back-format",
-        f"are base64 on one line. {_WRITERS} break it into lines, unless pg_aegis was 1.1 or "
-        "later at `add-columns`.",
+        f"are base64 on one line. {_WRITERS} break it into lines, unless every sampled value "
+        "was on one line at `add-columns`.",
         "Nothing is lost if the application's decoder skips line breaks, as PostgreSQL's does.",
     ),
 }

@@ -74,11 +74,14 @@ def test_the_locks_of_each_step(make_db, make_project, monkeypatch):
         create_player(db := make_db())
         modes[mode] = planned_steps(make_project(db).write(dual_write=mode))
     rows = []
-    for command, steps in modes["application"].items():
-        in_both = [step.summary for step in modes["trigger"][command]]
-        assert set(in_both) <= {step.summary for step in steps}
+    for command in modes["trigger"]:
+        steps = list(modes["application"][command])
+        for place, step in enumerate(modes["trigger"][command]):
+            if step.summary not in [each.summary for each in steps]:
+                steps.insert(place, step)
         for number, step in enumerate(steps):
-            only = "" if step.summary in in_both else " (application mode)"
+            has_it = [m for m in modes if step.summary in [s.summary for s in modes[m][command]]]
+            only = f" ({has_it[0]} mode)" if len(has_it) == 1 else ""
             locks = ", ".join(lock.name for lock in step.locks) or "none"
             rows.append([command if number == 0 else "", step.summary.rstrip(".") + only, locks])
     check_section("steps", table(["Command", "Step", "Locks"], rows))
