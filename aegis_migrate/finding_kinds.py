@@ -40,7 +40,6 @@ class Kind:
 KINDS = {
     "archive-lag": Kind(Harm.COST),
     "assigning-trigger": Kind(Harm.LOSS),
-    "binary-padded": Kind(Harm.COST),
     "binary-plaintext": Kind(Harm.LOSS, can_accept=True),
     "bypass": Kind(Harm.NONE),
     "cipher": Kind(Harm.FAILURE),
@@ -49,7 +48,7 @@ KINDS = {
     "column-length": Kind(Harm.FAILURE, can_accept=True),
     "column-type": Kind(Harm.FAILURE),
     "connections": Kind(Harm.COST),
-    "convert-crlf": Kind(Harm.COST),
+    "convert-crlf": Kind(Harm.WRONG, can_accept=True),
     "copy-by-name": Kind(Harm.COST),
     "copy-key": Kind(Harm.LOSS),
     "dependent": Kind(Harm.FAILURE),
@@ -57,7 +56,7 @@ KINDS = {
     "double-encryption": Kind(Harm.COST),
     "drift": Kind(Harm.LOSS),
     "duplicates": Kind(Harm.FAILURE),
-    "empty-sample": Kind(Harm.COST),
+    "empty-sample": Kind(Harm.LOSS, can_accept=True),
     "extension": Kind(Harm.FAILURE),
     "extension-version": Kind(Harm.LOSS),
     "few-values": Kind(Harm.LEAK, can_accept=True),
@@ -90,8 +89,8 @@ KINDS = {
     "old-sessions": Kind(Harm.LOSS, can_accept=True),
     "open-role": Kind(Harm.LEAK, can_accept=True),
     "other-cipher": Kind(Harm.COST),
-    "other-storage": Kind(Harm.COST),
-    "padding-oracle": Kind(Harm.COST),
+    "other-storage": Kind(Harm.WRONG, can_accept=True),
+    "padding-oracle": Kind(Harm.LEAK, can_accept=True),
     "partition": Kind(Harm.FAILURE),
     "paused": Kind(Harm.COST),
     "pgcrypto": Kind(Harm.FAILURE),
@@ -121,7 +120,7 @@ KINDS = {
     "select-star": Kind(Harm.FAILURE, can_accept=True),
     "select-star-seen": Kind(Harm.COST),
     "server-version": Kind(Harm.FAILURE),
-    "shared-secret": Kind(Harm.COST),
+    "shared-secret": Kind(Harm.LEAK, can_accept=True),
     "shared-tenant-key": Kind(Harm.NONE),
     "slow-values": Kind(Harm.COST),
     "stale-copy": Kind(Harm.WRONG),
@@ -151,6 +150,7 @@ KINDS = {
     "write-back-format": Kind(Harm.WRONG, can_accept=True),
     "write-back-secret": Kind(Harm.WRONG, can_accept=True),
     "wrong-iv": Kind(Harm.LOSS, can_accept=True),
+    "wrong-tenant-secret": Kind(Harm.LOSS, can_accept=True),
 }
 
 RISKS = tuple(name for name, kind in KINDS.items() if kind.can_accept)

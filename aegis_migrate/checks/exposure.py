@@ -41,23 +41,6 @@ def open_roles(db: Database, names: Iterable[str]) -> list[str]:
 def findings(
     db: Database, columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
 ) -> Iterator[Finding]:
-    if pair := _same_secret_other_roles(columns, secrets):
-        yield Finding.of(
-            "shared-secret",
-            pair[0],
-            f"{pair[0]} and {pair[1]} share a legacy secret but not their roles. Until `keys "
-            "forget-legacy`, a role with the key of one can read the other's legacy values.",
-            "If that matters, grant the narrower role its key only then.",
-        )
-    for target in secrets:
-        if target.legacy.is_raw:
-            yield Finding.of(
-                "padding-oracle",
-                target,
-                f"{target} has no integrity check. Until the drop, a role that may write it can "
-                "work plaintexts out from which crafted values the trigger converts.",
-                "Let only the key's roles write the table meanwhile.",
-            )
     holders = _holders(columns)
     for role in open_roles(db, set().union(*holders.values())):
         yield Finding.of(
@@ -94,16 +77,3 @@ def _guessers(db: Database, target: Target, holders: set[str]) -> Iterator[Findi
             "value, and sees whether another row has the same tag.",
             "Revoke its INSERT and UPDATE on the table until then, or take `lookup` out.",
         )
-
-
-def _same_secret_other_roles(
-    columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
-) -> tuple[Target, Target] | None:
-    """Two columns with a legacy secret in common, whose keys go to different roles."""
-    holders = _holders(columns)
-    first: dict[bytes, Target] = {}
-    for target, given in secrets.items():
-        for secret in (*given.keys, *(key for keys in given.by_tenant.values() for key in keys)):
-            if holders[first.setdefault(secret, target).key] != holders[target.key]:
-                return first[secret], target
-    return None

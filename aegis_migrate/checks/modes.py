@@ -8,6 +8,7 @@ from aegis_migrate.checks import (
     applications,
     exposure,
     extension_version,
+    legacy_access,
     reader_path,
     replication,
     server,
@@ -40,7 +41,9 @@ class Strategy(ABC):
     def replicas(self, playbook: Playbook, wanted: Collection[str]) -> Iterable[Finding]:
         return ()
 
-    def exposure(self, db: Database, columns: Columns, secrets: Secrets) -> Iterable[Finding]:
+    def exposure(
+        self, db: Database, state: State, columns: Columns, secrets: Secrets
+    ) -> Iterable[Finding]:
         return ()
 
     def search_path(self, db: Database, columns: Columns) -> Iterable[Finding]:
@@ -94,8 +97,11 @@ class ByTrigger(Strategy):
     def replicas(self, playbook: Playbook, wanted: Collection[str]) -> Iterable[Finding]:
         return replication.can_serve_reads(playbook, wanted)
 
-    def exposure(self, db: Database, columns: Columns, secrets: Secrets) -> Iterable[Finding]:
-        return exposure.findings(db, columns, secrets)
+    def exposure(
+        self, db: Database, state: State, columns: Columns, secrets: Secrets
+    ) -> Iterable[Finding]:
+        yield from exposure.findings(db, columns, secrets)
+        yield from legacy_access.findings(db, state, columns, secrets)
 
     def search_path(self, db: Database, columns: Columns) -> Iterable[Finding]:
         return reader_path.findings(db, columns)

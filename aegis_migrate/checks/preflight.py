@@ -5,14 +5,16 @@ A new check is one line in one of the three lists. No check changes anything.
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from aegis_migrate.checks import (
+    cipher_calls,
     dependents,
     drift,
     inheritance,
+    legacy_access,
     limits,
     locks,
     lookups,
@@ -58,6 +60,7 @@ class Inspection:
     secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
     samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
     write_back: dict[Target, WriteBack] = field(default_factory=dict)
+    is_extension_current: bool = True  # in every session, so that a record may gain a field
     tables: set[Relation] = field(default_factory=set)  # those that exist and may be altered
     round_trips: values.RoundTrips = field(default_factory=dict, repr=False)
 
@@ -83,7 +86,8 @@ def _of_migration(
     mode, root_keys = modes.of_playbook(playbook), {fingerprint(keyring.wrapping_root)}
     yield from (basics := [*server.basics(db, playbook), *server.privileges(db, columns)])
     yield from server.untested_version(db)
-    yield from mode.extension(db, playbook, state, root_keys)
+    yield from (versions := list(mode.extension(db, playbook, state, root_keys)))
+    result.is_extension_current = not versions
     yield from limits.findings(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)
     yield from mode.replicas(playbook, root_keys)
@@ -92,7 +96,7 @@ def _of_migration(
     can_sample = not state.new_is_master and not any(each.blocks for each in basics)
     yield from _of_columns(db, playbook, state, columns, keyring, result, can_sample)
     yield from locks.findings(db, playbook, state, [t for t in columns if t.table in result.tables])
-    yield from mode.exposure(db, columns, result.secrets)
+    yield from mode.exposure(db, state, columns, result.secrets)
     yield from mode.search_path(db, columns)
     if not state.new_is_master:
         yield from mode.user_sql(db, columns)
@@ -139,6 +143,7 @@ def _of_columns(
     known_roles = roles.existing(db, {r for each in columns.values() for r in each.roles or ()})
     can_alter = cache(lambda table: list(server.can_alter(db, table)))
     of_table = cache(lambda table: list(_of_table(db, playbook, state, by_table(columns)[table])))
+    calls = cache(lambda: cipher_calls.CipherCalls(db))
     depended_on = cache(lambda table: dependents.depended_on(db, table))
     for target, column in _with_progress(columns):
         yield from server.keys(keyring, target, column, known_roles)
@@ -155,7 +160,7 @@ def _of_columns(
         yield from found
         yield from lookups.of_column(db, state, target, list(columns))
         if can_sample and not any(map(_prevents_sample, found)):
-            yield from _values(db, state, target, column, keyring, result)
+            yield from _values(db, playbook, state, target, column, keyring, result, calls)
             yield from lookups.of_sample(db, state, target, result.secrets.get(target))
 
 
@@ -183,7 +188,14 @@ def _with_progress(columns: Columns) -> Iterator[tuple[Target, Column]]:
 
 
 def _values(
-    db: Database, state: State, target: Target, column: Column, keyring: Keyring, result: Inspection
+    db: Database,
+    playbook: Playbook,
+    state: State,
+    target: Target,
+    column: Column,
+    keyring: Keyring,
+    result: Inspection,
+    calls: Callable[[], cipher_calls.CipherCalls],
 ) -> Iterator[Finding]:
     """Tries the secrets on a sample, and puts the sample and the secrets in `result`."""
     stored = legacy_record.load(db, keyring, target) if state.phase else None
@@ -212,13 +224,21 @@ def _values(
         )
         given = stored
     result.samples[target] = sample
+    form = target.legacy
     if stored:
-        secrets = legacy_secrets.merged(target.legacy, given, stored)
-        given = stored if secrets == stored else replace(given, style=stored.style)
-    else:
-        # Only now: our own writes would blur the sample, and a live record keeps its layout.
-        style = write_back.style(target.legacy, sample)
-        secrets = given = replace(given, style=style)
+        secrets = legacy_secrets.merged(form, given, stored)
+    else:  # only now, since our own writes would blur the sample
+        secrets = replace(given, style=write_back.style(form, sample), needs_grant=form.is_raw)
+    if form.is_raw:
+        kind = column.plaintext or secrets.plaintext
+        if not kind and (result.is_extension_current or not stored):
+            kind = legacy_secrets.plaintext_kind(db, form, secrets, sample)
+        is_lenient = legacy_access.lets_anyone_convert(playbook, target)
+        secrets = replace(
+            secrets, plaintext=kind, needs_grant=secrets.needs_grant and not is_lenient
+        )
+    is_new = not stored or (secrets.keys, secrets.by_tenant) != (stored.keys, stored.by_tenant)
+    given = replace(secrets, keys=given.keys, by_tenant=given.by_tenant) if is_new else secrets
     result.secrets[target] = secrets
     caveat = _FORM_IS_FIXED if state.phase else ""
     if sample:
@@ -227,5 +247,10 @@ def _values(
     if secrets == stored and state.phase >= 3:
         return
     yield from values.can_write(db, target, given, result.round_trips, caveat)
-    yield from values.findings(db, target, given, sample, caveat)
+    if any(map(bytes.strip, sample)):
+        yield from values.findings(
+            db, target, given, sample, caveat, calls().of(target.table, target.column)
+        )
+    elif is_new:
+        yield values.empty_sample(target)
     yield from sources.of_sample(db, target, secrets, sample, caveat)

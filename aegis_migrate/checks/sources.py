@@ -1,13 +1,16 @@
 """What `legacy.prefix`, `legacy.iv = "prefix"` and `legacy.secret_by` need of the database."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from aegis_migrate.checks import ivs
 from aegis_migrate.checks.finding import Finding, Remedy
-from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.ciphers.legacy import LegacySecrets, TenantValue
 from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import ROW, Relation, shown
 from aegis_migrate.schema.target import Target
 
@@ -78,14 +81,17 @@ def of_sample(
     db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes], caveat: str
 ) -> Iterator[Finding]:
     form = target.legacy
-    if form.secret_by and (unknown := sum(not secrets.of(value) for value in sample)):
+    if unknown := [v.tenant for v in sample if isinstance(v, TenantValue) and not secrets.of(v)]:
         yield Finding.of(
             "unknown-tenants",
             target,
-            f"{unknown} of {len(sample)} sampled values of {target} belong to tenants that have "
-            "no secret. Writing their rows through the new column would fail.",
+            f"{len(unknown)} of {len(sample)} sampled values of {target} belong to tenants that "
+            f"have no secret, including {_some(set(unknown))}. Writing their rows through the new "
+            "column would fail.",
             f'{ADD_TENANTS} Its names are {shown(form.secret_by)}::text, and "" stands for NULL.',
         )
+    if form.secret_by:
+        yield from _tenants_with_wrong_secrets(db, target, secrets, sample)
     if form.iv_prefix_len and not ivs.are_fresh(db, form, secrets, sample):
         yield Finding.of(
             "wrong-iv",
@@ -94,6 +100,49 @@ def of_sample(
             f"the first {form.iv_prefix_len} bytes of its plaintext.",
             Remedy("If the application has one IV, put it in legacy.iv, in hex.", rest=caveat),
         )
+
+
+def _tenants_with_wrong_secrets(
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes]
+) -> Iterator[Finding]:
+    """The application could not read what we would write under a wrong secret."""
+    form = replace(target.legacy, unencrypted="reject")
+    tried = [
+        v
+        for v in sample
+        if isinstance(v, TenantValue) and secrets.of(v) and form.looks_encrypted(v)
+    ]
+    results = zip(tried, Opener(db, form, secrets, db.encoding).open(tried), strict=True)
+    opening = {value.tenant for value, result in results if isinstance(result, bytes)}
+    failing = Counter(value.tenant for value in tried if value.tenant not in opening)
+    spaced = [
+        t
+        for t, keys in secrets.by_tenant.items()
+        if t not in opening and _has_outer_spaces(keys[0])
+    ]
+    if spaced:
+        yield Finding.of(
+            "wrong-tenant-secret",
+            target,
+            f"For {target}, the secrets of these tenants have spaces around them, and open no "
+            f"sampled value: {_some(spaced)}.",
+            "Remove the spaces in the JSON object that legacy.secret gives.",
+        )
+    # One value alone may just be damaged.
+    if wrong := [tenant for tenant, count in failing.items() if count > 1 and tenant not in spaced]:
+        yield Finding.of(
+            "wrong-tenant-secret",
+            target,
+            f"For {target}, the secrets of these tenants open none of their sampled values: "
+            f"{_some(wrong)}.",
+            "Correct them in the JSON object that legacy.secret gives.",
+        )
+
+
+def _has_outer_spaces(secret: bytes) -> bool:
+    """A key that is not text may start or end with any byte."""
+    text = secret.decode(errors="replace")
+    return text != text.strip() and text.strip().isprintable() and "\ufffd" not in text
 
 
 def tenants_for_rebuild(db: Database, target: Target, secrets: LegacySecrets) -> Iterator[Finding]:
@@ -107,14 +156,17 @@ def tenants_for_rebuild(db: Database, target: Target, secrets: LegacySecrets) ->
             WHERE substr({ROW}.{target.new_sql}, 1, 1) <> decode('00', 'hex')"""
         )
     if unknown := [tenant for tenant in tenants if tenant not in secrets.by_tenant]:
-        named = ", ".join(map(_as_json, sorted(unknown)[:_TENANTS_NAMED]))
         yield Finding.of(
             "tenant-secret",
             target,
             f"{target} can't be rebuilt: at least {len(unknown):,} of its tenants have no secret, "
-            f"including {named}.",
+            f"including {_some(unknown)}.",
             f"{ADD_TENANTS} Then run the rollback again.",
         )
+
+
+def _some(tenants: Iterable[bytes]) -> str:
+    return ", ".join(map(_as_json, sorted(tenants)[:_TENANTS_NAMED]))
 
 
 def _as_json(tenant: bytes) -> str:

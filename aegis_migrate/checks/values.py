@@ -1,12 +1,13 @@
 """Tries the secrets on a sample, since decryption can fail, or succeed and be wrong."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from statistics import median_low
 
+from aegis_migrate.checks import evidence
+from aegis_migrate.checks.cipher_calls import Call
 from aegis_migrate.checks.finding import Finding, Remedy, run
 from aegis_migrate.ciphers import openpgp, recognition, storage
 from aegis_migrate.ciphers.legacy import (
@@ -30,10 +31,6 @@ SAMPLE_ROWS = 200
 _SAMPLE_PAGES = 100
 _SAMPLE_BYTES = 8_000_000
 _LOOKED_AT_BYTES = 65_536  # a small compressed value can open to a huge one
-_MESSAGE_START = 4096  # holds any session-key packet, and ends where hex and base64 stay whole
-# A session-key packet's first byte: as it is, escaped, in hex, in base64, or in armor.
-_MAY_BE_A_MESSAGE = re.compile(rb"\s*(?:[\xc3\xc1\x8c\x84\x85\\]|[cC8][1345cC]|[wjh]|-)")
-_ARMOR_HEADER = re.compile(rb"\s*-----BEGIN PGP MESSAGE-----\r?\n(?:[^\r\n]+\r?\n)*\r?\n")
 _USUAL_S2K_COUNT = 253_952  # the most that pgcrypto picks by itself
 _NOT_ENCRYPTED_AT_ALL = (
     "Values written with bf or cast5 on a server without OpenSSL's legacy provider were never "
@@ -69,24 +66,31 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
     return [(of_tenant(row[0], row[-1]), *row[1:-1]) for row in found] if tenant else found
 
 
+def empty_sample(target: Target) -> Finding:
+    return Finding.of(
+        "empty-sample",
+        target,
+        f"{target} has no values, so nothing shows that its legacy secret and form are the "
+        "application's. With wrong ones, it could not read what we write there.",
+        "Have the application write one row, then run `aegis-migrate plan` again.",
+    )
+
+
 def findings(
-    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes], caveat: str
+    db: Database,
+    target: Target,
+    secrets: LegacySecrets,
+    sample: Sequence[bytes],
+    caveat: str,
+    calls: Collection[Call],
 ) -> Iterator[Finding]:
     """`caveat` is added to each remedy that edits how the playbook describes the legacy form."""
     form = target.legacy
-    if not sample:
-        yield Finding.of(
-            "empty-sample",
-            target,
-            f"{target} has no values, so nothing shows that its legacy secret is the right one.",
-            "Have the application write one row, then run `aegis-migrate plan` again.",
-        )
-        return
     plaintexts, causes, clear = _try(db, target, secrets, sample)
     found = "; ".join(f"{count} {cause}" for cause, count in causes.most_common(4))
     # Unencrypted values say nothing about the secret, unless there is nothing else.
     encrypted = len(sample) - len(clear)
-    if len(plaintexts) * 2 < encrypted or (not encrypted and any(map(bytes.strip, sample))):
+    if len(plaintexts) * 2 < encrypted or not encrypted:
         edit = _likely_edit(form, sample, causes)
         yield Finding.of(
             "unreadable-sample",
@@ -101,10 +105,7 @@ def findings(
             "rejects-expected",
             target,
             f"{causes.total()} of {len(sample)} sampled values of {target} fail ({found}).",
-            "They will be listed by `aegis-migrate rejects`. "
-            + "Another secret goes in the legacy.secret list. "
-            * (not form.is_raw and not form.secret_by)
-            + f"Blanks and clear text need legacy.unencrypted. {caveat}".strip(),
+            Remedy(" ".join(_for_rejects(form, causes)), rest=caveat * _are_clear(causes)),
         )
     else:
         also = f"; {len(clear)} of them are in the clear, and will be sealed as they are"
@@ -113,7 +114,7 @@ def findings(
             target,
             f"All {len(sample)} sampled values of {target} open{also * bool(clear)}.",
         )
-    if form.unencrypted == "any" and (wrapped := sum(map(_is_a_message, clear))):
+    if form.unencrypted == "any" and (wrapped := sum(map(recognition.begins_with_message, clear))):
         yield Finding.of(
             "other-storage",
             target,
@@ -121,9 +122,33 @@ def findings(
             "than legacy.storage, and could be sealed as if they were plaintext.",
             "Rewrite such rows in the column's usual storage first.",
         )
-    yield from _is_plausible(target, plaintexts, caveat)
+    if nested := sum(map(recognition.begins_with_message, plaintexts)):
+        yield Finding.of(
+            "double-encryption",
+            target,
+            f"{nested} sampled values of {target} decrypt to another pgcrypto message.",
+            "Only the outer layer is migrated, so the application reads what it reads today. If "
+            "they were encrypted twice by mistake, decrypt them twice and write them again.",
+        )
+    yield from evidence.findings(target, plaintexts, calls, caveat)
     yield from _options_fit(target, sample, caveat)
     yield from _fits_column(db, target, secrets, plaintexts, clear)
+
+
+def _are_clear(causes: Counter[str]) -> bool:
+    return Cause.BLANK in causes or Cause.NOT_CIPHERTEXT in causes
+
+
+def _for_rejects(form: LegacyForm, causes: Counter[str]) -> Iterator[str]:
+    yield "They will be listed by `aegis-migrate rejects`."
+    if form.secret_by:
+        yield "Check their tenants' secrets."
+    elif not form.is_raw:
+        yield "Another secret goes in the legacy.secret list."
+    if Cause.NOT_TEXT in causes:
+        yield 'If the column holds binary values too, set legacy.plaintext = "bytes".'
+    if _are_clear(causes):
+        yield "Blanks and clear text need legacy.unencrypted."
 
 
 def _try(
@@ -201,20 +226,18 @@ def can_write(
         )
 
 
-def _with_option(form: LegacyForm, option: str) -> str:
-    return f'legacy.options = "{", ".join(filter(None, [form.options, option]))}"'
-
-
 def _likely_edit(form: LegacyForm, sample: Sequence[bytes], causes: Counter[str]) -> str | None:
     """The change to the legacy form that would open the sample, if the form looks wrong."""
     if any("Cipher cannot be initialized" in cause for cause in causes):
-        setting = _with_option(form, "ignore-cipher-failure=1")
+        setting = evidence.with_option(form, "ignore-cipher-failure=1")
         return f"{_NOT_ENCRYPTED_AT_ALL} They open with {setting}."
     if Cause.BAD_TEXT in causes and form.is_text:
         return (
             "They were written in another encoding than this database's. To migrate their bytes "
             f'as they are, set legacy.form = "{form.form}_bytea".'
         )
+    if causes[Cause.NOT_TEXT] * 2 > causes.total():
+        return 'If the key is right, and they are binary, set legacy.plaintext = "bytes".'
     if "Not text data" in causes:
         return f'They were written as bytes: set legacy.form = "{form.form}_bytea".'
     if causes[Cause.NO_SECRET] * 2 > causes.total():
@@ -223,8 +246,8 @@ def _likely_edit(form: LegacyForm, sample: Sequence[bytes], causes: Counter[str]
         prefix = f"legacy.prefix = {json.dumps(found.prefix)}" if found.prefix else "no prefix"
         return f'Try {prefix} and legacy.storage = "{found.storage}".'
     typical = max(sample[:20], key=len)[len(form.prefix) :]
-    for name in storage.STORAGES:
-        header = openpgp.header(storage.decode(name, typical) or b"")
+    for name, data in storage.readings(typical):
+        header = openpgp.header(data)
         if header and (form.is_raw or name != form.storage):
             return f'They look like OpenPGP messages: try legacy.storage = "{name}" and a pgp form.'
         if header and header.public != form.is_public:
@@ -237,79 +260,6 @@ def _likely_edit(form: LegacyForm, sample: Sequence[bytes], causes: Counter[str]
 def _wrong_secret(form: LegacyForm) -> str:
     what = "key or IV" if form.is_raw else "private key" if form.is_public else "passphrase"
     return f"The {what} is probably wrong: check legacy.secret."
-
-
-def _is_text(data: bytes) -> bool:
-    text = data.rstrip(b"\0").decode(errors="replace")
-    odd = sum(c == "\ufffd" or (c < " " and c not in "\t\r\n") for c in text)
-    return odd * 8 <= len(text)  # an older encoding's accents are no sign of garbage
-
-
-def _is_a_message(data: bytes) -> bool:
-    """An encrypted message in any storage, and not a key, a signature or a chance first byte."""
-    if not _MAY_BE_A_MESSAGE.match(data):
-        return False
-    start = data[: 2 * _MESSAGE_START]
-    if armor := _ARMOR_HEADER.match(start):
-        start = start[armor.end() :].split(b"\n=")[0]
-    start = b"".join(start.split())[:_MESSAGE_START]
-    return any(
-        recognition.message(name, value)
-        for name in storage.STORAGES
-        for value in (start, data[:_LOOKED_AT_BYTES])
-    )
-
-
-def _is_plausible(target: Target, plaintexts: Sequence[bytes], caveat: str) -> Iterator[Finding]:
-    form = target.legacy
-    if nested := sum(map(_is_a_message, plaintexts)):
-        yield Finding.of(
-            "double-encryption",
-            target,
-            f"{nested} sampled values of {target} decrypt to another pgcrypto message.",
-            "Only the outer layer is migrated, so the application reads what it reads today. If "
-            "they were encrypted twice by mistake, decrypt them twice and write them again.",
-        )
-    if form.is_text and not form.converts_crlf and any(b"\r\n" in text for text in plaintexts):
-        yield Finding.of(
-            "convert-crlf",
-            target,
-            f"Sampled values of {target} have CRLF line ends, and will keep them.",
-            Remedy(
-                "If the application passes convert-crlf=1, put that in legacy.options: the stored "
-                "values don't record it.",
-                rest=caveat,
-            ),
-        )
-    if not form.is_raw or not plaintexts:
-        return
-    block = form.block_len
-    tails = [text[block:] for text in plaintexts if len(text) > block]
-    heads_are_text = sum(_is_text(text[:block]) for text in plaintexts) * 2 > len(plaintexts)
-    if heads_are_text:
-        yield Finding.of(
-            "raw-plaintext", target, f"The sampled values of {target} decrypt to text."
-        )
-    elif tails and sum(map(_is_text, tails)) >= 0.9 * len(tails):
-        yield Finding.of(
-            "wrong-iv",
-            target,
-            f"The sampled values of {target} decrypt to text, except for their first block.",
-            Remedy(
-                "That is what a wrong IV gives: check legacy.form and legacy.iv. If each value "
-                'starts with its own IV, they are "raw_iv" and "prefix".',
-                rest=caveat,
-            ),
-        )
-    else:
-        # Padding is all that tells a wrong key from the right one.
-        is_unchecked = "pad:none" in form.options.lower() or "cfb" in form.options.lower()
-        yield Finding.of(
-            "binary-plaintext" if is_unchecked else "binary-padded",
-            target,
-            f"The sampled values of {target} decrypt to bytes that are not text.",
-            "A raw form can't prove its key or IV: compare a value with the application's.",
-        )
 
 
 def _options_fit(target: Target, sample: Sequence[bytes], caveat: str) -> Iterator[Finding]:
@@ -336,7 +286,7 @@ def _options_fit(target: Target, sample: Sequence[bytes], caveat: str) -> Iterat
             target,
             f"Most values of {target} use {usual}, but ours would be written with aes128.",
             Remedy(
-                f"Set {_with_option(form, f'cipher-algo={usual}')}, as the application does.",
+                f"Set {evidence.with_option(form, f'cipher-algo={usual}')}.",
                 rest=caveat,
             ),
         )

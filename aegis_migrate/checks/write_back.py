@@ -101,18 +101,17 @@ def compare(
 
 
 def _in_other_style(name: str, ours: storage.Style, encoded: Sequence[bytes]) -> dict[str, int]:
-    if name == "hex":
-        return {"hex": sum(value[:2].lower() == b"\\x" for value in encoded)}
-    if name == "armor":
-        headers = sorted(ours.headers.splitlines())
-        bare = [value.strip() for value in encoded]
-        return {
-            "headers": sum(sorted(storage.armor_headers(value)) != headers for value in encoded),
-            "lead": sum(not (v.startswith(b"-----") and v.endswith(b"-----")) for v in bare),
-        }
+    digits, armored = (storage.in_layer(layer, name, encoded) for layer in ("hex", "armor"))
+    headers = sorted(ours.headers.splitlines())
+    bare = [value.strip() for value in armored]
     # If some values have line breaks, the application evidently reads them.
     is_lost = storage.shared_style(name, encoded).one_line and not ours.one_line
-    return {"lines": len(encoded) * is_lost}
+    return {
+        "hex": sum(value[:2].lower() == b"\\x" for value in digits),
+        "headers": sum(sorted(storage.armor_headers(value)) != headers for value in armored),
+        "lead": sum(not (v.startswith(b"-----") and v.endswith(b"-----")) for v in bare),
+        "lines": len(encoded) * is_lost,
+    }
 
 
 def unsampled(form: LegacyForm, secrets: LegacySecrets) -> WriteBack:

@@ -50,7 +50,7 @@ class Form(NamedTuple):
 def native_form(form: LegacyForm, secrets: tuple[bytes, ...], encoding: str) -> Form | None:
     """None unless the C core knows the cipher, and every other field has its default."""
     known = LegacyForm(form.form, form.storage, form.options, form.iv, form.unencrypted)
-    if form != known or not secrets or not all(secrets):
+    if form != known or form.storage not in storage.STORAGES or not secrets or not all(secrets):
         return None
     stored_as = storage.STORAGES.index(form.storage)
     if form.form in ("pgp_sym", "pgp_sym_bytea"):
@@ -82,6 +82,8 @@ class FastPath:
         if form.secret_by and not form.is_raw:  # each call is given its rows' passphrases
             form, keys = replace(form, secret_by=""), (b"any",)
         self._form = None if converts_lines else native_form(form, keys, encoding)
+        if self._form and form.is_raw and secrets.plaintext in ("utf8", "8bit"):
+            self._form = self._form._replace(text=_Text.UTF8)
         self._calls_to_skip = 0
 
     def seal(self, stored: Column, key: SealingKey) -> Finished | None:

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from aegis_migrate.ciphers import _native, envelope, openpgp, storage
+from aegis_migrate.ciphers.storage import Style
 
 FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv", "plain")
 UNENCRYPTED = ("reject", "blank", "any")
+PLAINTEXTS = ("utf8", "8bit", "bytes")
 IV_PREFIX = "prefix"  # each message starts with its own IV
 # For a stored value, and for what it decompresses to.
 MAX_VALUE_BYTES = envelope.MAX_PLAINTEXT_BYTES
 
 _UNOPENED, _ZIP, _ZLIB = 0, 1, 2
 _TEXT, _UTF8 = ord("t"), ord("u")
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
 
 class Cause(StrEnum):
@@ -26,6 +29,7 @@ class Cause(StrEnum):
     BLANK = "blank, not encrypted"
     NOT_CIPHERTEXT = "not encrypted, or not in this form and storage"
     BAD_TEXT = "not valid text in the database's encoding"
+    NOT_TEXT = "not text, as the column's values are (legacy.plaintext), so its key may be another"
     NO_SECRET = "its tenant has no secret in legacy.secret"
 
 
@@ -78,6 +82,16 @@ class LegacyForm:
         return 16 if self.options.lower().startswith(("aes", "rijndael")) else 8
 
     @property
+    def has_padding(self) -> bool:
+        """Whether a raw form refuses most wrong keys."""
+        return not re.search("pad:none|-cfb", self.options, re.IGNORECASE)
+
+    @property
+    def is_chained(self) -> bool:
+        """Whether a raw form's IV counts."""
+        return self.is_raw and "-ecb" not in self.options.lower()
+
+    @property
     def iv_prefix_len(self) -> int:
         return self.block_len if self.iv == IV_PREFIX else 0
 
@@ -91,6 +105,10 @@ class LegacyForm:
             return None
         return storage.decode(self.storage, stored[len(self.prefix) :])
 
+    def stored(self, encoded: bytes, style: Style) -> bytes:
+        """The stored value, given the message in the storage's innermost layer."""
+        return self.prefix.encode() + storage.finish(self.storage, style, encoded)
+
     def looks_encrypted(self, stored: bytes) -> bool:
         """The trigger applies the same test, so both treat an unencrypted value alike."""
         return self.is_ciphertext(stored, self.message(stored))
@@ -101,7 +119,8 @@ class LegacyForm:
             return True
         if self.is_raw:
             return bool(message) and len(message or b"") % 8 == 0
-        if stored.startswith((b"-----BEGIN PGP", b"\\xc30", b"\\xc1c")):
+        starts = (b"-----BEGIN PGP", b"\\xc30", b"\\xc1c")
+        if any(value.startswith(starts) for _, value in storage.peel(self.storage, stored)):
             return True
         return message is not None and openpgp.starts_like_a_message(message)
 
@@ -133,7 +152,9 @@ class LegacySecrets:
     keys: tuple[bytes, ...] = field(repr=False)
     password: bytes = field(default=b"", repr=False)  # of a private key
     by_tenant: ByTenant = field(default_factory=dict, repr=False, hash=False)  # instead of `keys`
-    style: storage.Style = field(default=storage.USUAL_STYLE, repr=False)  # as the sample showed
+    style: Style = field(default=storage.USUAL_STYLE, repr=False)  # as the sample showed
+    plaintext: str = ""  # of PLAINTEXTS, once known: what each raw value must decrypt to
+    needs_grant: bool = False  # the trigger decrypts only for a role that has the column's key
 
     def of(self, value: bytes) -> tuple[bytes, ...]:
         return self.by_tenant.get(value.tenant, ()) if isinstance(value, TenantValue) else self.keys
@@ -211,6 +232,20 @@ class NativeOpener:
         if kind == _TEXT or (kind == _UTF8 and (self._encoding == "UTF8" or data.isascii())):
             return to_utf8(data, self._encoding)
         return None
+
+
+def is_plaintext(kind: str, data: bytes) -> bool:
+    """Whether the data is of this kind. pg_aegis applies the same test.
+
+    Padding is all that tells a raw form's key from a wrong one, and 4 in 1,000 of those pass it.
+    """
+    if kind in ("", "bytes"):
+        return True
+    text = data.rstrip(b"\0")  # pad:none fills the last block with these
+    if to_utf8(text, "UTF8") is not None:
+        return True
+    accents = len(text) - len(text.decode("ascii", "ignore"))
+    return kind == "8bit" and accents <= max(3, len(text) // 4) and not _CONTROL.search(text)
 
 
 def to_utf8(text: bytes, encoding: str) -> bytes | None:

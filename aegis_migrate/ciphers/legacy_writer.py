@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from aegis_migrate.ciphers import _native, openpgp
+from aegis_migrate.ciphers import _native, openpgp, storage
 from aegis_migrate.ciphers.fast_path import native_form
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, to_utf8
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, is_plaintext, to_utf8
 
 _RANDOM_BYTES = 57  # AM_PGP_RANDOM_LEN
 _LITERAL, _COMPRESSED = 11, 8
@@ -82,8 +82,9 @@ class NativeWriter:
         self._secrets = secrets
         self._encoding = encoding
         self._options = _Options() if form.is_raw else _parse(form.options)
-        # The prefix and the choice of a secret are seen to here.
-        self._native = native_form(replace(form, prefix="", secret_by=""), (b"any",), encoding)
+        # The prefix, the outer layers and the choice of a secret are seen to here.
+        bare = replace(form, storage=storage.layers(form.storage)[0], prefix="", secret_by="")
+        self._native = native_form(bare, (b"any",), encoding)
 
     def write(self, plaintexts: Sequence[bytes]) -> list[bytes | None]:
         """Each plaintext is as it was sealed, and so text is UTF-8."""
@@ -99,7 +100,6 @@ class NativeWriter:
             secret = self._secrets.of(plaintext)[:1]
             if any(secret) and (content := self._content(plaintext, header, options)) is not None:
                 by_secret[() if per_row else secret][row] = content
-        prefix, restyle = self._form.prefix.encode(), self._secrets.style.apply
         for secret, contents in by_secret.items():
             keys = secret or tuple(self._secrets.of(plaintexts[row])[0] for row in contents)
             written = _native.write_batch(
@@ -109,13 +109,13 @@ class NativeWriter:
                 os.urandom(_RANDOM_BYTES * len(contents)),
             )
             for row, stored in zip(contents, written, strict=True):
-                results[row] = stored and prefix + restyle(stored)
+                results[row] = stored and self._form.stored(stored, self._secrets.style)
         return results
 
     def _content(self, plaintext: bytes, header: bytes, options: _Options) -> bytes | None:
         """What is encrypted. `header` is the start of a literal packet."""
         if self._form.is_raw:
-            return plaintext
+            return plaintext if is_plaintext(self._secrets.plaintext, plaintext) else None
         data = self._text(plaintext, options) if self._form.is_text else plaintext
         if data is None:
             return None

@@ -1,10 +1,12 @@
 """What stored values say about themselves, without a secret."""
 
+import binascii
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from aegis_migrate.ciphers import openpgp, storage
@@ -13,6 +15,10 @@ _WHOLE = 64  # whole in hex, in base64 before its first line break, and in ciphe
 _LONGEST_PREFIX = 64
 START_BYTES = _LONGEST_PREFIX + _WHOLE
 _ENCODED = re.compile(rb"(\\x)?[A-Za-z0-9+/=]{12,}\s*")
+_BASE64_DIGITS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
+_QUARTETS = rb"(?:[A-Za-z0-9+/]{4})+"
+_PATTERN_PLACES = 28
+_LONGEST_START = 8192  # holds any first packet, in three layers of hex
 _WITHOUT_MDC, _WITH_MDC = 9, 18
 _DEFAULT_COUNTS = range(65536, 253952 + 1)  # pgcrypto draws one of these for each value
 
@@ -75,12 +81,8 @@ def _starts_a_message(start: bytes) -> bool:
     )
 
 
-def message(storage_name: str, stored: bytes) -> Message | None:
-    """Stricter than the trigger's test, since a column of random bytes must not pass."""
-    return parsed(storage.decode(storage_name, stored) or b"")
-
-
 def parsed(data: bytes) -> Message | None:
+    """Stricter than the trigger's test, since a column of random bytes must not pass."""
     header = openpgp.header(data)
     if header is None or not (header.public or (header.cipher and header.s2k_mode in (0, 1, 3))):
         return None
@@ -94,11 +96,57 @@ def parsed(data: bytes) -> Message | None:
     return Message(header, tag == _WITH_MDC)
 
 
+def begins_with_message(start: bytes, depth: int = storage.MOST_LAYERS) -> bool:
+    """For the first part of a value in any storage, which may be quoted as in JSON or an array."""
+    start = start[:_LONGEST_START]
+    if parsed(start) or re.match(rb"\s*-----BEGIN PGP MESSAGE|\\+303\\+015\\+004", start):
+        return True
+    inner = []
+    if depth and (digits := re.match(rb"\s*\\*x?((?:[0-9a-fA-F]{2})+)", start)):
+        inner.append(binascii.a2b_hex(digits[1]))
+    if depth and (digits := re.match(_QUARTETS, re.sub(rb"\\+[rn]|\s|\\+(?=/)", b"", start))):
+        inner.append(binascii.a2b_base64(digits[0]))
+    return any(begins_with_message(each, depth - 1) for each in inner)
+
+
+@cache
+def encoded_start_pattern() -> str:
+    """A regular expression for how a message starts in hex or base64, in any layers of them."""
+    any_byte, small = bytes(range(256)), bytes(range(192))
+    packets = [
+        [b"\xc3", small, b"\4", bytes(range(2, 11)), b"\0\1\3", bytes(range(1, 12))],
+        [b"\xc1", small, b"\3", *[any_byte] * 8, b"\1\2\x10"],
+        [b"\xc1", bytes(range(192, 197)), any_byte, b"\3", *[any_byte] * 8, b"\1\2\x10"],
+    ]
+    literals = [[bytes([c]) for c in text] for text in (b"-----BEGIN PGP", rb"\303\015\004")]
+    found, starts = [], packets + literals
+    for _ in range(storage.MOST_LAYERS):
+        in_hex = [
+            _in_digits(each, 4, (b"0123456789abcdef", b"0123456789ABCDEF")) for each in starts
+        ]
+        starts = in_hex + [_in_digits(each, 6, (_BASE64_DIGITS,)) for each in starts]
+        found += starts
+        starts += [[b"\\", b"x", *each] for each in in_hex]
+    texts = (b"".join(b"[%s]" % digits for digits in start).decode() for start in found)
+    return f"x?(?:{'|'.join(dict.fromkeys(texts))})"
+
+
+def _in_digits(start: list[bytes], bits: int, alphabets: Sequence[bytes]) -> list[bytes]:
+    """Given the bytes that each place may hold, the digits that each place of its encoding may."""
+    places = []
+    for at in range(0, min(len(start) * 8 // bits, _PATTERN_PLACES) * bits, bits):
+        first, used = divmod(at, 8)
+        spill = max(0, used + bits - 8)
+        high = {(byte << used & 0xFF) >> (8 - bits) for byte in start[first]}
+        low = {byte >> (8 - spill) for byte in start[first + 1]} if spill else {0}
+        places.append(bytes(sorted({a[h | lo] for a in alphabets for h in high for lo in low})))
+    return places
+
+
 def pgp_storage(values: Sequence[bytes]) -> str | None:
     """The storage in which most values are messages, if any is."""
-    counts = {name: sum(bool(message(name, v)) for v in values) for name in storage.STORAGES}
-    best = max(counts, key=counts.__getitem__)
-    return best if counts[best] else None
+    counts = Counter(name for v in values for name, data in storage.readings(v) if parsed(data))
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def pgp_framing(values: Sequence[bytes]) -> Framing | None:
@@ -106,7 +154,7 @@ def pgp_framing(values: Sequence[bytes]) -> Framing | None:
     best, most = None, 0
     for prefix, rests in prefixes(values):
         if name := pgp_storage(rests[: 5 if prefix else None]):
-            count = sum(bool(message(name, rest)) for rest in rests)
+            count = sum(bool(parsed(storage.decode(name, rest) or b"")) for rest in rests)
             # `dearmor` skips whole lines, but the application may expect its own.
             is_lead = name == "armor" and prefix.strip() and prefix.endswith("\n")
             if count > most or (count == most and is_lead):
@@ -133,17 +181,23 @@ def pgp_options(messages: Sequence[Message]) -> list[str]:
     return [option for option, applies in options.items() if applies]
 
 
-def raw_storage(values: Sequence[bytes]) -> tuple[str, list[bytes]] | None:
-    """The storage in which most values are whole blocks of random bytes, and those values."""
+def raw_framings(values: Sequence[bytes]) -> Iterator[Framing]:
+    """Each prefix and storage in which most values are whole blocks of random bytes."""
+    for prefix, rests in prefixes(values):
+        if name := _raw_storage(rests):
+            yield Framing(prefix, name)
+
+
+def _raw_storage(values: Sequence[bytes]) -> str | None:
     filled = [value for value in values if value.strip()]
-    for name in storage.STORAGES:
+    for name in dict.fromkeys(name for value in filled[:8] for name, _ in storage.readings(value)):
         decoded = {value: storage.decode(name, value) or b"" for value in filled}
         blocks = {value: data for value, data in decoded.items() if data and len(data) % 8 == 0}
         fits = sum(value in blocks for value in filled) >= 0.75 * len(filled)
         # ECB and a fixed IV repeat the blocks that plaintexts share, so each counts once.
         pieces = (d[at : at + 8] for d in blocks.values() for at in range(0, min(len(d), 4096), 8))
         if fits and _looks_random(b"".join(dict.fromkeys(pieces))[:4096]):
-            return name, list(blocks)
+            return name
     return None
 
 

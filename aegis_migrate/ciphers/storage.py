@@ -1,11 +1,17 @@
-"""How a column holds pgcrypto's bytes: as they are, or in one of the usual text encodings."""
+"""How a column holds pgcrypto's bytes: as they are, or in the usual text encodings.
 
+A storage may have layers. "armor+base64" is armor that was then encoded as base64.
+"""
+
+import base64
 import binascii
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 STORAGES = ("bytea", "text", "hex", "base64", "armor")
+ENCODINGS = STORAGES[1:]
+MOST_LAYERS = 3
 
 # `dearmor` skips any lines before the first that starts with -----BEGIN, and all after the last.
 _ARMOR = re.compile(
@@ -14,7 +20,7 @@ _ARMOR = re.compile(
     rb"(?:[\r\n][\t\r\n -~]*)?"
 )
 _ARMOR_HEADERS = re.compile(rb"^-----BEGIN[^\n]*\n((?:[^\r\n][^\n]*\n)*)", re.MULTILINE)
-_BASE64_LINE = 76  # where PostgreSQL's `encode` breaks lines
+_BASE64_LINE, _BYTES_A_LINE = 76, 57  # where PostgreSQL's `encode` breaks lines
 # Whether a high byte is text depends on the database's encoding, so only the server can tell.
 _ESCAPED = re.compile(rb"(?:[^\\\x00\x80-\xff]++|\\\\|\\[0-3][0-7]{2})*+")
 _ESCAPE = re.compile(rb"\\(\\|[0-3][0-7]{2})")
@@ -26,11 +32,11 @@ class Style(NamedTuple):
     headers: bytes = b""  # of armor: whole lines
     one_line: bool = False  # base64 without line breaks
 
-    def apply(self, encoded: bytes) -> bytes:
+    def apply(self, layer: str, encoded: bytes) -> bytes:
         """Restyles what PostgreSQL's `armor` or `encode` wrote."""
-        if self.one_line:
+        if layer == "base64" and self.one_line:
             return encoded.replace(b"\n", b"")
-        return encoded.replace(b"\n", b"\n" + self.headers, 1) if self.headers else encoded
+        return encoded.replace(b"\n", b"\n" + self.headers, 1) if layer == "armor" else encoded
 
 
 USUAL_STYLE = Style()
@@ -41,14 +47,67 @@ def armor_headers(armored: bytes) -> list[bytes]:
     return found[1].splitlines() if found else []
 
 
-def shared_style(storage: str, encoded: Sequence[bytes]) -> Style:
+def layers(storage: str) -> list[str]:
+    """The innermost first, as the application applies them."""
+    return storage.split("+")
+
+
+def is_valid(storage: str) -> bool:
+    found = layers(storage)
+    return storage in STORAGES or (len(found) <= MOST_LAYERS and set(found) <= set(ENCODINGS))
+
+
+def peel(storage: str, stored: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each layer that can be reached, from the outside, with the value that is encoded in it."""
+    value: bytes | None = stored
+    for layer in reversed(layers(storage)):
+        if value is None:
+            return
+        yield layer, value
+        value = _decode_layer(layer, value)
+
+
+def in_layer(name: str, storage: str, stored: Sequence[bytes]) -> list[bytes]:
+    """The values as they are in each layer of this kind."""
+    return [value for each in stored for layer, value in peel(storage, each) if layer == name]
+
+
+def shared_style(storage: str, stored: Sequence[bytes]) -> Style:
     """What all these values have in common."""
-    if storage == "armor" and encoded:
-        first, *others = map(armor_headers, encoded)
-        shared = [line for line in first if all(line in other for other in others)]
-        return Style(headers=b"".join(line + b"\n" for line in shared))
-    long = [value.strip() for value in encoded if len(value.strip()) > _BASE64_LINE]
-    return Style(one_line=storage == "base64" and bool(long) and b"\n" not in b"".join(long))
+    first, *others = [*map(armor_headers, in_layer("armor", storage, stored))] or [[]]
+    shared = [line for line in first if all(line in other for other in others)]
+    digits = map(bytes.strip, in_layer("base64", storage, stored))
+    long = [value for value in digits if len(value) > _BASE64_LINE]
+    one_line = bool(long) and b"\n" not in b"".join(long)
+    return Style(b"".join(line + b"\n" for line in shared), one_line)
+
+
+def readings(stored: bytes, depth: int = MOST_LAYERS) -> Iterator[tuple[str, bytes]]:
+    """Each storage in which the value decodes, and to what. Inner layers come first."""
+    for layer in ENCODINGS if depth and stored.isascii() else ():
+        if (decoded := _decode_layer(layer, stored)) and decoded != stored:
+            for inner, message in readings(decoded, depth - 1):
+                yield (layer if inner == "bytea" else f"{inner}+{layer}"), message
+    yield "bytea", stored
+
+
+def finish(storage: str, style: Style, encoded: bytes) -> bytes:
+    """The stored value, given what PostgreSQL writes for the innermost layer."""
+    innermost, *outer = layers(storage)
+    value = style.apply(innermost, encoded)
+    for layer in outer:
+        value = style.apply(layer, _encode_layer(layer, value))
+    return value
+
+
+def _encode_layer(layer: str, data: bytes) -> bytes:
+    if layer in ("text", "hex"):
+        return b"\\x" * (layer == "text") + data.hex().encode()
+    lines = base64.encodebytes(data)
+    if layer == "base64":  # `encode` ends only a full line
+        return lines[:-1] if len(data) % _BYTES_A_LINE else lines
+    checksum = base64.b64encode(_crc24(data).to_bytes(3, "big"))
+    return b"-----BEGIN PGP MESSAGE-----\n\n%s=%s\n-----END PGP MESSAGE-----\n" % (lines, checksum)
 
 
 def decode(storage: str, stored: bytes) -> bytes | None:
@@ -56,8 +115,14 @@ def decode(storage: str, stored: bytes) -> bytes | None:
 
     The server's decoders accept more than this does, but never give other bytes.
     """
+    inner, _, layer = storage.rpartition("+")
+    decoded = _decode_layer(layer, stored)
+    return decode(inner, decoded) if inner and decoded is not None else decoded
+
+
+def _decode_layer(layer: str, stored: bytes) -> bytes | None:
     try:
-        match storage:
+        match layer:
             case "bytea":
                 return stored
             case "text":

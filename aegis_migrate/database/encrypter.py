@@ -3,7 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from aegis_migrate.ciphers.legacy import Failure, LegacyForm, LegacySecrets, in_row_of
+from aegis_migrate.ciphers.legacy import (
+    Cause,
+    Failure,
+    LegacyForm,
+    LegacySecrets,
+    in_row_of,
+    is_plaintext,
+)
 from aegis_migrate.ciphers.legacy_writer import NativeWriter
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -17,6 +24,7 @@ class Encrypter:
     def __init__(self, db: Database, form: LegacyForm, secrets: LegacySecrets) -> None:
         self._native: NativeWriter | None = NativeWriter(form, secrets, db.encoding)
         self._pgcrypto = Pgcrypto(db, form, secrets.only_those_that_write())
+        self._plaintext = secrets.plaintext
         self._to_sample = _SAMPLE_ROWS
 
     def sample_again(self) -> None:
@@ -33,8 +41,9 @@ class Encrypter:
             self._native, written = None, [None] * len(plaintexts)
         rest = [plain for plain, stored in zip(plaintexts, written, strict=True) if stored is None]
         from_pgcrypto = self._pgcrypto.encrypt(rest)
-        for stored in written:
-            yield next(from_pgcrypto) if stored is None else stored
+        for plain, stored in zip(plaintexts, written, strict=True):
+            result = next(from_pgcrypto) if stored is None else stored
+            yield result if is_plaintext(self._plaintext, plain) else Failure(Cause.NOT_TEXT)
 
     def _sample_opens(self, plaintexts: Sequence[bytes], written: Sequence[bytes | None]) -> bool:
         pairs = [(p, stored) for p, stored in zip(plaintexts, written, strict=True) if stored]

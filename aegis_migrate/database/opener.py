@@ -9,6 +9,7 @@ from aegis_migrate.ciphers.legacy import (
     LegacyForm,
     LegacySecrets,
     NativeOpener,
+    is_plaintext,
     to_utf8,
 )
 from aegis_migrate.database.connection import Database
@@ -21,6 +22,7 @@ class Opener:
     ) -> None:
         self._form = form
         self._encoding = encoding
+        self._plaintext = secrets.plaintext
         self._native = NativeOpener(form, secrets, encoding)
         self._pgcrypto = Pgcrypto(db, form, secrets)
 
@@ -47,7 +49,7 @@ class Opener:
             if blanks_are_clear and not value.strip():
                 yield value
             elif isinstance(answer := next(answers), bytes):
-                yield answer
+                yield answer if is_plaintext(self._plaintext, answer) else Failure(Cause.NOT_TEXT)
             else:
                 yield unencrypted[value] if value in unencrypted else self._explain(value, answer)
 

@@ -7,7 +7,7 @@ transaction that is always rolled back.
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from aegis_migrate.ciphers import openpgp
+from aegis_migrate.ciphers import openpgp, storage
 from aegis_migrate.ciphers.legacy import (
     MAX_VALUE_BYTES,
     Cause,
@@ -103,11 +103,9 @@ class Pgcrypto:
         keys: _Keys = (lambda value: secrets.of(value)[:1]) if form.secret_by else first
         # The longest plaintext must fit, and hex doubles it.
         limit = 3 * MAX_VALUE_BYTES
-        for result in self._each(_ENCODE[form.storage].format(call), plaintexts, keys, limit=limit):
-            if isinstance(result, Failure):
-                yield result
-            else:
-                yield form.prefix.encode() + secrets.style.apply(result)
+        call = _ENCODE[storage.layers(form.storage)[0]].format(call)
+        for result in self._each(call, plaintexts, keys, limit=limit):
+            yield result if isinstance(result, Failure) else form.stored(result, secrets.style)
 
     def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | Failure]:
         return self._each("convert(value, encoding, unicode)", texts, [b""])
@@ -121,7 +119,9 @@ class Pgcrypto:
 
     def _message(self) -> str:
         """SQL for the message in a stored value. It is NULL if the value lacks the prefix."""
-        decoded = _DECODE[self._form.storage]
+        decoded = "value"
+        for layer in storage.layers(self._form.storage):
+            decoded = decoded.replace("value", _DECODE[layer])
         if not (prefix := self._form.prefix.encode()):
             return decoded
         starts = f"substr(value, 1, {len(prefix)}) = decode('{prefix.hex()}', 'hex')"

@@ -3,10 +3,7 @@
 The server picks out what looks like the start of a message, and the client parses it.
 """
 
-import base64
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import psycopg
@@ -24,13 +21,11 @@ from aegis_migrate.schema import state_store
 _PAGES_AT_ONCE = 2000
 _PAGES_FOR_INIT = 200
 _CANDIDATES = 50
-_LONGEST_START = 2400  # the first packet under a 4096-bit key, in hex, and what follows it
+_LONGEST_START = 4800  # the first packet under a 4096-bit key, in three layers of hex, and more
 _SETTINGS = {**READ_SETTINGS, "lock_timeout": "2s", "statement_timeout": "30s"}
 _SETTINGS |= {"bytea_output": "hex", "max_parallel_workers_per_gather": "0"}
 _ARMOR, _ESCAPED = "-----BEGIN PGP MESSAGE", r"\\+303\\+015\\+004"
-_HEX = r"x?(?:c3[0-9a-f]{2}040[2-9a]0[013]0|c1(?:[0-9a-f]{2}){1,2}03[0-9a-f]{64})"
-_BASE64 = r"w(?:[w-z][A-Za-z0-9+/]E[A-C]|[cU-Y][A-Za-z0-9+/]{40})"
-_START = rf"{_ARMOR}|{_ESCAPED}|\m(?:{_HEX}|{_BASE64})"
+_START = rf"{_ARMOR}|{_ESCAPED}|\m{recognition.encoded_start_pattern()}"
 # A partition, and a column that a child inherits, is searched with the parent.
 _TABLES = """
     SELECT n.nspname, c.relname, c.relkind::text,
@@ -187,16 +182,4 @@ def _has_message(db: Database, source: str, column: str, is_bytea: bool) -> bool
             f"SELECT {catalog.utf8_bytes_sql(found)} FROM {source}"
             f" AND {text} ~ {literal(_START)} LIMIT {_CANDIDATES}"
         )
-    return any(_is_message(catalog.decode_text(each)) for each in candidates)
-
-
-def _is_message(start: str) -> bool:
-    if re.match(f"{_ARMOR}|{_ESCAPED}", start):
-        return True
-    data = b""
-    if digits := re.match(r"x?((?:[0-9a-f]{2})+)", start):
-        data = bytes.fromhex(digits[1])
-    elif digits := re.match(r"(?:[A-Za-z0-9+/]{4})+", re.sub(r"\\+n|\n", "", start)):
-        with suppress(ValueError):
-            data = base64.b64decode(digits[0])
-    return recognition.parsed(data) is not None
+    return any(map(recognition.begins_with_message, candidates))

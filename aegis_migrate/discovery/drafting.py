@@ -31,11 +31,12 @@ def draft(
     dual_write: str | None = None,
 ) -> Draft:
     tried = sources if can_try_secrets(db) else ()
-    found = [
-        (sampled, section)
-        for sampled in survey.sampled
-        if (section := proposal.propose(db, sampled, tried))
-    ]
+    found = []
+    for sampled in survey.sampled:
+        if section := proposal.propose(db, sampled, tried):
+            found.append((sampled, section))
+        else:
+            survey.note_unrecognised(sampled)
     in_use = any(section.secrets for _, section in found)
     for sampled, section in found:
         section.is_confirmed = bool(section.secrets)

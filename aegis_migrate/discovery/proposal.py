@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 
 from aegis_migrate.checks import ivs
 from aegis_migrate.ciphers import _native, recognition
@@ -76,14 +77,14 @@ def _propose(
         if section := _pgp(db, found, form, sources):
             return section
     doubtful = None
-    for prefix, rests in recognition.prefixes(found.values):
-        if raw := recognition.raw_storage(rests):
-            form = LegacyForm("raw", raw[0], prefix=prefix, secret_by=secret_by)
-            section = _raw(db, found, form, sources)
-            if not section.doubt:
-                return section
-            if not prefix[-1:].isalnum():  # otherwise the values may just start alike
-                doubtful = doubtful or section
+    for prefix, name in recognition.raw_framings(found.values):
+        section = _raw(
+            db, found, LegacyForm("raw", name, prefix=prefix, secret_by=secret_by), sources
+        )
+        if not section.doubt:
+            return section
+        if not prefix[-1:].isalnum():  # otherwise the values may just start alike
+            doubtful = doubtful or section
     return doubtful
 
 
@@ -151,6 +152,8 @@ def _pgp(
         section.notes.append("These don't show their cipher: copy the application's options.")
     elif len({parsed[value].style for value in values}) > 1:
         section.notes.append("Their options vary. All are read; legacy.options is for writing.")
+    if section.form.is_text and any(call.converts_crlf for call in found.calls):
+        options.append("convert-crlf=1")
     section.form = replace(section.form, options=", ".join(options))
 
     others = [value for value in found.values if value not in parsed]
@@ -226,11 +229,15 @@ def _raw(
     _note_unencrypted(section, [value for value in found.values if value not in sizes])
 
     tried = list(sizes)[:_RAW_TRIAL_VALUES]
+    given_ivs = {call.iv for call in found.calls if call.is_raw}
+    fixed = [
+        replace(section.form, form="raw_iv", iv=iv.hex()) for iv in sorted(filter(None, given_ivs))
+    ]
     verdicts = []
     for source in sources:
         for encoding in ("", "hex", "base64"):
-            for cipher in ciphers:
-                form = replace(section.form, options=cipher)
+            for base, cipher in product([*fixed, section.form], ciphers):
+                form = replace(base, options=cipher)
                 trial = _try(db, form, replace(source, encoding=encoding), tried)
                 verdict = _raw_verdict(trial, [sizes[value] for value in tried], form)
                 if verdict := verdict or _short_verdict(db, trial, tried, form):
@@ -241,26 +248,29 @@ def _raw(
     verdict, _, section.form, trial = max(verdicts, key=lambda each: each[:2])
     section.secrets = [trial.source]
     section.evidence = "the key fits the sampled values"
-    if verdict == _NEEDS_IV:
-        section.form = replace(section.form, form="raw_iv")
+    if verdict == _NEEDS_IV or (given_ivs == {None} and section.form.is_chained):
+        section.form = replace(section.form, form="raw_iv", iv="")
         if _start_with_their_iv(db, section.form, trial, tried):
             section.form = replace(section.form, iv=IV_PREFIX)
             section.notes.append("Each starts with its own IV.")
-        else:
+        elif verdict == _NEEDS_IV:
             section.notes.append(
                 "Their first blocks come out wrong, so they were written with an IV."
             )
-    elif verdict == _BINARY:
+        else:
+            section.notes.append("Your SQL passes an IV for it, whose value does not show.")
+    elif section.form.iv:
+        section.notes.append("The IV is the one that your SQL passes.")
+    elif verdict == _BINARY and section.form.is_chained and not given_ivs:
         section.notes.append(
-            "They are not text, so a wrong IV, or one that starts each value, would not show: "
-            "compare one."
+            "They are not text, so a wrong IV would not show: `plan` asks about that."
         )
     return section
 
 
 def _short_verdict(db: Database, trial: _Trial, values: list[bytes], form: LegacyForm) -> int:
     """Under a wrong IV, a value of one block fails the padding check, as under a wrong key."""
-    if "ecb" in form.options or not any(map(trial.secrets.of, values)):
+    if not form.is_chained or not any(map(trial.secrets.of, values)):
         return 0
     return _NEEDS_IV * ivs.start_with_text(db, form, trial.secrets, ivs.first_blocks(form, values))
 
@@ -285,6 +295,6 @@ def _raw_verdict(trial: _Trial, sizes: Sequence[int], form: LegacyForm) -> int:
     tails = [text[block:] for text in texts if len(text) > block]
     longer = sum(size > block for size in sizes)
     tails_are_text = tails and sum(map(recognition.is_readable, tails)) >= 0.9 * len(tails)
-    if tails_are_text and len(texts) >= max(2, 0.9 * longer) and "ecb" not in form.options:
+    if tails_are_text and len(texts) >= max(2, 0.9 * longer) and form.is_chained:
         return _NEEDS_IV
     return _BINARY if len(texts) >= max(3, 0.9 * len(sizes)) else 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import psycopg
 
+from aegis_migrate.checks.cipher_calls import Call, CipherCalls
 from aegis_migrate.ciphers import recognition
 from aegis_migrate.database import catalog, hosting
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
@@ -52,6 +53,7 @@ class Sampled:
     column: str
     is_bytea: bool
     values: list[bytes] = field(repr=False)
+    calls: frozenset[Call] = frozenset()  # of pgcrypto, that the user's SQL makes for it
 
     def __str__(self) -> str:
         return f"{self.table}.{shown(self.column)}"
@@ -63,6 +65,20 @@ class Survey:
     sampled: list[Sampled] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)  # needing no search; each says why
     unsearched: list[Unsearched] = field(default_factory=list)
+
+    def note_unrecognised(self, column: Sampled) -> None:
+        """If the user's SQL calls pgcrypto for it. Such a column is listed first."""
+        if column.calls:
+            seen = (
+                "no value of it"
+                if any(map(bytes.strip, column.values))
+                else "it is empty, so nothing"
+            )
+            self.passed_over.insert(
+                0,
+                f"{column}: your SQL encrypts or decrypts it, but {seen} shows its form. Add it to "
+                "the playbook by hand",
+            )
 
 
 @dataclass(frozen=True)
@@ -84,7 +100,7 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
         for target in state.targets
         for name in (target.legacy_column, target.new_column)
     }
-    progress = Progress()
+    progress, calls = Progress(), CipherCalls(db)
     for table in _tables(db, patterns):
         result.tables += 1
         progress.say(f"Sampling {table.relation} (table {result.tables}).")
@@ -106,7 +122,7 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
         if wanted or hidden:
             result.unsearched += _obstacles(db, table, hidden, is_all_hidden=not wanted)
         if wanted and not table.has_foreign_partition and not table.has_row_security:
-            _search(db, table, wanted, result)
+            _search(db, table, wanted, calls, result)
     return result
 
 
@@ -183,18 +199,23 @@ def matches(table: Relation, pattern: str) -> bool:
     )
 
 
-def _search(db: Database, table: _Table, columns: list[tuple[str, bool]], result: Survey) -> None:
+def _search(
+    db: Database, table: _Table, columns: list[tuple[str, bool]], calls: CipherCalls, result: Survey
+) -> None:
     where = table.relation
     try:
         with db.transaction(undo=False, **_SETTINGS):
             pages = sum(leaf.pages for leaf in catalog.leaves(db, where))
         for name, is_bytea in columns:
             starts = _sample(db, table, name, is_bytea, pages, recognition.START_BYTES)
-            if is_bytea and not starts:
-                result.passed_over.append(f"{where}.{shown(name)}: the sample has no values")
-            elif recognition.is_promising(starts, is_bytea):
+            found = Sampled(where, name, is_bytea, starts, calls.of(where, name))
+            if recognition.is_promising(starts, is_bytea):
                 values = _sample(db, table, name, is_bytea, pages, 4 * _SAMPLE_BYTES)
-                result.sampled.append(Sampled(where, name, is_bytea, values))
+                result.sampled.append(replace(found, values=values))
+            elif is_bytea and not starts and not found.calls:
+                result.passed_over.append(f"{found}: the sample has no values")
+            else:
+                result.note_unrecognised(found)
     except psycopg.Error as error:
         if is_lost(error):
             raise

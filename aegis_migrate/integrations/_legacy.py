@@ -12,6 +12,7 @@ from aegis_migrate.ciphers.legacy import (
     LegacyForm,
     LegacySecrets,
     NativeOpener,
+    is_plaintext,
     of_tenant,
     to_utf8,
 )
@@ -78,7 +79,8 @@ class LegacyValues:
         bare = replace(self._form, storage="bytea", prefix="", secret_by="")
         key = SealingKey.generate(1, CIPHERS["aegis-128l"])
         done = FastPath(bare, secrets, self._encoding).seal([message], key)
-        return key.open(done.sealed[0]) if done and done.sealed[0] else None
+        opened = key.open(done.sealed[0]) if done and done.sealed[0] else None
+        return opened if is_plaintext(self._secrets.plaintext, opened or b"") else None
 
 
 @cache

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aegis_migrate.ciphers import openpgp, storage
-from aegis_migrate.ciphers.legacy import ByTenant, Failure, LegacyForm, LegacySecrets, to_utf8
+from aegis_migrate.ciphers.legacy import (
+    ByTenant,
+    Failure,
+    LegacyForm,
+    LegacySecrets,
+    is_plaintext,
+    to_utf8,
+)
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
@@ -59,7 +66,26 @@ def merged(form: LegacyForm, given: LegacySecrets, stored: LegacySecrets) -> Leg
     by_tenant = dict(stored.by_tenant)
     for tenant, keys in given.by_tenant.items():
         by_tenant[tenant] = joined(keys, by_tenant.get(tenant, ()))
-    return LegacySecrets(joined(given.keys, stored.keys), given.password, by_tenant, stored.style)
+    keys = joined(given.keys, stored.keys)
+    return replace(stored, keys=keys, password=given.password, by_tenant=by_tenant)
+
+
+def plaintext_kind(
+    db: Database, form: LegacyForm, secrets: LegacySecrets, sample: Sequence[bytes]
+) -> str:
+    """What most values of a raw form decrypt to, or "" if the sample does not show."""
+    opener = Opener(
+        db, replace(form, unencrypted="reject"), replace(secrets, plaintext=""), db.encoding
+    )
+    results = opener.open(sample)
+    opened = [each for each in results if isinstance(each, bytes) and each.strip(b"\0")]
+    utf8, eight_bit = (sum(is_plaintext(k, each) for each in opened) for k in ("utf8", "8bit"))
+    if eight_bit * 2 <= len(opened):
+        return "bytes" if opened else ""
+    # Where all is ASCII so far, the database's encoding says what an accent will look like.
+    has_utf8 = any(not each.isascii() and is_plaintext("utf8", each) for each in opened)
+    is_utf8 = (db.encoding == "UTF8" or has_utf8) and (eight_bit - utf8) * 20 <= len(opened)
+    return "utf8" if is_utf8 else "8bit"
 
 
 def _by_tenant(db: Database, source: SecretSource, form: LegacyForm) -> ByTenant:

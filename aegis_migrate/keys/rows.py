@@ -10,7 +10,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import DecryptionError, GateError
 from aegis_migrate.keys.root import fingerprint
 
-# Legacy records: with a fixed list of fields, which pg_aegis 1.0 reads, and with named fields.
+# Legacy records: with a fixed list of fields, which are only read, and with named fields.
 LEGACY_FORMAT = 128
 NAMED_LEGACY_FORMAT = 129
 _WRAP = CIPHERS["aegis-256"]

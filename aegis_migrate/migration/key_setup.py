@@ -60,6 +60,7 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
             editing.change_roles(db, keyring, target.key, granted, before - now - set(others))
         for target, given in new_secrets.items():
             legacy_record.store(db, keyring, target, given)
+            db.execute(legacy_record.put_to_use(target))
         if not is_first:
             state_store.remember(db, session.state, LISTED_ROLES.to(wanted))
             if new_secrets:  # a value that was kept unreadable may open now

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from aegis_migrate.checks import extension_version, finding, sources, write_back
 from aegis_migrate.checks.finding import Finding
@@ -31,11 +32,21 @@ def check(session: Session) -> None:
         store_tenants(session)
     except SecretUnavailable as error:
         log.info("%s The stored secrets are used.", error.cause)
+    _store_plaintext_kinds(session)
     judged = finding.judged(_findings(session), session.playbook)
     finding.enforce(judged, 5)
     for each in judged:
         if each.severity is Severity.WARNING:
             log.warning("%s", each)
+
+
+def _store_plaintext_kinds(session: Session) -> None:
+    """A raw column that held text may have been given binary values since the drop."""
+    for target, column in session.columns.items():
+        if column.plaintext not in ("", (stored := _stored(session, target)).plaintext):
+            with editing.editing(session.db, session.keyring):
+                changed = replace(stored, plaintext=column.plaintext)
+                legacy_record.store(session.db, session.keyring, target, changed)
 
 
 def _findings(session: Session) -> Iterator[Finding]:

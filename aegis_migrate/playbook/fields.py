@@ -34,6 +34,7 @@ KNOWN = {
         "options",
         "iv",
         "unencrypted",
+        "plaintext",
         "prefix",
         "secret_by",
     ),

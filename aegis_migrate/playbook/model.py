@@ -70,6 +70,7 @@ class Column:
     reader: str | bool = True
     lookup: str | None = None  # one of LOOKUPS
     unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
+    plaintext: str = ""  # of a raw form: one of PLAINTEXTS, or empty to go by the sample
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import re
 import tomllib
 from pathlib import Path
 
+from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.envelope import CIPHERS
-from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, UNENCRYPTED, LegacyForm
-from aegis_migrate.ciphers.storage import STORAGES
+from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, PLAINTEXTS, UNENCRYPTED, LegacyForm
 from aegis_migrate.errors import UsageError
 from aegis_migrate.finding_kinds import KINDS, RISKS
 from aegis_migrate.playbook import limits, model
@@ -204,6 +204,8 @@ def _column(fields: Fields) -> model.Column:
         raise legacy.wrong("secret", "one secret: a raw form can't tell a wrong key from the right")
     if "password" in legacy and not form.is_public:
         raise legacy.wrong("password", "left out: only a pgp_pub form's private key has one")
+    if "plaintext" in legacy and not form.is_raw:
+        raise legacy.wrong("plaintext", "left out: only a raw form needs it")
     password = legacy.values.get("password")
     reader = fields.values.get("reader", True)
     return model.Column(
@@ -219,6 +221,7 @@ def _column(fields: Fields) -> model.Column:
         reader=reader if isinstance(reader, bool) else fields.text("reader"),
         lookup=fields.choice("lookup", model.LOOKUPS, "") or None,
         unique=_unique(fields),
+        plaintext=legacy.choice("plaintext", PLAINTEXTS, ""),
     )
 
 
@@ -252,13 +255,23 @@ def _form(legacy: Fields) -> LegacyForm:
     options = "" if legacy.values.get("options") == "" else legacy.text("options").strip()
     return LegacyForm(
         form=form,
-        storage=legacy.choice("storage", STORAGES, ""),
+        storage=_storage(legacy),
         options=options or ("aes" if form.startswith("raw") else ""),
         iv=iv,
         unencrypted=legacy.choice("unencrypted", UNENCRYPTED, "reject"),
         prefix=legacy.text("prefix"),
         secret_by=legacy.text("secret_by").strip(),
     )
+
+
+def _storage(legacy: Fields) -> str:
+    name = re.sub(r"\s", "", legacy.text("storage")).lower()
+    if "+" not in name:
+        return legacy.choice("storage", storage.STORAGES, "")
+    if not storage.is_valid(name):
+        layers = f"up to {storage.MOST_LAYERS} of {', '.join(storage.ENCODINGS)}"
+        raise legacy.wrong("storage", f'{layers}, the innermost first, as in "armor+base64"')
+    return name
 
 
 def _backfill(fields: Fields) -> model.Backfill:

@@ -6,7 +6,7 @@ from aegis_migrate.database import catalog, plain, roles
 from aegis_migrate.database.catalog import TREE, ColumnFacts
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, literal
-from aegis_migrate.schema import closing, tracking
+from aegis_migrate.schema import closing, legacy_record, tracking
 from aegis_migrate.schema.facts import DROPPED_COLUMNS
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.position import Event
@@ -60,6 +60,7 @@ def drop_legacy(target: Target) -> list[str]:
     return [
         _alter(target, f"DROP COLUMN {target.legacy_sql}"),
         *_drop_in_children(target, target.legacy_sql),
+        legacy_record.retire(target),
     ]
 
 
@@ -84,7 +85,10 @@ def add_legacy(db: Database, state: State, target: Target) -> list[str]:
         definition = plain.base_type(db, definition) if pages > _FEW_PAGES else definition
     if facts and facts.collation:
         definition += f" COLLATE {facts.collation}"
-    statements = [_alter(target, f"ADD COLUMN {legacy} {definition}")]
+    statements = [
+        _alter(target, f"ADD COLUMN {legacy} {definition}"),
+        legacy_record.put_to_use(target),
+    ]
     if facts and facts.storage:
         statements.append(_alter(target, f"ALTER COLUMN {legacy} SET STORAGE {facts.storage}"))
     return statements + _grants(db, target, facts, legacy)

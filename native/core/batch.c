@@ -42,13 +42,28 @@ is_utf8(am_bytes text)
 }
 
 static bool
+follows_rule(am_bytes plain, am_text_rule rule)
+{
+	return rule == AM_ANY_BYTES || is_ascii(plain) || (rule == AM_UTF8_TEXT && is_utf8(plain));
+}
+
+/* pad:none fills a text's last block with zeros. */
+static am_bytes
+without_final_zeros(am_bytes plain)
+{
+	while (plain.len > 0 && plain.data[plain.len - 1] == 0)
+		plain.len--;
+	return plain;
+}
+
+static bool
 needs_nothing_more(const am_pgp_item *item, am_text_rule rule)
 {
 	const am_bytes plain = {item->out, item->out_len};
 
 	if (item->kind != AM_PGP_TEXT && item->kind != AM_PGP_UTF8)
 		return item->kind == AM_PGP_BINARY && rule == AM_ANY_BYTES;
-	return rule == AM_ANY_BYTES || is_ascii(plain) || (rule == AM_UTF8_TEXT && is_utf8(plain));
+	return follows_rule(plain, rule);
 }
 
 /* A playbook may say that such a value was never encrypted, and with pad:none it would open. */
@@ -102,7 +117,8 @@ am_batch_open(am_row *rows, size_t count, const am_legacy_form *form)
 		if (is_blank(row->stored) || !am_stored_decode(form->storage, second_part(row), &message.len, row->stored))
 			continue;
 		if (form->raw != NULL)
-			row->done = am_raw_decrypt(form->raw, row->room, &row->plain.len, message);
+			row->done = am_raw_decrypt(form->raw, row->room, &row->plain.len, message) &&
+				(form->text == AM_ANY_BYTES || follows_rule(without_final_zeros(row->plain), form->text));
 		else
 		{
 			items[messages] = (am_pgp_item) {.message = message, .out = row->room};

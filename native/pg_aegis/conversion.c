@@ -104,8 +104,9 @@ plain_value(const Column *column, bytea *bytes)
 }
 
 /*
- * Sealing needs no grant. Opening does: a role that knows the legacy secret
- * could otherwise copy in any value under the same key, and read it back.
+ * Sealing needs no grant, except from a raw form. Opening does: a role that
+ * knows the legacy secret could otherwise copy in any value under the same key,
+ * and read it back.
  */
 bytea *
 plaintext_of(DualWrite *state, const Column *column, Datum value)
@@ -116,6 +117,9 @@ plaintext_of(DualWrite *state, const Column *column, Datum value)
 		return plain_bytes(column, value);
 	if (column == &state->legacy)
 	{
+		/* Whether a crafted raw value converts would tell its writer whether its padding is valid. */
+		if (record->needs_grant)
+			key_row_require_grant(keyring_newest(state->keyring, record->key_name));
 		check_length(value_length(value), storage_limit(record->storage));
 		return legacy_open(record_of_row(state), DatumGetByteaPP(value));
 	}

@@ -251,6 +251,11 @@ keyring_record(Keyring *keyring, am_bytes name)
 				 errmsg("no legacy record has the given name"),
 				 errhint("\"aegis-migrate add-columns\" stores a column's record, and \"keys forget-legacy\" deletes it."),
 				 errhidestmt(true), errhidecontext(true)));
+	if (row->state == KEY_RETIRED)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("the column of \"%s\" was dropped, so its secrets open nothing", row->name),
+				 errhint("Read the new column, or undo the drop with \"aegis-migrate rollback\".")));
 	key_row_require_usable(row);
 
 	outer = MemoryContextSwitchTo(keyring->context);

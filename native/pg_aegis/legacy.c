@@ -1,6 +1,7 @@
 /* Opens and writes the values of a legacy column, as its record describes. */
 #include "postgres.h"
 
+#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 
 #include "pg_aegis.h"
@@ -19,12 +20,6 @@ is_blank(am_bytes stored)
 		if (stored.data[i] != ' ' && (stored.data[i] < '\t' || stored.data[i] > '\r'))
 			return false;
 	return true;
-}
-
-static bool
-starts_with(am_bytes bytes, const char *prefix)
-{
-	return bytes_start_with(bytes, bytes_of_string(prefix));
 }
 
 static bool
@@ -58,7 +53,7 @@ starts_with_session_key(am_bytes message)
 
 /* Ciphertext under a lost secret, or in the wrong storage, must not be taken for plaintext. */
 static bool
-looks_like_ciphertext(const LegacyRecord *record, am_bytes stored, bytea *message)
+looks_like_ciphertext(const LegacyRecord *record, am_bytes stored, bytea *message, bool has_pgp_start)
 {
 	am_bytes	decoded = message != NULL ? bytes_of(message) : NO_BYTES;
 
@@ -66,8 +61,34 @@ looks_like_ciphertext(const LegacyRecord *record, am_bytes stored, bytea *messag
 		return true;
 	if (is_raw(record))
 		return decoded.len > 0 && decoded.len % 8 == 0;
-	return starts_with_session_key(decoded) || starts_with(stored, "-----BEGIN PGP") ||
-		starts_with(stored, "\\xc30") || starts_with(stored, "\\xc1c");
+	return has_pgp_start || starts_with_session_key(decoded);
+}
+
+/* Text in an encoding of one byte a character, with a few accents. */
+static bool
+is_8bit_text(am_bytes text)
+{
+	size_t		accents = 0;
+
+	for (const uint8 *c = text.data; c < text.data + text.len; c++)
+	{
+		if ((*c < ' ' && *c != '\t' && *c != '\n' && *c != '\r') || *c == 0x7F)
+			return false;
+		accents += *c >> 7;
+	}
+	return accents <= Max(3, text.len / 4);
+}
+
+/* Padding is all that tells a raw form's key from a wrong one, and 4 in 1,000 of those pass it. */
+static bool
+is_its_kind(const LegacyRecord *record, am_bytes plain)
+{
+	if (record->plaintext == PLAINTEXT_BYTES)
+		return true;
+	while (plain.len > 0 && plain.data[plain.len - 1] == 0) /* pad:none fills the last block with these */
+		plain.len--;
+	return pg_verify_mbstr(PG_UTF8, (const char *) plain.data, plain.len, true) ||
+		(record->plaintext == PLAINTEXT_8BIT && is_8bit_text(plain));
 }
 
 /* Converts pgcrypto's result to the bytes that we seal. NULL if the form is text and the result is not valid text. */
@@ -124,7 +145,7 @@ open_message(const LegacyRecord *record, bytea *message, const char **cause)
 		const char *failure = "the plaintext is not valid text";
 		bytea	   *plain = pgcrypto_decrypt(record, message, lfirst(cell), &failure);
 
-		if (plain != NULL && (plain = as_sealed(record, plain)) != NULL)
+		if (plain != NULL && is_its_kind(record, bytes_of(plain)) && (plain = as_sealed(record, plain)) != NULL)
 			return plain;
 		if (foreach_current_index(cell) == 0)
 			*cause = failure;
@@ -139,15 +160,16 @@ legacy_open(const LegacyRecord *record, bytea *stored)
 	const char *cause = "it is not in the record's storage format";
 	bytea	   *message;
 	bytea	   *plain = NULL;
+	bool		has_pgp_start;
 
 	if (record->unencrypted != UNENCRYPTED_REJECT && is_blank(bytes_of(stored)))
 		return stored;
 
-	message = storage_decode(record, stored);
+	message = storage_decode(record, stored, &has_pgp_start);
 	if (message != NULL)
 		plain = open_message(record, message, &cause);
 	if (plain == NULL && record->unencrypted == UNENCRYPTED_ANY &&
-		!looks_like_ciphertext(record, bytes_of(stored), message))
+		!looks_like_ciphertext(record, bytes_of(stored), message, has_pgp_start))
 		plain = as_sealed(record, stored);
 
 	if (plain == NULL)
@@ -179,6 +201,11 @@ legacy_write(const LegacyRecord *record, bytea *plain)
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("a legacy value of \"%s\" cannot be written: the row's tenant has no secret", record->name),
 				 errhint("Add the tenant to the playbook's legacy.secret, and run \"aegis-migrate keys store-tenants\".")));
+	if (!is_its_kind(record, bytes_of(plain)))
+		ereport(ERROR,
+				(errcode(ERRCODE_CHARACTER_NOT_IN_REPERTOIRE),
+				 errmsg("a legacy value of \"%s\" cannot be written: the column holds text, and this is not text", record->name),
+				 errhint("If it may hold any bytes, set legacy.plaintext = \"bytes\" in the playbook, and run \"aegis-migrate backfill\".")));
 	message = pgcrypto_encrypt(record, record->form->is_text ? text_from_utf8(plain) : plain, &cause);
 	if (message == NULL || (is_raw(record) && !reads_back(record, message, plain, &cause)))
 		ereport(ERROR,

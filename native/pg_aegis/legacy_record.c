@@ -11,6 +11,7 @@
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/varlena.h"
 
 #include "pg_aegis.h"
 
@@ -27,6 +28,7 @@ static const LegacyForm forms[] = {
 /* In the order of their enums. */
 static const char *const storage_names[] = {"bytea", "text", "hex", "base64", "armor", NULL};
 static const char *const unencrypted_names[] = {"reject", "blank", "any", NULL};
+static const char *const plaintext_names[] = {"bytes", "utf8", "8bit", NULL};
 
 /* The fixed layout has these fields without their names, and then one or more secrets. */
 static const char *const fixed_fields[] = {
@@ -107,6 +109,19 @@ as_form(const Reader *reader, am_bytes field)
 	pg_unreachable();
 }
 
+static void
+set_storage(LegacyRecord *record, const Reader *reader, char *names)
+{
+	List	   *layers;
+	ListCell   *cell;
+
+	if (!SplitGUCList(names, '+', &layers) || layers == NIL)
+		report_unreadable(reader);
+	foreach(cell, layers)
+		record->layers = lappend_int(record->layers, as_choice(reader, bytes_of_string(lfirst(cell)), storage_names));
+	record->storage = linitial_int(record->layers);
+}
+
 /* A field that we don't know may change how values are written, so it is refused. */
 static void
 set_field(LegacyRecord *record, const Reader *reader, const char *name, am_bytes field)
@@ -122,7 +137,7 @@ set_field(LegacyRecord *record, const Reader *reader, const char *name, am_bytes
 	else if (strcmp(name, "form") == 0)
 		record->form = as_form(reader, field);
 	else if (strcmp(name, "storage") == 0)
-		record->storage = as_choice(reader, field, storage_names);
+		set_storage(record, reader, as_name(field));
 	else if (strcmp(name, "options") == 0)
 		record->options = bytea_from(field);
 	else if (strcmp(name, "iv") == 0)
@@ -145,6 +160,10 @@ set_field(LegacyRecord *record, const Reader *reader, const char *name, am_bytes
 		record->one_line = true;
 	else if (strcmp(name, "tenant_key") == 0)
 		record->tenant_key = field;
+	else if (strcmp(name, "plaintext") == 0)
+		record->plaintext = as_choice(reader, field, plaintext_names);
+	else if (strcmp(name, "needs_grant") == 0)
+		record->needs_grant = true;
 	else
 		report_unreadable(reader);
 }
@@ -186,7 +205,7 @@ legacy_record_parse(const KeyRow *row)
 	/* Both layouts have all the fixed fields. Only the named one may have no secret. */
 	if (record->key_name.data == NULL || record->schema == NULL || record->table == NULL || record->form == NULL ||
 		record->options == NULL || record->iv == NULL || record->public_key == NULL || record->password == NULL ||
-		(row->format == FORMAT_FIXED_RECORD && record->secrets == NIL))
+		record->layers == NIL || (row->format == FORMAT_FIXED_RECORD && record->secrets == NIL))
 		report_unreadable(&reader);
 
 	/* A compressed value would have its key derived twice: here, and then by pgcrypto. */

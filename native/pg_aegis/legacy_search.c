@@ -11,6 +11,7 @@ aegis_legacy_encrypt(PG_FUNCTION_ARGS)
 	Keyring    *keyring = keyring_of_call(fcinfo);
 	const LegacyRecord *record = keyring_record(keyring, bytes_of(PG_GETARG_TEXT_PP(1)));
 	LegacyFamily family = record->form->family;
+	LegacyRecord of_any_bytes = *record;
 
 	key_row_require_grant(keyring_newest(keyring, record->key_name));
 	if ((family != FAMILY_RAW && family != FAMILY_RAW_IV) || record->storage != STORAGE_BYTEA ||
@@ -21,5 +22,6 @@ aegis_legacy_encrypt(PG_FUNCTION_ARGS)
 				 errhint("Only the raw forms in bytea have one, with one secret and one IV.")));
 
 	check_length(value_length(PG_GETARG_DATUM(0)), MAX_PLAINTEXT_LEN);
-	PG_RETURN_BYTEA_P(legacy_write(record, PG_GETARG_BYTEA_PP(0)));
+	of_any_bytes.plaintext = PLAINTEXT_BYTES;	/* a search for what is not text just finds nothing */
+	PG_RETURN_BYTEA_P(legacy_write(&of_any_bytes, PG_GETARG_BYTEA_PP(0)));
 }

@@ -167,6 +167,13 @@ typedef enum
 
 typedef enum
 {
+	PLAINTEXT_BYTES,
+	PLAINTEXT_UTF8,
+	PLAINTEXT_8BIT,
+} LegacyPlaintext;
+
+typedef enum
+{
 	FAMILY_PGP_SYM,
 	FAMILY_PGP_PUB,
 	FAMILY_RAW,
@@ -191,8 +198,11 @@ struct LegacyRecord
 	char	   *table;
 	Oid			table_oid;
 	const LegacyForm *form;
-	LegacyStorage storage;
+	LegacyStorage storage;		/* its innermost layer */
+	List	   *layers;			/* all of them, from the inside */
 	LegacyUnencrypted unencrypted;
+	LegacyPlaintext plaintext;	/* what each value of a raw form must decrypt to */
+	bool		needs_grant;	/* the trigger decrypts only for a role that has the key */
 	bool		try_native;
 	text	   *options;
 	bytea	   *iv;
@@ -220,7 +230,7 @@ extern bytea *pgcrypto_encrypt(const LegacyRecord *record, bytea *plain, const c
 
 /* storage.c: decoding gives NULL for what the storage could not hold */
 extern size_t storage_limit(LegacyStorage storage);
-extern bytea *storage_decode(const LegacyRecord *record, bytea *stored);
+extern bytea *storage_decode(const LegacyRecord *record, bytea *stored, bool *has_pgp_start);
 extern bytea *storage_encode(const LegacyRecord *record, bytea *message);
 
 /* legacy.c: a plaintext here is the bytes that we seal, so text is in UTF-8 */

@@ -63,15 +63,31 @@ decode(LegacyStorage storage, bytea *stored)
 	pg_unreachable();
 }
 
+static bool
+starts_like_pgp(am_bytes value)
+{
+	return bytes_start_with(value, bytes_of_string("-----BEGIN PGP")) ||
+		bytes_start_with(value, bytes_of_string("\\xc30")) || bytes_start_with(value, bytes_of_string("\\xc1c"));
+}
+
+/* `has_pgp_start` tells whether some layer starts as an OpenPGP message does, even a damaged one. */
 bytea *
-storage_decode(const LegacyRecord *record, bytea *stored)
+storage_decode(const LegacyRecord *record, bytea *stored, bool *has_pgp_start)
 {
 	am_bytes	bytes = bytes_of(stored);
 	size_t		skip = record->prefix.len;
+	bytea	   *value;
 
+	*has_pgp_start = starts_like_pgp(bytes);
 	if (!bytes_start_with(bytes, record->prefix))
 		return NULL;
-	return decode(record->storage, skip > 0 ? bytea_from((am_bytes) {bytes.data + skip, bytes.len - skip}) : stored);
+	value = skip > 0 ? bytea_from((am_bytes) {bytes.data + skip, bytes.len - skip}) : stored;
+	for (int i = list_length(record->layers) - 1; i >= 0 && value != NULL; i--)
+	{
+		*has_pgp_start |= starts_like_pgp(bytes_of(value));
+		value = decode(list_nth_int(record->layers, i), value);
+	}
+	return value;
 }
 
 static bytea *
@@ -103,9 +119,9 @@ armor(bytea *message, am_bytes headers)
 }
 
 static bytea *
-encode(const LegacyRecord *record, bytea *message)
+encode(const LegacyRecord *record, LegacyStorage layer, bytea *message)
 {
-	switch (record->storage)
+	switch (layer)
 	{
 		case STORAGE_BYTEA:
 			return message;
@@ -126,5 +142,9 @@ encode(const LegacyRecord *record, bytea *message)
 bytea *
 storage_encode(const LegacyRecord *record, bytea *message)
 {
-	return bytea_insert(encode(record, message), 0, record->prefix);
+	ListCell   *cell;
+
+	foreach(cell, record->layers)
+		message = encode(record, lfirst_int(cell), message);
+	return bytea_insert(message, 0, record->prefix);
 }

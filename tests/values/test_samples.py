@@ -55,6 +55,12 @@ def test_a_wrong_secret_form_or_storage_stops_at_once_with_the_likely_cause(proj
             {"form": "raw"},
             "That is what a wrong IV gives",
         ),
+        "binary": (f"encrypt(sha256({BYTES}), {KEY}, 'aes')", {"form": "raw"}, "not text"),
+        "other_storage": (
+            f"CASE WHEN n < 4 THEN encode({VALUE}, 'base64')::bytea ELSE {VALUE} END",
+            {"unencrypted": "any"},
+            "look like pgcrypto messages in another storage",
+        ),
         "unpadded": (
             f"encrypt(sha256({BYTES}), 'another', 'aes/pad:none')",
             {"form": "raw", "options": "aes/pad:none"},
@@ -74,19 +80,12 @@ def test_what_is_only_suspicious_is_a_warning(project):
     cases = {
         "twice": (some(encrypted(f"{VALUE}::text")), {}, nested),
         "twice_armored": (some(encrypted(f"armor({VALUE})")), {}, nested),
-        "crlf": (encrypted(r"E'a\nb'", options="convert-crlf=1"), {}, "will keep them"),
         "mixed": (some(encrypted(TEXT, "another")), {}, "3 of 20 sampled values"),
         "aes256": (encrypted(TEXT, options="cipher-algo=aes256"), {}, '"cipher-algo=aes256"'),
-        "binary": (f"encrypt(sha256({BYTES}), {KEY}, 'aes')", {"form": "raw"}, "not text"),
         "slow": (
             f"CASE n WHEN 1 THEN pgp_sym_encrypt('x', {KEY}, 's2k-count=2097152') END",
             {},
             "hashes 2,097,152 bytes",
-        ),
-        "other_storage": (
-            some(f"convert_to(encode({VALUE}, 'base64'), 'UTF8')"),
-            {"unencrypted": "any"},
-            "look like pgcrypto messages in another storage",
         ),
     }
     load(project, cases)
