@@ -150,9 +150,9 @@ def _shared_secrets(
                 f"The legacy secret of {target} also opens {_some(names)}. Until the drop, "
                 f"{_some(sorted(map(shown, who)))} could read those values with the key "
                 f"{target.key}.",
-                "If they may read them, add those columns to this playbook, with the same "
-                "`roles`. If not, leave them out of `roles`, and run `aegis-migrate keys grant` "
-                "after the drop.",
+                "If they may read them, migrate those columns too, with the same `roles`: before "
+                "`add-columns`, in this playbook. If not, leave them out of `roles`, and run "
+                "`aegis-migrate keys grant` after the drop.",
             )
 
 
