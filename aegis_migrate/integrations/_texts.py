@@ -51,7 +51,7 @@ def to_text(value: Any) -> str:
 
 def _trimmed(text: str) -> str:
     """PostgreSQL leaves out the zeros that end a fraction, and an offset's zero minutes."""
-    return re.sub(r"([+-]\d\d):00$", r"\1", re.sub(r"(\.\d*[1-9])0+", r"\1", text))
+    return re.sub(r"([+-]\d\d):00$", r"\1", re.sub(r"(\.\d*[1-9])0+\b", r"\1", text))
 
 
 def from_text(text: str, kind: type) -> Any:

@@ -171,6 +171,18 @@ def test_a_form_that_needs_pgcrypto_is_refused(form):
         _legacy.require_supported("player.pii", form)
 
 
+def test_a_fraction_of_a_second_keeps_its_value(hosted):
+    """Each of its six digits is zero or not, in every combination."""
+    hosted.db.conn.execute("SET TimeZone = 'UTC'")
+    zones = [None, dt.UTC, *(dt.timezone(dt.timedelta(seconds=n)) for n in (-36000, 19800, 3610))]
+    for zone in zones:
+        moments = [dt.datetime(2020, 10, 10, 10, 0, 0, 7 * int(f"{n:b}"), zone) for n in range(64)]
+        for values in (moments, [each.timetz() for each in moments]):
+            texts = hosted.db.one("SELECT %s::text[]", (values,))
+            assert list(map(_texts.to_text, values)) == texts
+            assert [_texts.from_text(each, type(values[0])) for each in texts] == values
+
+
 def test_a_value_has_postgresqls_own_text(hosted):
     east = dt.timezone(dt.timedelta(hours=5, minutes=30))
     hosted.db.conn.execute("SET TimeZone = 'UTC'")
