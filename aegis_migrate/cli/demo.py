@@ -22,10 +22,10 @@ def demo(
         int, typer.Option(min=100, max=5_000_000, metavar="N", help="Players in the table.")
     ] = 100_000,
     keep: Annotated[
-        bool, typer.Option("--keep", help="Leave the database running, with its playbook.")
+        bool, typer.Option("--keep", help="Stop in phase 5, and leave the database running.")
     ] = False,
 ) -> None:
-    """Watch a live table go through all five phases, on a throwaway PostgreSQL."""
+    """Watch a live table go through all five phases and back, on a throwaway PostgreSQL."""
     from aegis_migrate.sandbox.common import without_step_logs
     from aegis_migrate.sandbox.demo import story
     from aegis_migrate.sandbox.demo.stage import Stage
@@ -36,7 +36,7 @@ def demo(
         settings = {"shared_preload_libraries": "pg_stat_statements"}  # for the `readers` gate
         with without_step_logs(), Server(settings=settings) as server:
             stage = Stage(server, story.pause_for(rows))
-            outcome = story.play(stage, rows, progress.showing)
+            outcome = story.play(stage, rows, progress.showing, and_back=not keep)
             _report(outcome)
             if keep:
                 _say_how_to_play(stage)
@@ -53,6 +53,7 @@ def demo(
     if not keep:
         output.say("\nThe server is removed; --keep would leave it to play with.")
         output.say("Next: `aegis-migrate init` writes a playbook for a table of your own.")
+        output.say("Deploy your application's new version once `aegis-migrate run` has ended.")
 
 
 def _report(outcome: "Outcome") -> None:

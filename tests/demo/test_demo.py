@@ -66,6 +66,14 @@ def test_it_migrates_and_the_commands_that_keep_prints_work(project, temporary):
     assert_gone(temporary, port)
 
 
+def test_without_keep_it_goes_all_the_way_back(project, temporary):
+    out = project.run("demo", "--rows", 200).out
+    steps = re.findall(r"(?m)^([a-z -]+?) +[\d.]+ s +[1-9][\d,]* +0 ", out)
+    assert steps[-4:] == ["drop", "rebuild", "deploy old", "undo the rest"]
+    assert "queries, 0 errors" in out
+    assert "rows read back, 0 wrong" in out
+
+
 @pytest.mark.slow
 def test_wrong_rows_and_wrong_answers_fail_it(project, temporary, monkeypatch):
     advance = runner.advance

@@ -93,7 +93,7 @@ class Query:
 
 
 class Application:
-    """Runs inside a `with` block. Each client has players of its own, so the ledger is exact."""
+    """Runs inside `with` blocks. Each client has players of its own, so the ledger is exact."""
 
     def __init__(self, dsn: str, passphrase: str, ledger: Ledger, stage: str) -> None:
         self.stage = stage  # a label for the queries that begin from now on
@@ -101,14 +101,16 @@ class Application:
         self._dsn = dsn
         self._passphrase = passphrase
         self._ledger = ledger
-        self._first_rows = len(ledger)
+        self._players = [list(range(1 + n, len(ledger) + 1, CLIENTS)) for n in range(CLIENTS)]
         self._version = OLD
         self._actions = _ACTIONS
         self._stop = threading.Event()
         self._done = Counter[int]()
-        self._clients = [threading.Thread(target=self._serve, args=(n,)) for n in range(CLIENTS)]
+        self._clients: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
+        self._stop.clear()
+        self._clients = [threading.Thread(target=self._serve, args=(n,)) for n in range(CLIENTS)]
         for client in self._clients:
             client.daemon = True
             client.start()
@@ -121,7 +123,7 @@ class Application:
 
     def deploy(self, version: Version) -> None:
         """Returns once no query of the earlier version is running."""
-        self._version = version
+        self._version, self._actions = version, _ACTIONS
         self.let_run(0, queries=2)
 
     def begin_searching(self) -> None:
@@ -139,8 +141,7 @@ class Application:
                 time.sleep(0.01)
 
     def _serve(self, number: int) -> None:
-        chance = random.Random(number)
-        players = list(range(1 + number, self._first_rows + 1, CLIENTS))
+        chance, players = random.Random(number + self._done[number]), self._players[number]
         try:
             connection = psycopg.connect(self._dsn, autocommit=True)
         except psycopg.OperationalError:

@@ -144,12 +144,13 @@ class Stage:
             db.execute("VACUUM FULL player")
             return int(db.value("SELECT pg_table_size('player')"))
 
-    def wrong_rows(self) -> int:
+    def wrong_rows(self, version: Version = NEW) -> int:
         """Rows that are lost, revived, or not what the application last wrote."""
         missing, wrong = set(self.ledger), 0
         with psycopg.connect(self.application_dsn) as connection:
-            everything = f"SELECT id, {', '.join(NEW.reads)} FROM player p"
-            for player, *values in connection.cursor().stream(everything):
+            everything = f"SELECT id, {', '.join(version.reads)} FROM player p"
+            rows = connection.cursor().stream(everything, {"secret": self.passphrase})
+            for player, *values in rows:
                 wrong += player not in missing or tuple(values) != self.ledger[player]
                 missing.discard(player)
         return wrong + len(missing)

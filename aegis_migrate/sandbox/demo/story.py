@@ -1,4 +1,4 @@
-"""The demo from start to end: five phases, one deploy, one rollback, and a check of every row."""
+"""The demo from start to end: five phases and the way back, each with a check of every row."""
 
 import logging
 import statistics
@@ -6,9 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from aegis_migrate.migration import runner, upkeep, watching
+from aegis_migrate.migration import gates, runner, upkeep, watching
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Playbook
@@ -51,7 +51,7 @@ def pause_for(rows: int) -> float:
     return min(1.5, max(0.1, rows / 50_000))
 
 
-def play(stage: Stage, rows: int, watch: Watcher) -> Outcome:
+def play(stage: Stage, rows: int, watch: Watcher, and_back: bool) -> Outcome:
     log.info(
         "Loading %s players. Each has a profile of 240 bytes and an e-mail address under "
         "pgp_sym_encrypt, and a phone number in plaintext.",
@@ -59,24 +59,29 @@ def play(stage: Stage, rows: int, watch: Watcher) -> Outcome:
     )
     stage.load(rows)
     before = stage.footprint(OLD)
-    with (
-        Session(parse.load(stage.playbook), stage.dsn) as session,
-        Application(stage.application_dsn, stage.passphrase, stage.ledger, BEFORE) as application,
-    ):
+    application = Application(stage.application_dsn, stage.passphrase, stage.ledger, BEFORE)
+    with Session(parse.load(stage.playbook), stage.dsn) as session:
         director = _Director(session, application, pause_for(rows), watch)
-        director.migrate()
-    log.info("Stopping the application, and checking every row against what it wrote.")
-    return Outcome(
-        queries=application.queries,
-        seconds=director.seconds,
-        workers=session.playbook.backfill.workers,
-        rows_filled=director.rows_filled,
-        before=before,
-        wrong_rows=stage.wrong_rows(),
-        after=stage.footprint(NEW),
-        exhibits=list(tour(stage)),
-        rewritten_table_bytes=stage.rewritten_table_bytes(),
-    )
+        with application:
+            director.migrate()
+        log.info("Stopping the application, and checking every row against what it wrote.")
+        outcome = Outcome(
+            queries=application.queries,
+            seconds=director.seconds,
+            workers=session.playbook.backfill.workers,
+            rows_filled=director.rows_filled,
+            before=before,
+            wrong_rows=stage.wrong_rows(),
+            after=stage.footprint(NEW),
+            exhibits=list(tour(stage)),
+            rewritten_table_bytes=stage.rewritten_table_bytes(),
+        )
+        if not and_back:
+            return outcome
+        with application:
+            director.go_back()
+    log.info("Stopping the application, and checking every row again, with pgcrypto.")
+    return replace(outcome, wrong_rows=outcome.wrong_rows + stage.wrong_rows(OLD))
 
 
 class _Director:
@@ -98,13 +103,13 @@ class _Director:
             runner.advance(session, 1)
         with self._step("dual-write", "phase 2 keeps each old column and its new one in step"):
             runner.advance(session, 2)
-        with self._step("backfill", "phase 3 converts the rows, and indexes the e-mail addresses"):
+        with self._step("backfill", "phase 3 converts and indexes the rows, and opens the columns"):
             runner.advance(session, 3)
         self.rows_filled = session.db.value(
             "SELECT (details ->> 'rows')::bigint FROM aegis_migrate.history"
             " WHERE event = 'fill finished'"
         )
-        with self._step("deploy", "the application now uses the readers and the new columns"):
+        with self._step("deploy", "with the back-fill done, the application uses the new columns"):
             application.deploy(NEW)
         with self._step("verify", "each old value is compared with its new one"):
             session.overrides.enforce(upkeep.verify(session).gate)
@@ -125,6 +130,18 @@ class _Director:
             runner.advance(session, 5)
         application.stage = AFTER
         application.let_run(self._pause, queries=100)
+
+    def go_back(self) -> None:
+        session, application = self._session, self._application
+        log.info("The application runs again, and the migration goes all the way back.")
+        with self._step("rebuild", "a rollback to phase 4 brings the old columns back"):
+            runner.roll_back(session, 4)
+        with self._step("deploy old", "the old version returns before the new columns close"):
+            application.deploy(OLD)
+        while not gates.new_writes(session.db, session.state, session.playbook.cutover).is_open:
+            application.let_run(0.1)
+        with self._step("undo the rest", "a rollback to phase 0 removes the new columns"):
+            runner.roll_back(session, 0)
 
     @contextmanager
     def _step(self, name: str, what: str) -> Iterator[None]:
