@@ -169,6 +169,11 @@ def key_id(sealed: bytes) -> int:
             "The value was kept as it was stored, because no legacy secret opened it.",
             "Write a new value to this row.",
         )
+    if len(sealed) == MARKER_LEN and sealed[0] == BLANK_MARKER[0]:
+        raise DecryptionError(
+            "The value has no plaintext: it marks a legacy value that is not converted.",
+            "Read the legacy column for this row. `aegis-migrate backfill` tries it again.",
+        )
     known = FORMATS.get(sealed[0]) if sealed else None
     if known is None or len(sealed) < known.overhead:
         raise DecryptionError("This is not an AEGIS value.", "Check which column was read.")

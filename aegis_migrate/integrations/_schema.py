@@ -3,6 +3,7 @@
 A database that aegis-migrate is moving is left alone. A fresh one gets the final schema at once.
 """
 
+import json
 import math
 import os
 import time
@@ -55,6 +56,18 @@ def columns_of(run: Run, table: Relation) -> list[str]:
     return list(run(query.format(f"{literal(table.sql)}::regclass"))[0])
 
 
+def reader_gives_bytes(run: Run, table: str, reader_name: str) -> bool | None:
+    """A cast from bytea to text or back would change the value. None if there is no such reader."""
+    found = run(
+        "SELECT t.typoutput = 'pg_catalog.byteaout'::pg_catalog.regproc FROM pg_catalog.pg_proc p"
+        " JOIN pg_catalog.pg_type t ON t.oid = p.prorettype"
+        " JOIN pg_catalog.pg_class c ON c.reltype = p.proargtypes[0]"
+        f" WHERE c.oid = pg_catalog.to_regclass({literal(table)})"
+        f" AND p.proname = {literal(reader_name)} AND p.pronargs = 1"
+    )
+    return bool(found[0]) if found else None
+
+
 def find_target(run: Run, column: Column) -> Target | None:
     """None if there is no such table."""
     table = find_table(run, column.table)
@@ -83,7 +96,7 @@ def prepare_copies(run: Run, playbook: Playbook, source: Target, modelled: Itera
     In trigger mode, an application may read such a table with its own SQL, and by the legacy name.
     So there the table must be one that a trigger of the source names.
     """
-    if _phase(run, playbook.name):
+    if _state(run, playbook.name).phase:
         return
     targets = {column: find_target(run, column) for column in playbook.columns}
     sharing = {
@@ -124,19 +137,19 @@ def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False)
             f"There is no table {column.table}, which {playbook.path} names.",
             "Run this after the migration that creates it.",
         )
-    phase = _phase(run, playbook.name)
+    state = _state(run, playbook.name)
     has_legacy = target.column in columns_of(run, target.table)
-    if phase and has_legacy and not has_reader:
+    if state.phase and has_legacy and not has_reader:
         _legacy.require_supported(str(target), target.legacy)
-    if phase >= (2 if has_reader else 1):  # in application mode, the flags cover phase 1
+    if state.is_open if has_reader else state.phase:  # in application mode, flags lead the way
         return
     if has_legacy:
         # A playbook's columns move together, so one in use keeps the empty ones as they are too.
-        if phase or any(_holds_values(run, each) for each in playbook.columns):
+        if state.phase or any(_holds_values(run, each) for each in playbook.columns):
             raise GateError(
-                f"The columns of {playbook.path} are in use, and dual-write is not on: the new "
+                f"The columns of {playbook.path} are in use, and the new ones are closed: the new "
                 "code would fail.",
-                "Run `aegis-migrate run --to 2` on this database first.",
+                f"Run `aegis-migrate run{'' if has_reader else ' --to 2'}` on this database first.",
             )
         _convert(run, target)
     has_reader = has_reader and bool(column.reader)
@@ -158,11 +171,13 @@ def _has_reader(run: Run, target: Target) -> bool:
     return bool(run(f"SELECT pg_catalog.to_regprocedure({signature})::oid")[0])
 
 
-def _phase(run: Run, migration: str) -> int:
-    if not find_table(run, "aegis_migrate.migrations"):
-        return 0
-    found = run(f"SELECT phase FROM aegis_migrate.migrations WHERE name = {literal(migration)}")
-    return int(found[0]) if found else 0
+def _state(run: Run, migration: str) -> State:
+    """Only its phase and its facts."""
+    found = find_table(run, "aegis_migrate.migrations") and run(
+        f"SELECT phase, notes::text FROM aegis_migrate.migrations WHERE name = {literal(migration)}"
+    )
+    phase, notes = found or (0, "{}")
+    return State(migration, phase=phase, stored_facts=json.loads(notes))
 
 
 def _holds_values(run: Run, column: Column) -> bool:

@@ -20,6 +20,7 @@ from django.db import DataError, migrations, models
 from django.db.models.expressions import Col
 from django.db.models.lookups import Exact, IExact, In
 
+from aegis_migrate.ciphers.envelope import MARKER_LEN
 from aegis_migrate.errors import AegisMigrateError, GateError
 from aegis_migrate.integrations import _following, _matchers, _schema, _texts
 from aegis_migrate.integrations._django import common, extension, migrating, raw, reads, writes
@@ -51,10 +52,13 @@ class _Plaintext(Col):
             return f"{decrypt}({quote(field.column)}, %s::text)::{field.plain_type}", [field.key]
         extension.require(connection, field)
         row = common.row_sql(self, compiler, connection)
-        schema, _ = names.split_table(quote(field.model._meta.db_table))
-        if schema:  # row.reader is found only on the search_path
-            return f"{quoted(schema, field.reader_name)}({row}.*)::{field.plain_type}", []
-        return f"{row}.{quoted(field.reader_name)}::{field.plain_type}", []
+        table, reader = quote(field.model._meta.db_table), field.reader_name
+        schema, _ = names.split_table(table)
+        # row.reader is found only on the search_path.
+        sql = f"{quoted(schema, reader)}({row}.*)" if schema else f"{row}.{quoted(reader)}"
+        if extension.reader_gives_bytes(connection, table, reader):
+            sql = f"pg_catalog.convert_from({sql}, 'UTF8')"
+        return f"{sql}::{field.plain_type}", []
 
 
 def _matcher(connection: Any, field: "_AegisField") -> _matchers.Matcher | None:
@@ -242,16 +246,14 @@ class _AegisField(models.Field):
             raise needs_plaintext(common.label(self), "in a constraint or an expression")
         if not hasattr(value, "as_sql"):
             value = super().get_db_prep_save(value, connection)
-        # None is sealed too: a bare NULL does not erase a row that is not back-filled. The models
-        # of a migration are the exception, since Django would make this the column's DEFAULT.
-        if value is None and self.model.__module__ == "__fake__":
-            return None
-        return _Sealed(self, value)
+        return None if value is None else _Sealed(self, value)
 
     def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
         """RETURNING and raw() name the column itself, and so bring the sealed value."""
         if not isinstance(value, bytes | memoryview):
             return value
+        if len(value) == MARKER_LEN and isinstance(expression, _Plaintext):
+            return models.DEFERRED  # Django then loads it through the reader
         decrypt = extension.function(connection, "aegis_decrypt")
         with connection.cursor() as cursor:
             query = f"SELECT {decrypt}(%s::bytea, %s::text)::{self.plain_type}"

@@ -11,8 +11,8 @@ import org.hibernate.type.descriptor.jdbc.VarcharJdbcType;
 /**
  * Text that refuses to be read from a sealed column.
  *
- * <p>A native query skips the attribute's read expression. It would load ciphertext, or null from a
- * row that is not back-filled, and the next save would store that in place of the value.
+ * <p>A native query skips the attribute's read expression. It would load the stored bytes, and the
+ * next save would store those in place of the value.
  */
 public class Plaintext extends VarcharJdbcType {
     private static final String SEALED =

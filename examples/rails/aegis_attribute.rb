@@ -111,25 +111,18 @@ module AegisAttribute
       fill([record]) if Thread.current[@batch]&.delete?(record)
     end
 
-    # The erasure comes before any after_update, since a second save there would hide the change.
     def save(record)
       text = record[plain].dup
-      changed = record.new_record? || record.changed.include?(plain)
-      erasing = changed && text.nil? && record.persisted?
       record.restore_attributes([sealed]) # A save that failed may have left its value here.
-      if erasing
-        check_lock(record)
-      elsif changed
+      if record.new_record? || record.changed.include?(plain)
         record[sealed] = text && seal(record.class, [text]).first
       end
       yield
-      return if record.changed.include?(plain) # A later callback halted the save.
+      # The attribute is still changed if a later callback halted the save.
+      return if record.changed.include?(plain) || record[plain] == text
 
-      if record[plain] != text
-        raise ActiveRecord::ActiveRecordError,
-              "A callback changed #{name} after it was sealed. Put aegis_attribute below it."
-      end
-      erase(record) if erasing
+      raise ActiveRecord::ActiveRecordError,
+            "A callback changed #{name} after it was sealed. Put aegis_attribute below it."
     end
 
     def assignments(model, changes)
@@ -137,9 +130,8 @@ module AegisAttribute
 
       changes.to_h do |field, value|
         next [field, value] unless named_by?(field)
-        next [sealed, seal(model, [value]).first] unless value.nil? || sql?(value)
 
-        [sealed, Arel.sql(encrypt(model, value || "NULL"))]
+        [sealed, sql?(value) ? Arel.sql(encrypt(model, value)) : seal(model, [value]).first]
       end
     end
 
@@ -158,7 +150,7 @@ module AegisAttribute
 
     private
 
-    # A row that is not back-filled gets a sealed value too, so that no save writes its NULL back.
+    # The sealed value is nil only if the plaintext is, so an erasure is always a change to save.
     def fill(records)
       records.select(&:id).group_by { _1.class.base_class }.each do |model, group|
         id, text = model.primary_key, reader(model)
@@ -172,20 +164,6 @@ module AegisAttribute
     def remember(record, text, value)
       record[plain], record[sealed] = text, value
       record.clear_attribute_changes([plain, sealed])
-    end
-
-    # A save that changes no real column sends no UPDATE, and would let a stale record erase.
-    def check_lock(record)
-      model = record.class
-      record.public_send("#{model.locking_column}_will_change!") if model.locking_enabled?
-    end
-
-    # On a row that is not back-filled, a bare NULL would not prove that we mean to erase.
-    def erase(record)
-      model = record.class
-      row = model.unscoped.where(model.primary_key => record.id)
-      row.update_all("#{sealed} = #{encrypt(model, 'NULL')}")
-      remember(record, nil, nil)
     end
 
     def encrypt(model, sql)

@@ -102,15 +102,15 @@ def cross(project, old, deploy, after_each_step=lambda: None):
     old.serve("old", "everyday")
     step("add-columns")
     step("dual-write")
+    step("backfill")
     new = deploy()
     assert new.emails("seed") == expected
     new.serve("new", "everyday", "advanced")
     serving.append(new)
-    changes = {"seed 38": None, "seed 37": "bulk"}  # neither is back-filled yet
+    changes = {"seed 38": None, "seed 37": "bulk"}
     new.bulk_put(changes)
     expected.update(changes)
     exchange()
-    step("backfill")
     step("flip")
     step("rollback", "--yes")
     project.run("flip")

@@ -120,7 +120,7 @@ class League:
         db.conn.execute(
             "INSERT INTO players (name, email) SELECT name,"
             " pgp_sym_encrypt(name || '@x', %s, 's2k-count=1024')"
-            " FROM unnest('{idle,unfilled,flipped,dropped}'::text[]) prefix,"
+            " FROM unnest('{idle,deployed,flipped,dropped}'::text[]) prefix,"
             " generate_series(0, 19) n, concat(prefix, ' ', n) name",
             (PASSPHRASE,),
         )
@@ -150,8 +150,7 @@ class League:
         def deploy():
             if before_deploy:
                 db.connect(self.owner).execute(before_deploy)
-            assert not db.one("SELECT count(email_aegis) FROM players WHERE name ~ '^unfilled'")
-            new.call("rows", "unfilled")
+            new.call("rows", "deployed")
             return new
 
         def check_filled_rows():
@@ -173,15 +172,14 @@ class League:
         self.cross(column, start_old(), new)
         assert db.one("SELECT email_aegis IS NOT NULL FROM players WHERE name = 'hidden'")
 
-        prefixes = ("seed", "idle", "unfilled", "flipped", "dropped")
+        prefixes = ("seed", "idle", "deployed", "flipped", "dropped")
         emails = [new.emails(prefix) for prefix in prefixes]
         project.back_to(4)
         old = start_old()
         old.serve("again", "everyday")
-        for phase in (3, 2):
-            old.served()
-            project.back_to(phase)
-            new.served()
+        old.served()
+        project.back_to(3)
+        new.served()
         new.stop()
         project.back_to(0)
         old.served()

@@ -68,8 +68,8 @@ def run(project, *command):
 def stored(session):
     """What each column that the flags write holds. A row may still lack its new value."""
     found = dict(session.execute(sa.select(Player.id, Player.pii)).all())
-    columns = session.execute(sa.text("SELECT * FROM player")).keys()
-    if "pii" in columns:
+    columns = sa.text("SELECT attname FROM pg_attribute WHERE attrelid = 'player'::regclass")
+    if "pii" in session.scalars(columns).all():
         legacy = sa.text("SELECT id, pgp_sym_decrypt(pii, :test_only) FROM player")
         assert dict(session.execute(legacy, {"test_only": PASSPHRASE}).all()) == found
     return found

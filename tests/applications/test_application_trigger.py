@@ -8,6 +8,7 @@ import pytest
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.schema import modes, state, state_store, triggers
+from aegis_migrate.schema.facts import IS_CLOSED
 from aegis_migrate.schema.target import Target
 from applications.helpers import as_owner
 from support.servers import Database
@@ -18,8 +19,9 @@ TARGET = Target(
     LegacyForm(form="pgp_sym", storage="bytea"),
 )
 DUAL_WRITE = state.State("test", phase=2, writes="both", mode=modes.APPLICATION)
+CLOSED = DUAL_WRITE.with_fact(IS_CLOSED.to(True))
 REBUILD = replace(DUAL_WRITE, phase=5, activity=state.Activity.REBUILD)
-REFUSED = "refused"
+REFUSED, IN_DOUBT = "55000", "09000"
 # An AEGIS value's first five bytes name its key version.
 FILLED, UNFILLED, EMPTY = ("L1", "key1:N1"), ("L1", None), (None, None)
 NO_ROW = None
@@ -45,8 +47,8 @@ FORWARD = [
     (FILLED, "pii = NULL", EMPTY, "legacy"),
     (UNFILLED, "pii = NULL", EMPTY, "legacy"),
     (FILLED, "pii_aegis = NULL", EMPTY, "new"),
-    (UNFILLED, "pii_aegis = NULL", REFUSED, None),
-    (UNFILLED, "pii_aegis = coalesce(NULL, pii_aegis)", REFUSED, None),
+    (UNFILLED, "pii_aegis = NULL", IN_DOUBT, None),
+    (UNFILLED, "pii_aegis = coalesce(NULL, pii_aegis)", IN_DOUBT, None),
     (FILLED, "pii_aegis = coalesce(NULL, pii_aegis)", FILLED, None),
     # An ORM saves both columns of a row that it loaded earlier.
     (FILLED, "pii = 'L1', pii_aegis = 'key1:N1'", FILLED, None),
@@ -56,6 +58,12 @@ FORWARD = [
     (FILLED, "pii = 'L2', pii_aegis = 'key1:N1'", ("L2", None), "legacy"),
     (FILLED, "pii = 'L2', pii_aegis = NULL", ("L2", None), "legacy"),
     (FILLED, "pii = NULL, pii_aegis = 'key1:N1'", EMPTY, "legacy"),
+]
+WHILE_CLOSED = [
+    (FILLED, "pii_aegis = NULL", REFUSED, None),
+    (UNFILLED, "pii_aegis = NULL", REFUSED, None),
+    (FILLED, "pii = NULL, pii_aegis = NULL", EMPTY, "new"),
+    (UNFILLED, "pii = 'L2', pii_aegis = 'key1:N2'", ("L2", "key1:N2"), "new"),
 ]
 # Writing the same plaintext again gives the same legacy bytes.
 RAW_FORWARD = [
@@ -111,9 +119,9 @@ def outcome(conn, statement):
     try:
         with conn.transaction():
             conn.execute(statement)
-    except psycopg.errors.ObjectNotInPrerequisiteState as error:
+    except psycopg.DatabaseError as error:
         assert "write both columns" in error.diag.message_hint
-        return REFUSED
+        return error.sqlstate
     row = conn.execute("SELECT * FROM player").fetchone()
     return tuple(value and value.decode() for value in row[:2])
 
@@ -128,6 +136,7 @@ def clock(conn):
     ("position", "form", "before", "written", "after", "moved"),
     [
         *((DUAL_WRITE, "pgp_sym", *case) for case in FORWARD),
+        *((CLOSED, "pgp_sym", *case) for case in WHILE_CLOSED),
         *((DUAL_WRITE, "raw", *case) for case in RAW_FORWARD),
         *((REBUILD, "pgp_sym", *case) for case in BACKWARD),
         *((REBUILD, "raw", *case) for case in RAW_BACKWARD),

@@ -175,20 +175,20 @@ def test_each_kind_keeps_its_type_and_its_stored_text(project, folders, start_ve
         "UPDATE kinds_record SET amount = pgp_sym_encrypt('12.50', %s)", (PASSPHRASE,)
     )
     # The shop has no rows yet, and still must not be taken for a fresh database.
-    assert "run --to 2" in manage(after, project.env, "migrate", "shop", expect=1)
-    old.put("unfilled", "old@x")
+    assert "`aegis-migrate run`" in manage(after, project.env, "migrate", "shop", expect=1)
+    old.put("older", "old@x")
     old.put("empty", None)
     project.to(2)
+    assert "closed" in manage(after, project.env, "migrate", "shop", expect=1)
+    project.to(3)
     new.put("filled", "new@x")
     for select in ("*", "id, name, email_aegis", "id, name, email"):
-        assert new.raw_emails(select) == {"unfilled": "old@x", "empty": None, "filled": "new@x"}
-    assert new.raw_joins("unfilled", "filled") == {"old@x"}
-    assert new.raw_joins("filled", "unfilled") == {"new@x"}
+        assert new.raw_emails(select) == {"older": "old@x", "empty": None, "filled": "new@x"}
+    assert new.raw_joins("older", "filled") == {"old@x"}
+    assert new.raw_joins("filled", "older") == {"new@x"}
     try_migrations_before_the_drop(new)
-    erase = "RunPython(lambda apps, _: apps.get_model('shop.Player').objects.update(email={}))"
-    with pytest.raises(AssertionError, match="NULL"):
-        new.migrate(erase.format("None"))
-    new.migrate(erase.format("models.Value(None)"))
+    erase = "apps.get_model('shop.Player').objects.update(email=None)"
+    new.migrate(f"RunPython(lambda apps, _: {erase})")
 
     for pk in (first, new.add_record(VALUES), new.add_record(VALUES, in_bulk=True)):
         assert stored_texts(project.db, pk) == stored_texts(project.db, first)

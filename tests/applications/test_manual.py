@@ -18,7 +18,7 @@ def test_plain_sql(project):
     read, write = (folder / "queries.sql").read_text().splitlines()
 
     create_player(db, 3)
-    for phase in (2, 4, 5):
+    for phase in (3, 4, 5):
         project.to(phase)
         if phase < 5:
             run(old_write, (2, f"old {phase}", PASSPHRASE))

@@ -48,7 +48,7 @@ def test_sqlalchemy(project, is_in_use):
     if is_in_use:
         db.conn.execute("INSERT INTO player VALUES (0, 'old@example.com')")
         db.conn.execute("DROP INDEX email_like")
-        project.to(2)
+        project.to(3)
     email = sa.Column("email_aegis", AegisType("pii", sa.String(40)))
     player = sa.Table("player", sa.MetaData(), sa.Column("id", sa.Integer), email)
     engine = sa.create_engine(
@@ -56,7 +56,7 @@ def test_sqlalchemy(project, is_in_use):
     )
     with engine.begin() as connection:
         prepare_schema(connection, project.playbook)
-    for phase in (2, 4, 5):
+    for phase in (3, 4, 5):
         if is_in_use:
             project.to(phase)
         with engine.begin() as connection:
@@ -67,5 +67,5 @@ def test_sqlalchemy(project, is_in_use):
     if is_in_use:
         project.back_to(0)
         assert db.one("SELECT array_agg(left(email, 2) ORDER BY id) FROM player") == [
-            *("ol", "é2", "é4", "é5")
+            *("ol", "é3", "é4", "é5")
         ]

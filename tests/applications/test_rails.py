@@ -39,6 +39,23 @@ def test_the_project_crosses_and_returns_behind_its_guards(project, versions):
         it.cross_and_return(COLUMN, partial(start, old), start(new))
 
 
+def test_a_model_that_saves_the_new_column_too_keeps_it_closed(project, versions):
+    command, old, _ = versions
+    model, (early_line,) = old / "app/models/player.rb", printed("rails", "ruby")
+    saves_all = "try(:partial_updates=, false); try(:partial_writes=, false)\n"
+    hiding = model.read_text().replace(early_line, early_line + saves_all)
+    with league(project, "text", guarded=False) as it:
+        column = {"table": "public.players", "column": "email", "roles": [it.owner]} | COLUMN
+        project.write(column, quiet="1h").to(2)
+        for text, code in ((hiding, 0), (hiding.replace(early_line, ""), 3)):
+            model.write_text(text)
+            it.start(command, old, URL + "?prepared_statements=false").resave("idle 1")
+            refusal = project.run("backfill", expect=code).text
+            assert project.status()["new_column"] == ("closed" if code else "open")
+            project.back_to(2)
+        assert "`saves-both` is shut" in refusal
+
+
 def test_it_crosses_with_prepared_statements(project, versions, make_db):
     command, old, new = versions
     with league(project, "text", guarded=False) as it:

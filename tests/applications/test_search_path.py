@@ -11,19 +11,20 @@ import sqlalchemy as sa
 from aegis_migrate.integrations.sqlalchemy import AegisType
 from support.project import create_player
 
-DJANGO = """
+DJANGO_SETUP = """
 import os, django
 from django.conf import settings
 from django.db import connection, migrations, models
 from django.db.migrations.state import ProjectState
 from psycopg.conninfo import conninfo_to_dict
-from aegis_migrate.integrations.django import AegisTextField
+from aegis_migrate.integrations.django import AegisIntegerField, AegisTextField
 
 given = conninfo_to_dict(os.environ["AEGIS_MIGRATE_DSN"])
 engine = {"ENGINE": "django.db.backends.postgresql", "NAME": given.pop("dbname")}
 settings.configure(DATABASES={"default": engine | {"OPTIONS": given}})
 django.setup()
-
+"""
+DJANGO = """
 class Player(models.Model):
     id = models.BigIntegerField(primary_key=True)
     pii = AegisTextField(key="pii", null=True)
@@ -48,10 +49,9 @@ with connection.schema_editor() as editor:
 """
 
 
-def with_django(project):
-    done = subprocess.run(
-        [sys.executable, "-c", DJANGO], env=os.environ | project.env, capture_output=True, text=True
-    )
+def with_django(project, code=DJANGO):
+    command = [sys.executable, "-c", DJANGO_SETUP + code]
+    done = subprocess.run(command, env=os.environ | project.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -78,12 +78,12 @@ def with_sqlalchemy(project):
 
 
 @pytest.mark.parametrize("write", [with_django, with_sqlalchemy])
-def test_rows_that_are_not_back_filled_are_read_written_and_erased(project, write):
+def test_rows_are_read_written_and_erased(project, write):
     conn = project.db.conn
     conn.execute('CREATE SCHEMA "Clinic"; CREATE SCHEMA "Ext"')
     conn.execute('CREATE EXTENSION pg_aegis SCHEMA "Ext"')
     create_player(project.db, 4, table='"Clinic".player')
-    project.write({"table": '"Clinic".player'}).to(2)
+    project.write({"table": '"Clinic".player'}).to(3)
     write(project)
     read = conn.execute('SELECT "Clinic".pii_plain(p) FROM "Clinic".player p ORDER BY id')
     assert [row[0] for row in read] == [None, None, "three", "secret 4", "five"]

@@ -20,6 +20,7 @@ from aegis_migrate.integrations.sqlalchemy import (
 )
 from applications.helpers import apply_diff, copy_project, cross
 from support.ledger import PASSPHRASE
+from support.project import create_player
 
 
 @pytest.mark.slow
@@ -47,7 +48,7 @@ def test_the_project_crosses_and_a_fresh_database_works(
         assert checked[0].proposals() == []
 
     old.put("first", "in use")
-    with pytest.raises(AssertionError, match="run --to 2"):
+    with pytest.raises(AssertionError, match="Run `aegis-migrate run`"):
         new.alembic("upgrade", "head")
     cross(project, old, deploy, nothing_is_proposed)
 
@@ -202,6 +203,25 @@ def test_a_raw_query_gives_plaintext_or_an_error(project, connection, mode):
             *ways("SELECT * FROM shown", by_new_name=False),
         ):
             assert plaintext(query) == "secret"
+
+
+def test_prepare_schema_waits_for_the_column_to_open(project, connection):
+    def prepare():
+        with connection.engine.begin() as fresh:
+            prepare_schema(fresh, project.playbook)
+
+    create_player(project.db, 3)
+    project.to(2)
+    with pytest.raises(AegisMigrateError, match="Run `aegis-migrate run`"):
+        prepare()
+    project.run("run", "--yes")
+    prepare()
+    project.back_to(2)
+    with pytest.raises(AegisMigrateError, match="closed"):
+        prepare()
+    # An earlier release opened the column in phase 2, and stored no such fact.
+    project.db.conn.execute("UPDATE aegis_migrate.migrations SET notes = notes - 'closed'")
+    prepare()
 
 
 def test_the_type_refuses_the_legacy_column():

@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 from psycopg.conninfo import make_conninfo
@@ -199,12 +200,10 @@ def test_an_upsert_finds_the_row_by_a_unique_lookup(hosted):
             session.execute(upsert.values(pii=text))
         found = session.execute(sa.select(Player.pii, Player.note).order_by(Player.id))
         assert found.all() == [("ann", "2nd"), ("bob", None)]
-        session.commit()
-        # A row that the old version writes after the flip is found once it is back-filled.
-        old = "INSERT INTO player (pii) VALUES (pgp_sym_encrypt('cy', %s))"
+    # The old version's row would have no tag, and so escape the index.
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
+        old = "INSERT INTO player (pii) VALUES (pgp_sym_encrypt('bob', %s))"
         hosted.db.conn.execute(old, (PASSPHRASE,))
-        hosted.run("backfill")
-        assert session.scalar(upsert.values(pii="cy").returning(Player.note)) == "2nd"
 
 
 def test_an_event_loop_runs_while_the_flags_are_read(dual_writing, monkeypatch):

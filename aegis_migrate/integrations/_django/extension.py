@@ -26,9 +26,18 @@ def require(connection: Any, field: Any) -> None:
         raise UsageError(
             f"{common.label(field)} is in trigger mode, and the database has no pg_aegis.",
             "In application mode, name the playbook that lists this field in the setting "
-            "AEGIS_PLAYBOOKS. In trigger mode, run `aegis-migrate run --to 2`, or `manage.py "
+            "AEGIS_PLAYBOOKS. In trigger mode, run `aegis-migrate run`, or `manage.py "
             "migrate` on a fresh database.",
         )
+
+
+def reader_gives_bytes(connection: Any, table: str, reader: str) -> bool:
+    """Each connection looks it up once for each database."""
+    known: dict[object, bool | None] = vars(connection).setdefault("_pg_aegis_readers", {})
+    place = (connection.settings_dict["NAME"], table, reader)
+    if known.get(place) is None and not _is_printing.get():
+        known[place] = _schema.reader_gives_bytes(partial(_run_uncounted, connection), *place[1:])
+    return bool(known.get(place))
 
 
 def _find_schema(connection: Any) -> str | None:

@@ -18,17 +18,59 @@ from aegis_migrate.integrations import _matchers, _schema
 from aegis_migrate.integrations.sqlalchemy._alembic import runner
 from aegis_migrate.integrations.sqlalchemy._following import executing
 from aegis_migrate.integrations.sqlalchemy._reading import ReadingCompiler
-from aegis_migrate.integrations.sqlalchemy._type import AegisType, Encrypt, Lookup, Matches
+from aegis_migrate.integrations.sqlalchemy._type import (
+    AegisType,
+    Encrypt,
+    Lookup,
+    Matches,
+    is_binary,
+)
 from aegis_migrate.schema import names
 
 _extension_schemas = weakref.WeakKeyDictionary[sa.Dialect, str]()  # an engine has its own dialect
+_readers = weakref.WeakKeyDictionary[sa.Dialect, dict[tuple[str, str], bool | None]]()
 
 
 @compiles(Encrypt)
-def _name_extension_schema(call: Encrypt, compiler: SQLCompiler, **options: Any) -> str:
-    schema = _require_extension(compiler)
-    prefix = f"{compiler.preparer.quote_schema(schema)}." if schema else ""
-    return f"{prefix}{call.name}{compiler.process(call.clause_expr, **options)}"
+def _seal(call: Encrypt, compiler: SQLCompiler, **options: Any) -> str:
+    schema, (value, key) = _require_extension(compiler), call.clauses
+    name = f"{compiler.preparer.quote_schema(schema)}.{call.name}" if schema else call.name
+    if _seals_bytes(call.kind, compiler):
+        name += "_bytea"
+    else:
+        value = sa.cast(value, sa.Text)
+    return f"{name}({compiler.process(value, **options)}, {compiler.process(key, **options)})"
+
+
+def _seals_bytes(kind: AegisType, compiler: SQLCompiler) -> bool:
+    """Where the reader gives text, bytes are sealed as their text, which its cast undoes."""
+    if not is_binary(kind.plain, compiler.dialect):
+        return False
+    if kind.column is None or _asking(compiler) is None:
+        return True
+    gives_bytes = _reader_gives_bytes(kind.column, kind.column.table, compiler)
+    if gives_bytes is None:
+        raise UsageError(
+            f"The database has no reader for {kind.column}.",
+            "Run `aegis-migrate run`, or prepare_schema on a fresh database. If the playbook "
+            "names the reader, give AegisType that as `reader=`.",
+        )
+    return gives_bytes
+
+
+def _reader_name(column: Any) -> str:
+    return column.type.reader or names.reader(column.name.removesuffix(names.NEW_COLUMN_SUFFIX))
+
+
+def _reader_gives_bytes(column: Any, table: sa.Table, compiler: SQLCompiler) -> bool | None:
+    """Each engine looks it up once."""
+    execution, known = executing.get(), _readers.setdefault(compiler.dialect, {})
+    translated = (execution and execution.options.get("schema_translate_map")) or {}
+    name = ident(*filter(None, (translated.get(table.schema, table.schema), table.name)))
+    place = (name, _reader_name(column))
+    if known.get(place) is None and (run := _asking(compiler)):
+        known[place] = _schema.reader_gives_bytes(run, *place)
+    return known.get(place)
 
 
 def _require_extension(compiler: SQLCompiler) -> str | None:
@@ -38,7 +80,7 @@ def _require_extension(compiler: SQLCompiler) -> str | None:
             raise UsageError(
                 "AegisType is in trigger mode on this engine, and the database has no pg_aegis.",
                 "In application mode, call use_playbook on the engine. In trigger mode, run "
-                "`aegis-migrate run --to 2`, or prepare_schema on a fresh database.",
+                "`aegis-migrate run`, or prepare_schema on a fresh database.",
             )
         _extension_schemas[compiler.dialect] = schema
     return _extension_schemas.get(compiler.dialect)
@@ -133,13 +175,16 @@ def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **option
     if (source := _table_of(column, compiler)) is None:
         return sql
     _require_extension(compiler)
-    quote = compiler.preparer.quote
-    reader = kind.reader or names.reader(column.name.removesuffix(names.NEW_COLUMN_SUFFIX))
+    quote, reader = compiler.preparer.quote, _reader_name(column)
     row = sql.removesuffix(quote(column.name))
     sql = row + quote(reader)
     if schema := compiler.preparer.schema_for_object(source):
         # row.reader is found only on the search_path.
         sql = f"{compiler.preparer.quote_schema(schema)}.{quote(reader)}({row}*)"
+    if not is_binary(kind.plain, compiler.dialect) and _reader_gives_bytes(
+        column, source, compiler
+    ):
+        sql = f"pg_catalog.convert_from({sql}, 'UTF8')"
     if not isinstance(kind.plain, sa.String):
         sql = f"CAST({sql} AS {kind.plain.compile(compiler.dialect)})"
     # In a CTE, RETURNING gives a column no label, and the query around it asks by name.

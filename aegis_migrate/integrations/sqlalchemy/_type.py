@@ -21,6 +21,7 @@ class AegisType(sa.TypeDecorator[Any]):
 
     impl = BYTEA
     cache_ok = True
+    column: sa.Column[Any] | None = None  # once it is in a table
 
     def __init__(
         self,
@@ -72,10 +73,7 @@ class AegisType(sa.TypeDecorator[Any]):
         return self.plain.coerce_compared_value(op, value)
 
     def bind_expression(self, bindvalue: Any) -> sa.ColumnElement[Any]:
-        text = sa.cast(_cast(sa.type_coerce(bindvalue, self.plain), self.plain), sa.Text)
-        # In the SQL's text, since a bound parameter would be repeated for each row of a batch.
-        key = sa.literal_column(_string(self.key), sa.Text)
-        return Encrypt(text, sa.cast(key, sa.Text))
+        return Encrypt(self, _cast(sa.type_coerce(bindvalue, self.plain), self.plain))
 
     def column_expression(self, column: Any) -> sa.ColumnElement[Any]:
         return sa.type_coerce(column, Selected(self.plain))
@@ -97,14 +95,20 @@ class Selected(sa.TypeDecorator[Any]):
         self.is_raw = is_raw
 
     def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Any:
-        # The column's type is the test, since the NULL of an unfilled row looks like any other.
-        if coltype == BYTEA_OID and (self.is_raw or not isinstance(self.plain, sa.LargeBinary)):
+        if coltype == BYTEA_OID and (self.is_raw or not is_binary(self.plain, dialect)):
             raise stored_form_selected()
         return self.plain.dialect_impl(dialect).result_processor(dialect, coltype)
 
 
 def is_sealed(element: Any) -> bool:
     return isinstance(getattr(element, "type", None), AegisType)
+
+
+def is_binary(plain: TypeEngine[Any], dialect: sa.Dialect) -> bool:
+    stored = plain.dialect_impl(dialect)
+    while isinstance(stored, sa.TypeDecorator):
+        stored = stored.impl_instance
+    return isinstance(getattr(stored, "data_type", stored), sa.LargeBinary)  # a domain has that
 
 
 def stored_form_selected() -> UsageError:
@@ -116,8 +120,15 @@ def stored_form_selected() -> UsageError:
 
 
 class Encrypt(FunctionElement[Any]):
+    """It is made while a statement is compiled, so it is in no cache key."""
+
     name = "aegis_encrypt"
     inherit_cache = True
+
+    def __init__(self, kind: AegisType, value: sa.ColumnElement[Any]) -> None:
+        # In the SQL's text, since a bound parameter would be repeated for each row of a batch.
+        super().__init__(value, sa.cast(sa.literal_column(_string(kind.key), sa.Text), sa.Text))
+        self.kind = kind
 
 
 class Matches(FunctionElement[bool]):
@@ -163,11 +174,13 @@ def _cast(value: sa.ColumnElement[Any], plain: TypeEngine[Any]) -> sa.ColumnElem
 
 
 @sa.event.listens_for(sa.Column, "after_parent_attach")
-def _refuse_legacy_column(column: sa.Column[Any], table: sa.Table) -> None:
-    """Nothing in the database would stop AEGIS values from going into the legacy column."""
-    kind = column.type
-    is_named_new = str(column.name).endswith(names.NEW_COLUMN_SUFFIX)
-    if isinstance(kind, AegisType) and not kind.reader and not is_named_new:
+def _attach(column: sa.Column[Any], table: sa.Table) -> None:
+    if not isinstance(kind := column.type, AegisType):
+        return
+    column.type = kind = kind.copy()  # several columns may share one
+    kind.column = column
+    # Nothing in the database would stop AEGIS values from going into the legacy column.
+    if not kind.reader and not str(column.name).endswith(names.NEW_COLUMN_SUFFIX):
         raise UsageError(
             f"AegisType is for the new column, and {table.name}.{column.name} is not named so.",
             f'Name it, as in mapped_column("{names.new_column(column.name)}", AegisType(...)). '

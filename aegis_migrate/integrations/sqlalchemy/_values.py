@@ -28,7 +28,7 @@ _ROUNDING = Context(MAX_PREC, ROUND_HALF_UP)
 
 class Converter:
     def __init__(self, plain: TypeEngine[Any]) -> None:
-        stored = plain
+        stored = plain.dialect_impl(_DIALECT)
         while isinstance(stored, sa.TypeDecorator):
             stored = stored.impl_instance
         self._kind = _kind_of(stored)
@@ -72,7 +72,7 @@ def _kind_of(stored: TypeEngine[Any]) -> type:
         kind = object
     if kind not in (*_texts.TYPES, bytes):
         raise UsageError(
-            f"In application mode, AegisType can't convert values of {stored!r}.",
+            f"In application mode, AegisType can't convert values of {stored.compile(_DIALECT)}.",
             "Wrap Text in a TypeDecorator that converts them, and give that as the plain type.",
         )
     return kind

@@ -236,13 +236,7 @@ public class Service {
     }
 
     static void assignsNull(String name, String email) {
-        try {
-            factory.inTransaction(session -> update(session, "null", name));
-        } catch (JDBCException error) {
-            same(error.getSQLState(), "09000");
-            same(stored(name), email);
-            return;
-        }
+        factory.inTransaction(session -> update(session, "null", name));
         same(stored(name), null);
     }
 

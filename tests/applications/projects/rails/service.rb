@@ -194,13 +194,9 @@ module Checks
     same stored(player.name), "upserted"
   end
 
-  def upserts_nil(player, email)
+  def upserts_nil(player, _email)
     Player.upsert({ name: player.name, email: nil }, unique_by: :name)
     same stored(player.name), nil
-  rescue ActiveRecord::StatementInvalid => error
-    raise unless error.cause.is_a?(PG::TriggeredActionException)
-
-    same stored(player.name), email
   end
 
   def logs_no_plaintext(player, _email)
