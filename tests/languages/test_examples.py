@@ -49,7 +49,7 @@ def project(server, tmp_path_factory):
         for command in ("add-columns", "dual-write", "backfill"):
             project.run(command)
         add_version(db, "pii", roles)
-        assert db.one("SELECT min(cardinality(roles)) FROM aegis.keys WHERE format <> 128") == 3
+        assert db.one("SELECT min(cardinality(roles)) FROM aegis.keys WHERE format < 128") == 3
         yield project
     db.drop()
 

@@ -45,6 +45,8 @@ class Project:
         self.db = db
         self.env = {"AEGIS_MIGRATE_DSN": db.dsn, "PII_PASSPHRASE": PASSPHRASE}
         self.playbook = folder / "aegis-migrate.toml"
+        # Most tests start from an empty table, or use one passphrase throughout.
+        self.always_accepted = ["empty-sample", "shared-secret"]
         self._processes = []
         (folder / "root.key").write_text(db.server.root_key.hex() + "\n")
         self.write()
@@ -54,7 +56,8 @@ class Project:
     ):
         """Write the playbook. A column is a dict of what differs from `player.pii`."""
         cutover = {"soak": "0s", "quiet": "0s", "lock_wait": "20s"} | cutover
-        lines = _fields({"version": version, "name": name, "accept": list(accept)})
+        accept = [*accept, *self.always_accepted]
+        lines = _fields({"version": version, "name": name, "accept": accept})
         lines += ["[keys]", *_fields({"root": root or {"file": "root.key"}})]
         for column in columns or [{}]:
             fields = PLAYER_PII | {"legacy.secret": {"env": "PII_PASSPHRASE"}} | column

@@ -14,6 +14,12 @@ IV = "00112233445566778899aabbccddeeff"
 TOKEN = "sha256(int4send(id))"
 
 
+@pytest.fixture
+def project(project):
+    project.always_accepted = []
+    return project
+
+
 def blocking(project):
     """The names of the findings that block, by the column of `t` that each is about."""
     found = project.run("plan", "--json", expect=None).json["findings"]

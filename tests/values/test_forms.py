@@ -102,6 +102,20 @@ FORMS = {
     **{f"raw_{size * 8}": raw(size) for size in (16, 24, 32)},
     "as_bytea": ("bytea", {}, pgp(), opened("{}")),
     "raw_own_iv": own_iv("aes", 16),
+    "armor_in_base64": (
+        "text",
+        {"storage": "armor+base64"},
+        f"replace(encode(armor({pgp()}, '{{Key}}', '{{2}}')::bytea, 'base64'), E'\\n', '')",
+        opened(f"""dearmor({TEXT.format("decode({}, 'base64')")})"""),
+    ),
+    "raw_in_layers": (
+        "text",
+        {"form": "raw", "storage": "base64+hex"},
+        f"encode(encode(encrypt({BYTES}, {KEY}, 'aes'), 'base64')::bytea, 'hex')",
+        TEXT.format(
+            f"""decrypt(decode({TEXT.format("decode({}, 'hex')")}, 'base64'), {KEY}, 'aes')"""
+        ),
+    ),
     "armor_after_newline": (
         "text",
         {"storage": "armor"},

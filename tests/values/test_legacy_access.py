@@ -11,6 +11,12 @@ KEY = f"'{PASSPHRASE}'"
 RAW = {"legacy.form": "raw"}
 
 
+@pytest.fixture
+def project(project):
+    project.always_accepted = []
+    return project
+
+
 def risks(project):
     found = project.run("plan", "--json", expect=None).json["findings"]
     return {each["name"] for each in found if each["severity"] == "risk"}

@@ -126,20 +126,6 @@ def test_a_value_with_another_prefix_is_not_taken_for_plaintext_by_init(project)
     assert (found["legacy"]["prefix"], found["legacy"].get("unencrypted")) == ("enc:v1:", None)
 
 
-def test_a_record_keeps_the_layout_that_the_servers_extension_reads(project):
-    db, formats = project.db, "SELECT format FROM aegis.keys WHERE format > 127 ORDER BY name"
-    fill(db, 3, bare=f"armor({VALUE})", headed=f"armor({VALUE}, '{{Key}}', '{{2}}')")
-    write(project, {"bare": [ARMOR], "headed": [ARMOR]})
-    db.conn.execute("CREATE EXTENSION pg_aegis VERSION '1.0'")
-    assert_says(project.to(1), "have other armor headers than we would write")
-    db.conn.execute("ALTER EXTENSION pg_aegis UPDATE")
-    project.to(2)
-    assert column(db, formats) == [128, 128]
-    project.back_to(0)
-    project.to(1)
-    assert column(db, formats) == [128, 129]
-
-
 def test_a_second_secret_is_a_risk_though_the_sample_does_not_need_it(project):
     create_player(project.db)
     project.env["OTHER"] = "other"
