@@ -96,17 +96,26 @@ def parsed(data: bytes) -> Message | None:
     return Message(header, tag == _WITH_MDC)
 
 
-def begins_with_message(start: bytes, depth: int = storage.MOST_LAYERS) -> bool:
-    """For the first part of a value in any storage, which may be quoted as in JSON or an array."""
+def begins_with_message(
+    start: bytes, takes_any_armor: bool = False, depth: int = storage.MOST_LAYERS
+) -> bool:
+    """For the first part of a value in any storage, which may be quoted as in JSON or an array.
+
+    Armor can also hold a signed message, or a raw form's bytes.
+    """
     start = start[:_LONGEST_START]
-    if parsed(start) or re.match(rb"\s*-----BEGIN PGP MESSAGE|\\+303\\+015\\+004", start):
+    if parsed(start) or re.match(rb"\\+303\\+015\\+004", start):
         return True
+    if re.match(rb"\s*-----BEGIN PGP MESSAGE", start):
+        if takes_any_armor:
+            return True
+        start = re.split(rb"\n\r?\n", start.strip(), maxsplit=1)[-1]
     inner = []
     if depth and (digits := re.match(rb"\s*\\*x?((?:[0-9a-fA-F]{2})+)", start)):
         inner.append(binascii.a2b_hex(digits[1]))
     if depth and (digits := re.match(_QUARTETS, re.sub(rb"\\+[rn]|\s|\\+(?=/)", b"", start))):
         inner.append(binascii.a2b_base64(digits[0]))
-    return any(begins_with_message(each, depth - 1) for each in inner)
+    return any(begins_with_message(each, takes_any_armor, depth - 1) for each in inner)
 
 
 @cache

@@ -182,4 +182,4 @@ def _has_message(db: Database, source: str, column: str, is_bytea: bool) -> bool
             f"SELECT {catalog.utf8_bytes_sql(found)} FROM {source}"
             f" AND {text} ~ {literal(_START)} LIMIT {_CANDIDATES}"
         )
-    return any(map(recognition.begins_with_message, candidates))
+    return any(recognition.begins_with_message(each, takes_any_armor=True) for each in candidates)

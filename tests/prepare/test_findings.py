@@ -41,7 +41,8 @@ def stops(name, playbook):
 
 
 def test_only_cost_and_inconvenience_pass_unless_they_are_accepted(project):
-    plain = parse.load(project.playbook)
+    project.always_accepted = []
+    plain = parse.load(project.write().playbook)
     lenient = parse.load(project.write(accept=[f"{name}:it" for name in RISKS]).playbook)
     elsewhere = parse.load(project.write(accept=[f"{name}:other" for name in RISKS]).playbook)
     for name, kind in KINDS.items():

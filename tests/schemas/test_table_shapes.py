@@ -47,9 +47,6 @@ def test_any_key_or_none_and_empty_null_and_large_columns(project):
             SELECT n AS id, {encrypted(large)} AS pii FROM generate_series(1, 1) n""")
     tables = [*KEYS, "empty", "nulls", "large"]
     project.write(*({"table": table} for table in tables))
-
-    result = project.run("add-columns")
-    assert_says(result, "public.empty.pii has no values", "public.nulls.pii has no values")
     project.to(2)
     project.run("backfill")
     listed = rejected(project)

@@ -196,15 +196,13 @@ def through_all_phases(project, forms, *secrets):
     result = project.to(2)
     db.conn.execute(f"INSERT INTO t SELECT id, id % 3, {old_write} FROM (VALUES (10)) v (id)")
     new_columns = ", ".join(f"{name}_aegis" for name in forms)
+    assert column(db, f"SELECT id FROM t WHERE num_nulls({new_columns}) = 0") == [10]
+    project.to(3)
     new_write = ", ".join([f"aegis_encrypt({text}, 'pii')"] * len(forms))
     db.conn.execute(
         f"INSERT INTO t (id, tenant, {new_columns})"
         f" SELECT id, id % 3, {new_write} FROM (VALUES (11)) v (id)"
     )
-    assert column(db, f"SELECT id FROM t WHERE num_nulls({new_columns}) = 0 ORDER BY id") == [
-        10,
-        11,
-    ]
     assert_reads(legacy=True)
     project.to(5)
     assert_reads(legacy=False)

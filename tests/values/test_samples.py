@@ -118,7 +118,7 @@ def test_a_secrets_file_is_read_as_the_stored_values_show(project):
     project.to(1)
     # With no values left to show it, the reading that was stored still stands.
     project.db.conn.execute("TRUNCATE t")
-    project.to(2)
+    project.to(3)
     for name in cases:
         passed = files[name.removeprefix("raw_")][0]
         read = f"pgp_sym_decrypt({name}, '{passed}')::bytea"

@@ -79,6 +79,8 @@ def _for_the_copy(source: Session, place: Scratch) -> Playbook:
     return replace(
         playbook,
         columns=tuple(columns),
+        # The copy has fewer rows, and no recorded statements, to confirm a legacy form with.
+        accept=playbook.accept | {"empty-sample", "binary-plaintext", "convert-crlf"},
         backfill=replace(playbook.backfill, workers=1, max_rows_per_second=None, max_replica_lag=0),
         cutover=replace(playbook.cutover, soak=0, quiet=0, replicas=()),
     )
