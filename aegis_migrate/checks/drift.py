@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from aegis_migrate.checks.finding import Finding
-from aegis_migrate.database import catalog, extension, indexes
+from aegis_migrate.database import catalog, extension, indexes, plain, user_types
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident, shown
 from aegis_migrate.schema import (
     closing,
+    domains,
     lookup_indexes,
     matcher,
     reader,
@@ -42,8 +43,14 @@ def missing_parts(db: Database, state: State, target: Target) -> Iterator[Findin
     expected = {target.new_column: "bytea"}
     if state.has_legacy_column:
         expected[target.legacy_column] = target.column_type
+    if (target.reader or state.has_legacy_column) and (gone := list(unusable_type(db, target))):
+        yield from gone
+        return
     for name, column_type in expected.items():
         facts = catalog.column(db, target.table, name)
+        is_other = facts and name == target.legacy_column and facts.type != column_type
+        if is_other and domains.is_domain(db, target):
+            column_type = plain.base_type(db, column_type)  # a rebuild may have had to use it
         if facts is None or facts.type.split("(")[0] != column_type.split("(")[0]:
             yield Finding.of(
                 "drift",
@@ -52,6 +59,16 @@ def missing_parts(db: Database, state: State, target: Target) -> Iterator[Findin
                 "Put it back. If the new column is gone, run `aegis-migrate rollback --to 0` and "
                 "start again.",
             )
+
+
+def unusable_type(db: Database, target: Target) -> Iterator[Finding]:
+    kind = target.column_type
+    if not user_types.exists(db, kind):
+        message = f"The type {kind} of {target} was renamed or dropped."
+        yield Finding.of("drift", target, message, "Give it its name back, or create it again.")
+    elif target.reader and domains.is_domain(db, target) and user_types.refuses_null(db, kind):
+        message = f"The domain {kind} has come to refuse NULL, so the reader of {target} fails."
+        yield Finding.of("drift", target, message, "Undo that ALTER DOMAIN.")
 
 
 def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:

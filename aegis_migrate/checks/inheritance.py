@@ -30,7 +30,6 @@ def findings(db: Database, target: Target) -> Iterator[Finding]:
             "inherits-later",
             target,
             f"{target.table} has INHERITS children. A child that is added during the migration "
-            "gets both columns, but no trigger to keep them in step.",
-            "After adding one, run `aegis-migrate doctor --repair` before it takes writes. Every "
-            "step refuses until then.",
+            "refuses writes until it has our trigger.",
+            "After adding one, run `aegis-migrate doctor --repair`.",
         )

@@ -56,7 +56,7 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
     for name in db.column(
         f"""SELECT DISTINCT conname FROM pg_constraint WHERE conrelid IN {TREE}
         AND contype IN ('c', 'n') AND NOT convalidated
-        AND conname !~ '^aegis_.*_(complete|format)$'""",
+        AND conname !~ '^aegis_.*_(complete|format|watched|domain)$'""",
         table.sql,
     ):
         yield Finding.of(
@@ -75,7 +75,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
     column = catalog.quote_ident(db, target.column)
     is_text = facts.type == "text" or facts.type.startswith("character varying")
     if target.legacy.is_plain:
-        yield from plain.findings(db, target)
+        yield from plain.findings(db, target, facts.type)
     elif facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
         yield Finding.of(
             "column-type",

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from aegis_migrate.ciphers import envelope
 from aegis_migrate.ciphers.fast_path import Column, FastPath, Finished
 from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets, of_tenant
+from aegis_migrate.database import user_types
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import AegisMigrateError, DecryptionError
 from aegis_migrate.keys.keyring import Keyring
@@ -62,10 +64,10 @@ class Restored:
 
 @dataclass(frozen=True)
 class Repaired:
-    """A difference to report, and the value that ends it. None erases the copy."""
+    """A difference to report, and the value that ends it."""
 
     cause: str
-    value: bytes | Restored | None = field(repr=False)
+    value: bytes | Restored = field(repr=False)
 
 
 # The common outcomes cost no object: plain bytes are the value to write, and None is nothing to do.
@@ -84,6 +86,12 @@ class ColumnCrypto:
         self.encrypter = sources.writer(db, target, secrets)
         self._fast_path = FastPath(target.legacy, secrets, db.encoding)
         self._keyring = keyring
+
+    @cached_property
+    def has_unproved_type(self) -> bool:
+        """Whether the legacy column can hold a value that the reader would refuse."""
+        target = self.target
+        return bool(target.reader) and user_types.has_unproved_check(self.db, target.column_type)
 
     def seal_natively(self, stored: Column) -> Finished | None:
         return self._fast_path.seal(stored, self._keyring.newest(self.target.key))

@@ -58,6 +58,13 @@ class Lock(Enum):
         "for one message: the DDL, the state and COMMIT",
         "every query of those tables, while we wait and while we hold it",
     )
+    DOMAIN = Terms(
+        "SHARE",
+        "each table that uses a rebuilt column's domain",
+        "`lock_timeout`, for the wait and the scan together",
+        "for one scan, within that time",
+        "writers of those tables",
+    )
     VALIDATE = Terms(
         "SHARE UPDATE EXCLUSIVE",
         "one table and its partitions",

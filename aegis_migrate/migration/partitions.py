@@ -12,7 +12,7 @@ from aegis_migrate.schema.target import Target
 def verified_and_not(
     db: Database, state: State, targets: Sequence[Target]
 ) -> tuple[frozenset[int], frozenset[int]]:
-    """By oid. One is not verified if it is new, or if our trigger there has changed."""
+    """By oid. One is not verified if it is new, or if our trigger or the type has changed."""
     verified = state.fact(VERIFIED)
     before, now = verified.trigger_stamps if verified else {}, triggers.stamps(db, targets)
     changed = frozenset(

@@ -3,12 +3,15 @@
 A column is filled under its private name, so that a forgotten reader fails instead of reading NULL.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import psycopg
+
 from aegis_migrate.checks import drift, finding, preflight, row_copies
-from aegis_migrate.database import catalog
+from aegis_migrate.database import catalog, connection
 from aegis_migrate.engine.jobs.rebuild import FirstRebuild, Rebuild
 from aegis_migrate.errors import GateError
 from aegis_migrate.locking import locks
@@ -16,11 +19,13 @@ from aegis_migrate.migration import filling, key_setup, verification, way_back
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, Task
-from aegis_migrate.schema import columns, constraints, legacy_record, reader, triggers
+from aegis_migrate.schema import columns, constraints, domains, legacy_record, reader, triggers
 from aegis_migrate.schema.facts import VERIFIED
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
+
+log = logging.getLogger(__name__)
 
 
 def while_filling(state: State) -> State:
@@ -41,6 +46,8 @@ def with_own_names(rebuilding: State) -> State:
 def check(session: Session) -> Task:
     def run() -> None:
         _require_keys(session)
+        for target in session.state.targets:
+            finding.enforce(drift.unusable_type(session.db, target), 5)
         if not session.state.unfinished:  # otherwise our objects differ from the state, as expected
             _require_objects(session)
         db, state = session.db, session.state
@@ -148,6 +155,37 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
         is_rollback=True,
         midway=state.with_names(rebuilding.renamed),
     )
+
+
+def restore_domains(session: Session, targets: Sequence[Target]) -> list[Task]:
+    """Plan this before the columns are added, which marks their domains' constraints NOT VALID."""
+    db, budget = session.db, max(1, round(session.playbook.cutover.lock_timeout * 1000))
+    ways = {t: domains.way_to_add(db, t) for t in targets}
+    statements = sorted({sql for t in targets for sql in domains.validations(db, t)})
+    with_base_type = [t for t in targets if ways[t] is domains.Way.AS_BASE_TYPE]
+
+    def run() -> None:
+        for target in with_base_type:
+            log.warning(
+                "%s comes back with the base type of %s, and a CHECK that casts to that domain. "
+                "The domain itself needs a role that owns it, and no NOT NULL or DEFAULT.",
+                *(target, target.column_type),
+            )
+        for statement in statements:
+            try:
+                with db.transaction(statement_timeout=str(budget)):
+                    db.execute(statement)
+            except psycopg.Error as error:
+                if connection.is_lost(error):
+                    raise
+                log.warning(
+                    "A domain's constraint checks every write, but stays marked NOT VALID (%s). "
+                    "This removes the mark, and blocks writes for one scan: %s;",
+                    *(error.diag.message_primary, statement),
+                )
+
+    task = Task("Looking at the domains' constraints.", run, [locks.Lock.DOMAIN], statements)
+    return [task] if statements or with_base_type else []
 
 
 def encrypt_most_rows(session: Session) -> Task:

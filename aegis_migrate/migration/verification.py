@@ -8,7 +8,13 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import rejects, runs
 from aegis_migrate.engine.convert import WRONG_LOOKUP
 from aegis_migrate.engine.jobs.base import Job
-from aegis_migrate.engine.jobs.verify import BAD_LEGACY, NOT_CONVERTED, ONLY_A_COPY, for_state
+from aegis_migrate.engine.jobs.verify import (
+    BAD_LEGACY,
+    NOT_CONVERTED,
+    ONLY_A_COPY,
+    UNREADABLE,
+    for_state,
+)
 from aegis_migrate.engine.rejects import BadRow, Listing
 from aegis_migrate.migration import bypass, modes, partitions, sample
 from aegis_migrate.migration.overrides import Gate
@@ -23,13 +29,17 @@ log = logging.getLogger(__name__)
 LISTED_ROWS = 100
 SERVER_DISAGREES = "the server opens the two values differently"
 _LAST_COPY = (
-    " Where a value remains after an erasure, the repair deletes its last copy. If it was not"
-    " erased, but written to the new column while the table had no trigger, keep it first:"
+    " A value that remains after an erasure may be a write that our trigger missed, so no repair"
+    " deletes it. To erase it, set {erase} to NULL. To keep it, {keep}."
 )
 _KEEP_IN_SQL = (
-    " SET col = aegis_encrypt(aegis_decrypt(col, 'key'), 'key'), with the new column and its key."
+    "SET col = aegis_encrypt(aegis_decrypt(col, 'key'), 'key'), with the new column and its key"
 )
-_KEEP_IN_APPLICATION = " have the application open it, and write both columns."
+_FITTING_THE_TYPE = (
+    " If the type was altered, undo that, or seal a value that it takes: SET col ="
+    " aegis_encrypt('new', 'key') WHERE aegis_decrypt(col, 'key') = 'old', with the new column and"
+    " its key."
+)
 
 
 @dataclass(frozen=True)
@@ -54,14 +64,25 @@ class Report:
         elif set(causes) == {NOT_CONVERTED}:
             remedy = "`aegis-migrate rejects` lists the rejected ones, and what to do with them. "
             remedy += "`aegis-migrate backfill` converts any others."
+        elif set(causes) <= {ONLY_A_COPY, UNREADABLE}:
+            remedy = "Mend these rows, then run this command again."
         elif set(causes) == {WRONG_LOOKUP}:
             remedy = "Searches miss these rows. Correct the client that sealed them, "
             remedy += "then run `aegis-migrate verify --repair`."
         elif any(cause.startswith(BAD_LEGACY) for cause in causes):
             remedy += " Where the legacy value does not open, add its secret or write the row anew."
-        if ONLY_A_COPY in causes and not self.masters:
-            remedy += _LAST_COPY + (_KEEP_IN_SQL if self.server_has_key else _KEEP_IN_APPLICATION)
+        if ONLY_A_COPY in causes:
+            remedy += self._last_copy()
+        if UNREADABLE in causes and self.server_has_key:
+            remedy += _FITTING_THE_TYPE
         return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")
+
+    def _last_copy(self) -> str:
+        if self.masters:
+            erase = "both columns" if self.server_has_key else "the legacy column"
+            return _LAST_COPY.format(erase=erase, keep="write it to the new column")
+        keep = _KEEP_IN_SQL if self.server_has_key else "have the application write both columns"
+        return _LAST_COPY.format(erase="the new column", keep=keep)
 
     def _writing_anew(self) -> str:
         remedy = "Write these rows anew in the new column, then run this command again."

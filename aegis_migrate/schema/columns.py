@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable
 
-from aegis_migrate.database import catalog, plain, roles
+from aegis_migrate.database import catalog, roles
 from aegis_migrate.database.catalog import TREE, ColumnFacts
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, literal
-from aegis_migrate.schema import closing, legacy_record, tracking
+from aegis_migrate.schema import closing, domains, legacy_record, tracking
 from aegis_migrate.schema.facts import DROPPED_COLUMNS
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
-
-_FEW_PAGES = 64  # a table that is rewritten well within the lock budget
 
 
 def existing(db: Database, state: State) -> list[Target]:
@@ -69,26 +67,15 @@ def _drop_in_children(target: Target, column: str) -> list[str]:
     return [f"ALTER TABLE {child.sql} DROP COLUMN IF EXISTS {column}" for child in target.children]
 
 
-def has_domain_checks(db: Database, column_type: str) -> bool:
-    """PostgreSQL rewrites the table to add a column of such a type."""
-    query = """WITH RECURSIVE chain (oid) AS (SELECT $1::regtype::oid
-            UNION SELECT typbasetype FROM pg_type JOIN chain USING (oid) WHERE typtype = 'd')
-        SELECT EXISTS (SELECT FROM pg_constraint JOIN chain ON contypid = chain.oid)"""
-    return bool(db.value(query, column_type))
-
-
 def add_legacy(db: Database, state: State, target: Target) -> list[str]:
     facts, legacy = legacy_facts(db, state, target), target.legacy_sql
-    definition = facts.type if facts else target.column_type
-    if target.legacy.is_plain and has_domain_checks(db, definition):
-        pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
-        definition = plain.base_type(db, definition) if pages > _FEW_PAGES else definition
-    if facts and facts.collation:
-        definition += f" COLLATE {facts.collation}"
-    statements = [
-        _alter(target, f"ADD COLUMN {legacy} {definition}"),
-        legacy_record.put_to_use(target),
-    ]
+    collation = f" COLLATE {facts.collation}" if facts and facts.collation else ""
+    if domains.is_domain(db, target):
+        statements = domains.add_column(db, target, collation)
+    else:
+        kind = facts.type if facts else target.column_type
+        statements = [_alter(target, f"ADD COLUMN {legacy} {kind}{collation}")]
+    statements.append(legacy_record.put_to_use(target))
     if facts and facts.storage:
         statements.append(_alter(target, f"ALTER COLUMN {legacy} SET STORAGE {facts.storage}"))
     return statements + _grants(db, target, facts, legacy)

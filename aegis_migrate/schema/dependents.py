@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import sql_file
-from aegis_migrate.schema import lookup_indexes
+from aegis_migrate.schema import domains, lookup_indexes
 from aegis_migrate.schema.target import Target
 
 _DEPENDENTS = sql_file(__file__, "dependents.sql").replace("{tree}", TREE)
@@ -23,6 +23,8 @@ class Dependent:
 def of_column(db: Database, target: Target, name: str) -> list[Dependent]:
     """The user's objects that dropping this column would fail on, or silently take along."""
     ours = [target.proof_check, target.format_check]
+    if domains.is_domain(db, target):  # in a later migration of the base type, it is the user's
+        ours.append(target.domain_check)
     found = db.rows(_DEPENDENTS, target.table.sql, name, ours, lookup_indexes.prefix(target))
     return [Dependent(*row) for row in found]
 

@@ -120,6 +120,10 @@ class Target:
     def format_check(self) -> str:
         return fitted("aegis_", self.column, "_format")
 
+    @property
+    def domain_check(self) -> str:
+        return fitted("aegis_", self.column, "_domain")
+
     def trigger(self, helper: str = "") -> str:
         """Our trigger's name. A `helper` trigger's name sorts first, so that it fires first."""
         return fitted(f"{TRIGGER_PREFIX}{helper and '-'}{helper}_", self.column, "")

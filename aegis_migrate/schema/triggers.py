@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from functools import partial
 
+from aegis_migrate.database import user_types
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, literal, sql_file
-from aegis_migrate.schema import closing
+from aegis_migrate.schema import closing, inheritance
 from aegis_migrate.schema.facts import COPIED_INTO
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -121,7 +122,11 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
     both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}{tenant}) >= 0"
     action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
     events = "INSERT OR UPDATE" + (f" OF {target.new_sql}" if _duty(state) is Duty.GUARD else "")
-    return function(target, state) + _create(target, target.trigger(), events, action)
+    return [
+        *function(target, state),
+        *_create(target, target.trigger(), events, action),
+        *inheritance.require_trigger(target),
+    ]
 
 
 def _create(target: Target, name: str, events: str, action: str) -> list[str]:
@@ -153,7 +158,7 @@ def remove_helpers(target: Target) -> list[str]:
 
 
 def remove_main(target: Target) -> list[str]:
-    return [*_drop(target, ""), *_remove_function(target)]
+    return [*_drop(target, ""), *_remove_function(target), *inheritance.remove_requirement(target)]
 
 
 def remove_from_new_column(target: Target) -> list[str]:
@@ -209,31 +214,38 @@ def _code(target: Target, state: State) -> str:
         is_copied_into=literal(json.dumps({COPIED_INTO.key: [target.slug]})),
         master_repeats=repeats[master],
         copy_repeats=repeats[copy],
-        tenant_check=_tenant_check(target, "names_master" if master == "legacy" else "names_copy"),
+        tenant_check=_tenant_check(target, is_master=master == "legacy"),
         resealed=" <> ".join(headers) if copy == "new" else "false",
     )
 
 
-def _tenant_check(target: Target, names_legacy: str) -> str:
+def _tenant_check(target: Target, is_master: bool) -> str:
     """PL/pgSQL. With no key here, a value can't follow its row to another tenant's secret."""
     if not target.legacy.secret_by:
         return ""
     legacy, tenant = target.legacy_sql, target.legacy.secret_by
     message = f"{tenant} can't be changed without writing {target.legacy_column}"
+    names_legacy = "names_master" if is_master else "names_copy"
+    refuse = f"""RAISE object_not_in_prerequisite_state USING MESSAGE = {literal(message)},
+            HINT = 'Encrypt the value for the new tenant in the same statement.';"""
+    empty = f"NEW.{legacy} := NULL; RETURN NEW;"  # the rebuild fills it again
     # Under a raw form, two tenants with one key have the same bytes.
     return f"""    IF NEW.{legacy} = OLD.{legacy} AND NEW.{target.new_sql} IS NOT NULL
         AND {target.tenant_text("NEW")} <> {target.tenant_text("OLD")}
         AND NOT ({names_legacy} AND {target.legacy.is_raw}) THEN
-        RAISE object_not_in_prerequisite_state USING MESSAGE = {literal(message)},
-            HINT = 'Encrypt the value for the new tenant in the same statement.';
+        {refuse if is_master else empty}
     END IF;
 """
 
 
 def stamps(db: Database, targets: Iterable[Target]) -> dict[str, str]:
-    """Changes for a partition if our trigger there was ever disabled, detached or restored."""
+    """Changes for a partition if our trigger there was ever disabled, detached or restored.
+
+    It changes for all of them if a plain column's type is altered, since that alters its text.
+    """
     found = {}
     for target in targets:
+        of_type = user_types.stamp(db, target.column_type)
         for oid, stamp in db.rows(
             f"""SELECT c.oid, t.oid || '/' || t.xmin
             FROM pg_class c LEFT JOIN pg_trigger t ON t.tgrelid = c.oid AND t.tgname = $2
@@ -241,5 +253,5 @@ def stamps(db: Database, targets: Iterable[Target]) -> dict[str, str]:
             target.table.sql,
             target.trigger(),
         ):
-            found[f"{target.slug} {oid}"] = stamp
+            found[f"{target.slug} {oid}"] = stamp and stamp + of_type
     return found

@@ -8,7 +8,7 @@ from support import wait_until
 from support.ledger import PASSPHRASE
 from support.project import create_player, new_plaintext, write_legacy, write_past_trigger
 
-CHECKS = "SELECT count(*) FROM pg_constraint WHERE conrelid = 'player'::regclass AND contype = 'c'"
+CHECKS = "SELECT count(*) FROM pg_constraint WHERE conname ~ '^aegis_.*_(complete|format)$'"
 
 
 def test_verify_names_each_bad_row_shuts_the_gate_and_repairs(player):
@@ -27,7 +27,11 @@ def test_verify_names_each_bad_row_shuts_the_gate_and_repairs(player):
     assert "not the same" not in result.text
     player.run("backfill")
     assert "`verify` is shut" in player.run("flip", expect=3).text
-    assert player.run("verify", "--repair", "--json").json["repaired"] == 3
+    repair = player.run("verify", "--repair", "--json", expect=3)
+    assert (repair.json["repaired"], new_plaintext(db, 6)) == (2, "secret 6")
+    assert "To erase it, set the new column to NULL" in " ".join(repair.err.split())
+    db.conn.execute("UPDATE player SET pii_aegis = NULL WHERE id = 6")
+    player.run("verify")
     assert [new_plaintext(db, n) for n in (4, 5, 6)] == ["secret 4", "secret 5", None]
     assert "A clean verify stands" in player.run("flip").text
 

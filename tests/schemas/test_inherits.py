@@ -1,5 +1,8 @@
 """A table with INHERITS children moves together with them."""
 
+import re
+import subprocess
+
 import psycopg
 import pytest
 
@@ -49,35 +52,53 @@ def test_every_child_goes_through_five_phases_and_back(family, mode, monkeypatch
     )
 
 
-def test_a_second_scan_of_the_parent_does_not_erase_a_childs_row(family):
-    family.to(2)
-    with pytest.raises(psycopg.errors.TriggeredActionException):
-        family.db.conn.execute(
-            "UPDATE child c SET pii_aegis = p.pii_aegis FROM ONLY player p WHERE c.id = 2"
-        )
-    family.db.conn.execute("UPDATE player SET pii_aegis = coalesce(NULL, pii_aegis)")
-    assert family.db.one("SELECT count(pii) FROM player") == 4
+@pytest.mark.parametrize("mode", ["trigger", "application"])
+def test_a_child_that_is_added_mid_way_refuses_writes_until_it_is_repaired(project, mode):
+    db, role = project.db, project.db.create_role()
+    create_player(db, 1)
+    db.conn.execute("ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC")
+    project.write(dual_write=mode).to(4)
+    db.conn.execute(f"""CREATE TABLE late () INHERITS (player);
+        CREATE TABLE copy (LIKE player INCLUDING ALL); INSERT INTO copy TABLE player;
+        CREATE TABLE adopted (LIKE player INCLUDING CONSTRAINTS);
+        ALTER TABLE adopted INHERIT late; GRANT ALL ON player, late, adopted TO {role}""")
+    writes = [
+        f"INSERT INTO {table} (id, {name}) SELECT 2, {name} FROM ONLY player"
+        for table in ("late", "adopted")
+        for name in ("pii", "pii_aegis")
+    ]
+    for write in writes:
+        with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="doctor --repair"):
+            db.connect(role).execute(write)
+    assert "doctor --repair" in project.run("drop", "--yes", expect=3).text
+    project.run("doctor", "--repair", expect=None)
+    for write in writes[::2]:
+        db.connect(role).execute(write)
+    project.back_to(0)
+    opened = "SELECT array_agg(pgp_sym_decrypt(pii, %s)) FROM player"
+    assert db.one(opened, (PASSPHRASE,)) == ["secret 1"] * 3
+    assert db.one("SELECT count(*) FROM pg_constraint WHERE conname ~ '^aegis_pii'") == 0
 
 
 @pytest.mark.slow
-def test_a_child_that_is_added_mid_way_stops_each_step_until_it_is_repaired(family):
+def test_a_repair_keeps_a_value_that_only_an_adopted_childs_new_column_has(family, make_db):
     db = family.db
     family.to(3)
-    db.conn.execute("CREATE TABLE late (LIKE player); ALTER TABLE late INHERIT player")
-    db.conn.execute(INSERT.format("late"), (5, "late"))
-    db.conn.execute("INSERT INTO late (id, pii_aegis) VALUES (6, aegis_encrypt('new', 'pii'))")
-    assert "doctor --repair" in family.run("flip", expect=3).text
+    db.conn.execute("""CREATE TABLE late (LIKE player INCLUDING CONSTRAINTS);
+        INSERT INTO late (id, pii_aegis) VALUES (6, aegis_encrypt('new', 'pii'));
+        ALTER TABLE late INHERIT player""")
     family.run("doctor", "--repair")
-    family.run("backfill")
-    assert "deletes its last copy" in " ".join(family.run("verify", expect=3).text.split())
-    db.conn.execute(
-        """UPDATE late SET pii_aegis = aegis_encrypt(aegis_decrypt(pii_aegis, 'pii'), 'pii')
-        WHERE id = 6"""
-    )
-    family.to(5)
-    assert new_plaintext(db, 5) == "late"
-    family.back_to(0)
-    assert [legacy_plaintext(db, id) for id in (5, 6)] == ["late", "new"]
+    said = " ".join(family.run("verify", "--repair", "--yes", expect=3).text.split())
+    keep = re.search(r"To keep it, (SET .*?'key'\)), with", said)[1]
+    keep = keep.replace("col", "pii_aegis").replace("'key'", "'pii'")
+    db.conn.execute(f"UPDATE player {keep} WHERE id = 6")
+    family.run("verify")
+    assert legacy_plaintext(db, 6) == "new"
+
+    restored = make_db(server=db.server)
+    psql = [db.server.bin("psql"), "-qv", "ON_ERROR_STOP=1", "--dbname", restored.dsn]
+    subprocess.run(psql, input=family.dump(), text=True, check=True, capture_output=True)
+    assert restored.one("SELECT count(pii_aegis) FROM player") == 5
 
 
 def test_init_lists_the_parent_alone_and_a_second_parent_is_refused(family):

@@ -240,23 +240,6 @@ def test_plan_lists_what_cannot_carry_over_and_its_remedies_work(project):
     project.to(5)
 
 
-def test_a_large_table_is_not_rewritten_for_a_domain(project):
-    db = project.db
-    db.conn.execute(
-        """CREATE DOMAIN digits AS varchar(9) CHECK (VALUE ~ '^[0-9]+$');
-        CREATE TABLE player (filler char(900), pii digits) WITH (fillfactor = 10);
-        INSERT INTO player SELECT '', n::text FROM generate_series(1, 100) n"""
-    )
-    assert "character varying(9)" in project.write(plain()).run("plan").text
-    file = db.one("SELECT pg_relation_filenode('player')")
-    project.to(5)
-    project.back_to(4)
-    assert db.one("SELECT sum(p.pii_plain::int) FROM player p") == 5050
-    project.back_to(0)
-    assert db.one("SELECT pg_relation_filenode('player')") == file
-    assert db.one("SELECT sum(pii::int) FROM player") == 5050
-
-
 @pytest.mark.slow
 def test_the_remedy_for_another_spelling_lets_a_rollback_of_the_drop_finish(project):
     db = project.db

@@ -7,6 +7,7 @@ import pytest
 
 from aegis_migrate.engine.jobs.rebuild import FirstRebuild
 from aegis_migrate.engine.reading import TableReader
+from aegis_migrate.migration import proof
 from schemas.helpers import BLOCKED, assert_says, column, encrypted, follow_remedies, rejected, rows
 
 BY_TENANT = {"legacy.secret_by": "tenant", "legacy.secret": {"file": "tenants.json"}}
@@ -246,3 +247,31 @@ def test_a_busy_row_is_rebuilt_for_the_tenant_that_it_has_moved_to(
     monkeypatch.setattr(TableReader, "leftovers", commit_once_read)
     assert "Repaired" not in project.run("rollback", "--yes").text  # right when first written
     assert column(db, f"SELECT {read} FROM player") == ["secret"]
+
+
+@pytest.mark.parametrize("mode", ["trigger", "application"])
+def test_in_a_rebuild_a_raw_row_moves_in_two_statements_and_stays_whole(project, mode, monkeypatch):
+    monkeypatch.setattr(proof, "APPLICATION_GRACE_SECONDS", 0.01)
+    db, form = project.db, "'aes/pad:none'"  # with no padding, any key seems to open any value
+    db.conn.execute(f"""
+        CREATE TABLE player (id int PRIMARY KEY, tenant text, pii bytea);
+        INSERT INTO player SELECT n, 'a', encrypt('one block of AES', 'pw-a', {form})
+        FROM generate_series(1, 3) n""")
+    list_tenants(project, "a", "b")
+    raw = {"legacy.form": "raw", "legacy.options": form.strip("'")}
+    project.write(BY_TENANT | raw, dual_write=mode).to(5)
+    db.conn.execute("ALTER TABLE player ADD CONSTRAINT stop CHECK (id <> 3) NOT VALID")
+    project.run("rollback", "--yes", expect=BLOCKED)
+    db.conn.execute("ALTER TABLE player DROP CONSTRAINT stop")
+
+    move = "UPDATE player SET tenant = 'b' WHERE id = {}"
+    write = f"""UPDATE player SET pii_dropping =
+        encrypt(decrypt(pii_dropping, 'pw-a', {form}), 'pw-b', {form}) WHERE id = {{}}"""
+    db.conn.execute(move.format(1))
+    for id in (1, 2):
+        with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
+            db.conn.execute(write.format(id))
+    db.conn.execute(move.format(2))
+    assert "Repaired" not in project.back_to(4).text
+    read = f"SELECT decrypt(pii, ('pw-' || tenant)::bytea, {form}) FROM player"
+    assert column(db, read) == [b"one block of AES"] * 3

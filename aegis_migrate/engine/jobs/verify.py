@@ -33,6 +33,7 @@ from aegis_migrate.schema.target import Target, by_table
 NOT_CONVERTED = "not converted"
 DIFFERENT = "the two plaintexts differ"
 ONLY_A_COPY = "a value remains after an erasure"
+UNREADABLE = "the column's type refuses the value"
 OPENS_NOW = "kept unreadable, but it opens now"
 BAD_LEGACY = "the legacy value does not open"
 
@@ -72,7 +73,7 @@ class Verify(Job):
         return row_key
 
     def convert_natively(self, crypto: ColumnCrypto, values: Values) -> Finished | None:
-        if self.source is self.destination:
+        if self.source is self.destination or crypto.has_unproved_type:
             return None
         if self.source is Side.NEW:
             return crypto.compare_natively(values.copies, values.sources)
@@ -82,8 +83,11 @@ class Verify(Job):
         pairs = self._legacy_and_new(values)
         both = [(old, new) for old, new in pairs if old is not None and new is not None]
         opened = crypto.opener.open([old for old, _ in both])
-        if crypto.target.has_spellings:
+        refused: set[bytes] = set()
+        if crypto.target.has_spellings or crypto.has_unproved_type:
             sealed = [crypto.unseal(new) for _, new in both]
+            if crypto.has_unproved_type:
+                refused = sources.unreadable(crypto.db, crypto.target, sealed)
             opened = sources.spelt_like(crypto.db, crypto.target, list(opened), sealed)
         for source, (old, new) in zip(values.sources, pairs, strict=True):
             if old is None or new is None:
@@ -91,7 +95,7 @@ class Verify(Job):
             else:
                 unsealed = crypto.unseal(new)
                 cause = self._difference(old, next(opened), new, unsealed)
-                cause = cause or _fault_in_seal(crypto, new, unsealed)
+                cause = cause or _fault_in_seal(crypto, new, unsealed, refused)
             if cause is None:
                 yield None
             else:
@@ -117,10 +121,8 @@ class Verify(Job):
         return BAD_SEAL if unsealed is None else DIFFERENT
 
     def _repaired(self, crypto: ColumnCrypto, source: bytes | None, cause: str) -> Outcome:
-        """If the master does not open, the copy may be all that is left, and so it stays."""
-        if source is None:
-            return Repaired(cause, None)
-        if cause == WRONG_LOOKUP and self.source is Side.NEW:
+        """If the master is NULL or does not open, the copy may be all that is left, so it stays."""
+        if source is None or (cause == WRONG_LOOKUP and self.source is Side.NEW):
             return Failure(cause)
         copy = next(self._make_copies(crypto, Values([source])))
         return Repaired(cause, copy) if isinstance(copy, bytes | Restored) else Failure(cause)
@@ -179,7 +181,7 @@ class VerifyRebuilt(Verify):
 
 
 class VerifySeals(Verify):
-    """There is no legacy column, so it only sees that each new value opens and has its tag."""
+    """There is no legacy column, so it only sees that each value can be read and has its tag."""
 
     source = destination = Side.NEW
 
@@ -193,16 +195,20 @@ class VerifySeals(Verify):
         return Job.fetched(self, target, read)
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
-        for sealed in values.sources:
-            cause = (
-                None if sealed is None else _fault_in_seal(crypto, sealed, crypto.unseal(sealed))
-            )
+        opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
+        refused = sources.unreadable(crypto.db, crypto.target, opened)
+        for sealed, unsealed in zip(values.sources, opened, strict=True):
+            cause = None if sealed is None else _fault_in_seal(crypto, sealed, unsealed, refused)
             yield Failure(cause) if cause else None
 
 
-def _fault_in_seal(crypto: ColumnCrypto, sealed: bytes, unsealed: bytes | None) -> str | None:
+def _fault_in_seal(
+    crypto: ColumnCrypto, sealed: bytes, unsealed: bytes | None, refused: set[bytes]
+) -> str | None:
     if unsealed is None:
         return BAD_SEAL
+    if refused and unsealed in refused and sealed[:1] != KEPT:
+        return UNREADABLE
     return None if crypto.has_right_lookup(sealed, unsealed) else WRONG_LOOKUP
 
 

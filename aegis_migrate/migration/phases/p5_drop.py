@@ -142,7 +142,10 @@ def _rebuild(session: Session, state: State) -> list[Step]:
     has_begun = state.activity is Activity.REBUILD and not state.is_cut_short_in(
         Event.DROP, Event.HANDOVER, Event.REBUILD
     )
-    adding = [] if has_begun else [rebuild.add_legacy_columns(session, state, filling)]
+    adding: list[Step] = []
+    if not has_begun:
+        adding.append(rebuild.add_legacy_columns(session, state, filling))
+        adding += rebuild.restore_domains(session, state.targets)
     first_steps, rebuilding = mode.before_rebuilding_rows(session, filling)
     return [
         rebuild.check(session),

@@ -12,7 +12,7 @@ from aegis_migrate.sandbox.trial.private_sql import PrivateSql, Wording
 from aegis_migrate.sandbox.trial.report import Report
 from aegis_migrate.sandbox.trial.rows import Sample
 from aegis_migrate.sandbox.trial.script import Statement
-from aegis_migrate.schema import dependents
+from aegis_migrate.schema import dependents, inheritance
 from aegis_migrate.schema.target import TRIGGER_PREFIX, Target
 
 NO_TRIGGERS = {"session_replication_role": "replica"}
@@ -61,7 +61,8 @@ def _is_default(statement: Statement) -> bool:
 
 
 def _is_ours(statement: Statement) -> bool:
-    return statement.sql.startswith(f'CREATE TRIGGER "{TRIGGER_PREFIX}')
+    is_check = statement.words[0] == "alter" and inheritance.REQUIRE_TRIGGER in statement.sql
+    return is_check or statement.sql.startswith(f'CREATE TRIGGER "{TRIGGER_PREFIX}')
 
 
 def undo_migration(sql: PrivateSql, targets: Iterable[Target], report: Report) -> None:
