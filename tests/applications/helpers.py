@@ -39,6 +39,7 @@ def as_owner(db):
     """From here on `db` connects as a role that owns the database and has no other privilege."""
     owner = db.create_role("owner")
     db.conn.execute(f"ALTER DATABASE {db.name} OWNER TO {owner}")
+    db.conn.execute("DROP EXTENSION pg_stat_statements")  # nobody has created it for this owner
     db.dsn, db.conn = db.dsn_as(owner), db.connect(owner)
     return db
 

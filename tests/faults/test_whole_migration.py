@@ -29,6 +29,8 @@ def travel(project, ledger, move):
     with ledger:
         for command, phase, version in THERE_AND_BACK:
             ledger.deploy(version)
+            if command[0] == "drop":
+                project.see_old_readers_stop()
             move(command)
             assert project.status()["phase"] == phase
             ledger.wait_for_traffic(15)
@@ -107,6 +109,8 @@ def test_a_dump_of_each_phase_restores_and_carries_on(project, make_db, make_pro
     for command, phase, version in THERE_AND_BACK[:6]:
         ledger.deploy(version)
         with ledger:
+            if command[0] == "drop":
+                project.see_old_readers_stop()
             project.run(*command)
             ledger.wait_for_traffic(15)
         project.dump("--format=custom", f"--file={archive}")

@@ -67,7 +67,7 @@ def _aurora(admin):
 def _supabase(admin):
     admin.execute(f"""CREATE SCHEMA extensions; GRANT USAGE ON SCHEMA extensions TO PUBLIC;
         ALTER EXTENSION pgcrypto SET SCHEMA extensions;
-        ALTER EXTENSION pg_stat_statements SET SCHEMA extensions;
+        CREATE EXTENSION pg_stat_statements SCHEMA extensions; SET pg_stat_statements.track = top;
         ALTER DATABASE {admin.info.dbname} SET search_path = "$user", public, extensions;
         ALTER DATABASE {admin.info.dbname} SET statement_timeout = '2min'""")
 

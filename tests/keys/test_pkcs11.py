@@ -31,7 +31,7 @@ def test_a_whole_migration_and_no_query_reaches_the_hsm(
     project.run("keys", "init")
     project.run("keys", "export", "--add", server.key_file)
     with Ledger(project.db.dsn, pace=0.03).create(300, cheap=True) as ledger:
-        project.to(4)
+        project.to(3)
         ledger.deploy("new")
         project.to(5)
         pkcs11.unload(softhsm["module"])

@@ -55,6 +55,7 @@ def test_a_large_table_goes_through_five_phases(make_server, make_db, make_proje
         measured("verify")
         measured("flip")
         ledger.deploy("new")
+        project.see_old_readers_stop()
         measured("drop", "--yes")
     assert project.status()["phase"] == 5
     assert ballast.count_right(db) == rows

@@ -49,6 +49,7 @@ def restore(project, dump, update_extension=True):
 @pytest.mark.parametrize("dump", DUMPS)
 def test_it_is_finished(project, dump):
     application = restore(project, dump)
+    project.see_old_readers_stop()
     project.to(5)
     application.write()
     application.check_finished()

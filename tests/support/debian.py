@@ -4,12 +4,10 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-import psycopg
-
 from aegis_migrate.sandbox import account, install
 from aegis_migrate.sandbox.server import Server
 from support import need
-from support.servers import SETTINGS, TEMPLATE, VERSION
+from support.servers import SETTINGS, VERSION, create_template
 
 DEBIAN = Path("/usr/lib/postgresql/15/bin")
 
@@ -26,10 +24,7 @@ def running_debian_server():
         install._make_empty_cluster(server._installation)
         with server:
             server.install_root_keys([bytes(range(32))])
-            with psycopg.connect(server.dsn(), autocommit=True) as conn:
-                conn.execute(f"CREATE DATABASE {TEMPLATE}")
-            with psycopg.connect(server.dsn(TEMPLATE), autocommit=True) as conn:
-                conn.execute("CREATE EXTENSION pgcrypto")
+            create_template(server)
             yield server
     finally:
         shutil.rmtree(prefix)

@@ -44,10 +44,14 @@ def running_server(version=None, settings=None, extension=True, environment=None
         it.install_root_keys([secrets.token_bytes(32)])
         if "scram_iterations" in settings:
             _execute(it.dsn(), f"ALTER ROLE {SUPERUSER} PASSWORD '{it.password}'")
-        _execute(it.dsn(), f"CREATE DATABASE {TEMPLATE} STRATEGY FILE_COPY")
-        _execute(it.dsn(TEMPLATE), _EXTENSIONS)
-        _execute(it.dsn(), "CREATE EXTENSION pg_stat_statements")
+        create_template(it)
         yield it
+
+
+def create_template(server):
+    _execute(server.dsn(), f"CREATE DATABASE {TEMPLATE} STRATEGY FILE_COPY")
+    _execute(server.dsn(TEMPLATE), _EXTENSIONS)
+    _execute(server.dsn(), "CREATE EXTENSION pg_stat_statements")
 
 
 def _server(version, settings, **options):
@@ -91,6 +95,11 @@ class Database:
 
     def dsn_as(self, user):
         return self.server.dsn(self.name, user)
+
+    @property
+    def options_of_observer(self):
+        """Start-up options that hide a session on `dsn` from pg_stat_statements, where it may."""
+        return _UNTRACKED["options"] if self.dsn == self.dsn_as(SUPERUSER) else ""
 
     def connect(self, user=None, **options):
         """Another connection, which is closed when the test ends."""

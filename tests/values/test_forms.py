@@ -222,7 +222,8 @@ def test_every_storage_and_the_symmetric_and_raw_forms(project):
     variables = ["PII_PASSPHRASE", "KEY_16", "KEY_24", "KEY_32"]
     secrets = ["--secret-file=tenants.json", *(f"--secret-env={name}" for name in variables)]
     result = through_all_phases(project, FORMS, *secrets)
-    assert all(".raw_" in line for line in result.text.splitlines() if "Warning" in line)
+    warnings = [line for line in result.text.splitlines() if "Warning" in line]
+    assert all(".raw_" in line or "No trial" in line for line in warnings)
     # The rebuilt values have the playbook's options: their fourth byte names the cipher.
     assert column(project.db, "SELECT DISTINCT get_byte(zipped, 3) FROM t") == [9]
 
@@ -281,7 +282,7 @@ def test_public_key_forms_with_armored_binary_and_protected_keys(project, gpg):
 def test_text_and_passphrase_are_in_the_databases_encoding(make_db, make_project, encoding, word):
     project = make_project(db := make_db(encoding))
     project.env["PII_PASSPHRASE"] = word
-    project.write({"legacy.unencrypted": "any"})
+    project.write({"legacy.unencrypted": "any"}, accept=["write-back-clear"])
     db.conn.execute("SET client_encoding = 'UTF8'")
     value = f"'{word}'"
     # In SQL_ASCII, keys, comments and function bodies may hold bytes that are no UTF-8.

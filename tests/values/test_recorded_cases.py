@@ -84,7 +84,7 @@ def migrate(project, cases):
             value = stored if storage == "bytea" else stored.decode()
             db.conn.execute(f"INSERT INTO cases (id, {name}) VALUES (%s, %s)", (case["id"], value))
             placed.append((name, case))
-    project.write(*columns, accept=["unreadable-sample", "binary-plaintext"])
+    project.write(*columns, accept=["unreadable-sample", "binary-plaintext", "write-back-format"])
 
     def plaintexts(read):
         query = "SELECT {} FROM cases c WHERE id = %(id)s"

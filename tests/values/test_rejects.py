@@ -29,7 +29,8 @@ def test_mixed_columns_and_tables_are_listed_retried_kept_and_restored(project):
         UPDATE staff SET pii = '' WHERE id = 8;
         UPDATE staff SET pii = '\\x00ff' WHERE id = 9""")
     others = [{"column": "card", "key": "card"}, {"table": "staff", "legacy.unencrypted": "blank"}]
-    project.write({}, *others)
+    accept = ["write-back-clear", "write-back-secret"]
+    project.write({}, *others, accept=accept)
     project.to(2)
     assert_says(project.run("rejects"), "No row is rejected")
     assert_says(project.run("rejects", "keep", "--yes", expect=BLOCKED), "needs phase 3")
@@ -48,7 +49,8 @@ def test_mixed_columns_and_tables_are_listed_retried_kept_and_restored(project):
     assert_says(project.run("flip", expect=BLOCKED), "rejected rows have no AEGIS value")
 
     (project.folder / "older").write_text("older\n")
-    project.write({"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"file": "older"}]}, *others)
+    both = {"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"file": "older"}]}
+    project.write(both, *others, accept=accept)
     assert_says(project.run("rejects", "retry", expect=BLOCKED), "still rejected")
     assert rejected(project) == lasting
 
@@ -100,7 +102,8 @@ def test_a_kept_value_converts_once_its_passphrase_turns_up(project):
     project.run("backfill")
     project.run("rejects", "keep", "--yes")
     project.env["LOST"] = "lost"
-    project.write({"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"env": "LOST"}]})
+    both = {"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"env": "LOST"}]}
+    project.write(both, accept=["write-back-secret"])
     assert_says(project.run("flip", expect=BLOCKED), "id = '2': kept unreadable, but it opens now")
     project.run("verify", "--repair", "--yes")
     assert db.one("SELECT aegis_decrypt(pii_aegis, 'pii') FROM player WHERE id = 2") == "found"

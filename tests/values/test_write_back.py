@@ -63,7 +63,7 @@ def test_each_difference_is_a_risk_under_either_playbook_version(project):
 def test_the_rollback_of_a_drop_repeats_the_check(project, was_compared):
     cases = {name: DIFFERENT[name] for name in ("second_secret", "phone")}
     create(project, cases)
-    write(project, cases)
+    write(project, cases, accept=["write-back-secret", "write-back-clear"])
     project.to(5)
     if not was_compared:  # as after a drop by the first release
         project.db.conn.execute("UPDATE aegis_migrate.migrations SET notes = notes - 'write_back'")
@@ -104,7 +104,7 @@ def test_whatever_dearmor_takes_is_found_and_a_wrong_key_is_called_so(project):
     project.run("init", "-p", "found.toml")
     found = tomllib.loads((project.folder / "found.toml").read_text())["columns"]
     assert [each["legacy"]["storage"] for each in found] == ["armor", "armor"]
-    write(project, {"v": [ARMOR], "w": [ARMOR]})
+    write(project, {"v": [ARMOR], "w": [ARMOR]}, accept=["write-back-format"])
     project.to(2)
     project.run("backfill")
     assert list(rejected(project).values()) == ["Wrong key or corrupt data"] * 2
