@@ -12,6 +12,7 @@ from aegis_migrate.keys import providers, wrapped
 from aegis_migrate.playbook.model import RootKeySource
 
 ROOT_KEY_LEN = 32
+_MAX_BYTES = 100_000
 
 
 def fingerprint(root: bytes) -> str:
@@ -61,6 +62,8 @@ class NoKeyInside(UsageError):
 
 
 def _lines(text: bytes, origin: str) -> list[tuple[int, bytes]]:
+    if len(text) > _MAX_BYTES:
+        raise UsageError(f"There is too much in {origin}.", "A root key is 64 hex digits.")
     numbered = enumerate((line.strip() for line in text.splitlines()), start=1)
     found = [(number, line) for number, line in numbered if line and not line.startswith(b"#")]
     if not found:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aegis_migrate.errors import UsageError
 
-MAX_BYTES = 2_000_000
+MAX_MEGABYTES = 2
 MAX_KEY_PARTS = 8  # tomllib's memory grows with the square of this
 MAX_TABLES = 50_000  # each dot in a key opens one, and so does each bracket
 
@@ -19,12 +19,7 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _DEEP_KEY = re.compile(rf"(?:\.[^.=,\n]*+){{{MAX_KEY_PARTS}}}")
-_SPLIT = "Check that this is the playbook. If it is, split its columns among several playbooks."
-
-
-def check_size(path: Path, raw: bytes) -> None:
-    if len(raw) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than a playbook's limit of 2 MB.", _SPLIT)
+SPLIT = "Check that this is the playbook. If it is, split its columns among several playbooks."
 
 
 def check_depth(path: Path, text: str) -> None:
@@ -36,4 +31,4 @@ def check_depth(path: Path, text: str) -> None:
             "No field is that deep. If this is a value, put it in quotes.",
         )
     if sum(map(bare.count, ".[{")) > MAX_TABLES:
-        raise UsageError(f"{path} has more than {MAX_TABLES:,} tables and lists.", _SPLIT)
+        raise UsageError(f"{path} has more than {MAX_TABLES:,} tables and lists.", SPLIT)

@@ -6,6 +6,7 @@ import re
 import tomllib
 from pathlib import Path
 
+from aegis_migrate import files
 from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, PLAINTEXTS, UNENCRYPTED, LegacyForm
@@ -58,14 +59,12 @@ def _accept(top: Fields) -> frozenset[str]:
 
 def _read(path: Path) -> tuple[Fields, str]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(limits.MAX_BYTES + 1)
+        raw = files.read(path, limits.MAX_MEGABYTES, limits.SPLIT)
     except OSError as error:
         raise UsageError(
             f"Can't read the playbook {path}: {error.strerror}.",
             "Name one with --playbook, or write one with `aegis-migrate init`.",
         ) from None
-    limits.check_size(path, raw)
     try:
         text = re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw)).lstrip("\ufeff"))
     except UnicodeDecodeError as error:

@@ -56,4 +56,5 @@ def _operator() -> str:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's uid may have no name
         user = f"uid {os.getuid()}"
-    return f"{os.environ.get('SUDO_USER', user)}@{socket.gethostname()}"
+    name = f"{os.environ.get('SUDO_USER', user)}@{socket.gethostname()}"
+    return name.encode(errors="replace").decode()

@@ -116,13 +116,11 @@ FAULTS = {
         SELECT id, pgp_sym_decrypt(v, '{PASSPHRASE}') FROM viewed;""",
         (5, 'view "odd\n\x1b[2J""name"', "never cascades"),
     ),
-    "clinic.visit": ("", (1, "reader of clinic.visit.v", "p.v_plain does not exist")),
 }
 
 
 @pytest.mark.slow
 def test_finds_each_fault_once_and_shows_no_secret(project, db):
-    db.conn.execute("CREATE SCHEMA clinic")
     for name, (schema, _) in FAULTS.items():
         db.conn.execute(table(name) + schema)
     project.write(*columns(*FAULTS, "copied_log"))
@@ -216,10 +214,10 @@ def test_a_harmless_schema_is_clean_and_nothing_gets_out(project, db, make_serve
     assert PASSPHRASE not in scratch.log_path.read_text()
 
 
-FORWARD = """-- aegis-migrate: apply after phase 2
+FORWARD = """-- aegis-migrate: apply after phase 3
 BEGIN; CREATE OR REPLACE VIEW shown AS SELECT id, p.pii_plain AS pii FROM player p; COMMIT;
 DROP VIEW unwanted; DROP TRIGGER watch ON player;"""
-UNDO = f"""-- aegis-migrate: undo before leaving phase 2
+UNDO = f"""-- aegis-migrate: undo before leaving phase 3
 CREATE OR REPLACE VIEW shown AS SELECT id, pgp_sym_decrypt(pii, '{PASSPHRASE}') AS pii
 FROM player"""
 QUERIES = """UPDATE player SET pii_aegis = aegis_encrypt($1, 'pii') WHERE id = $2;
@@ -245,9 +243,9 @@ def test_files_are_tried_in_their_phases(project, db):
 
     result = project.run("trial", "--sql", "forward", "--sql", "queries", expect=3)
     assert "2 things would break" in result.out
-    assert "In phase 2: queries, line 3" in result.out
+    assert "In phase 3: queries, line 3" in result.out
     assert f"SELECT from public.shown, as {analyst}" in result.out
-    assert "the rollback below phase 2: --sql gave DDL" in result.out
+    assert "the rollback below phase 3: --sql gave DDL" in result.out
     assert r'"no\n\x1b[2Jsuch"' in result.out
     assert "\x1b" not in result.text
 
@@ -257,6 +255,30 @@ def test_files_are_tried_in_their_phases(project, db):
     assert "4 3 2 1 0" in project.run("trial", "--sql", "forward", "--sql", "undo").out
     project.back_to(0)
     assert "trial" not in project.run("add-columns").err
+
+
+@pytest.mark.slow
+def test_an_earlier_migration_works_in_the_copy(project, db):
+    app = db.create_role("app")
+    db.conn.execute(f"""{table("customer")} CREATE SCHEMA hr; {table("hr.staff")} {table("guest")}
+        GRANT USAGE ON SCHEMA hr TO {app}; GRANT ALL ON customer, hr.staff, guest TO {app}""")
+    project.write(*columns("customer", roles=[app], lookup="exact"), name="first").to(5)
+    (project.folder / "q.sql").write_text(
+        """SELECT 1 / count(*) FROM customer c WHERE v_is(c, c.v_plain);
+        WITH u AS (UPDATE customer SET id = id RETURNING *) SELECT u.v_plain FROM u"""
+    )
+    (project.folder / "f.sql").write_text(
+        """-- aegis-migrate: apply after phase 4
+        CREATE FUNCTION f() RETURNS int LANGUAGE plpgsql AS 'BEGIN\nRETURN\xa01; END'"""
+    )
+    # Nothing calls the reader of hr.staff by its short name, which the role would not find.
+    project.write(*columns("hr.staff", roles=[app]), *columns("guest", roles=[app]))
+    report = project.run("trial", "--json", "--sql", "q.sql", "--sql", "f.sql", expect=3).json
+    assert [(each["phase"], each["object"]) for each in report["failures"]] == [
+        (1, "q.sql, line 2"),
+        (4, "f.sql, line 2"),
+    ]
+    assert "Line 3 has a no-break" in report["failures"][1]["remedy"]
 
 
 def test_add_columns_says_that_no_trial_was_run(project, db):
@@ -284,7 +306,13 @@ def test_ctrl_c_removes_the_copy(project, db, on_scratch):
 def test_bad_input_is_refused(project, db):
     create_player(db, 1)
     (project.folder / "odd.sql").write_text("-- aegis-migrate: apply soon\nSELECT 1")
+    (project.folder / "fence.sql").write_text("SELECT '```';\n```sql\nSELECT 1")
+    (project.folder / "space.sql").write_text("SELECT '\xa0'; -- \xa0\n\nSELECT\xa01")
+    (project.folder / "wide.sql").write_text("SELECT 1", encoding="utf-16-le")
     for arguments, said in [
+        (["--sql", "fence.sql"], "Line 2 has a code fence"),
+        (["--sql", "space.sql"], "Line 3 has a no-break"),
+        (["--sql", "wide.sql"], "zero byte"),
         (["--sql", "missing.sql"], "Can't read missing.sql"),
         (["--sql", "odd.sql"], "apply after phase N"),
         (["--scratch-dsn", db.dsn_as(db.create_role())], "not a superuser"),

@@ -2,12 +2,16 @@
 
 import codecs
 import os
+import select
 import subprocess
+import time
 
+from aegis_migrate import files
 from aegis_migrate.errors import AegisMigrateError, SecretUnavailable, UsageError
 from aegis_migrate.playbook.model import SecretSource
 
 _COMMAND_SECONDS = 60
+_MEGABYTES = 32  # room for the secrets of several hundred thousand tenants
 
 
 def read_exact(source: SecretSource) -> bytes:
@@ -38,7 +42,7 @@ def tidy(raw: bytes) -> bytes:
 
 def _read_file(source: SecretSource) -> bytes:
     try:
-        return source.path.read_bytes()
+        return files.read(source.path, _MEGABYTES, "Name the file that holds the secret.")
     except OSError as error:
         raise SecretUnavailable(
             f"Can't read {source}: {error.strerror}.",
@@ -57,26 +61,46 @@ def _read_env(source: SecretSource) -> bytes:
 
 
 def _read_command(source: SecretSource) -> bytes:
+    limit = _MEGABYTES * 1_000_000
+    remedy = "Run it by hand in the playbook's folder: it must print the secret and exit with 0."
     try:
-        # Its stderr is dropped, since a failing command may echo the secret.
-        done = subprocess.run(
-            source.value,
-            shell=isinstance(source.value, str),
-            cwd=source.folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            timeout=_COMMAND_SECONDS,
-            check=False,
-        )
+        printed, code = _run(source, limit)
     except subprocess.TimeoutExpired:
         problem = f"gave no answer in {_COMMAND_SECONDS} seconds"
     except OSError as error:
         problem = f"did not start ({error.strerror})"
     else:
-        if done.returncode == 0:
-            return done.stdout
-        problem = f"exited with {done.returncode}"
-    raise AegisMigrateError(
-        f"No secret came from {source}: it {problem}.",
-        "Run it by hand in the playbook's folder: it must print the secret and exit with 0.",
-    )
+        if len(printed) > limit:
+            problem = f"printed more than the limit of {_MEGABYTES} MB"
+        elif code:
+            problem = f"exited with {code}"
+        elif not tidy(printed):
+            problem = "printed nothing"
+            remedy += " A pipeline exits with 0 even if its first command fails."
+        else:
+            return printed
+    raise AegisMigrateError(f"No secret came from {source}: it {problem}.", remedy)
+
+
+def _run(source: SecretSource, limit: int) -> tuple[bytes, int]:
+    """What the command printed, and its exit code. It is stopped once it passes the limit."""
+    deadline, printed = time.monotonic() + _COMMAND_SECONDS, bytearray()
+    # Its stderr is dropped, since a failing command may echo the secret.
+    with subprocess.Popen(
+        source.value,
+        shell=isinstance(source.value, str),
+        cwd=source.folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    ) as process:
+        assert process.stdout
+        try:
+            while select.select([process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
+                if not (more := os.read(process.stdout.fileno(), 1 << 16)):
+                    return bytes(printed), process.wait(deadline - time.monotonic())
+                printed += more
+                if len(printed) > limit:
+                    return bytes(printed), 1
+            raise subprocess.TimeoutExpired("", _COMMAND_SECONDS)
+        finally:
+            process.kill()

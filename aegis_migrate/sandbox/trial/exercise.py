@@ -8,7 +8,6 @@ import psycopg
 
 from aegis_migrate.checks.reader_path import Usage
 from aegis_migrate.checks.usersql.statements import Statement as Seen
-from aegis_migrate.database import catalog
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.playbook.model import Column
 from aegis_migrate.sandbox.trial import remedies, script, writes
@@ -81,7 +80,6 @@ class Exercise:
         tables: Sequence[Relation],
         columns: Columns,
         usages: Mapping[Target, Usage],
-        queries: str,
     ) -> None:
         """A table that is not migrated is written if it has triggers or rules."""
         prober, templates = self._prober, {}
@@ -100,18 +98,10 @@ class Exercise:
             of_table = writes.TableProbes(prober, self._choose, row, actors, owner)
             self._probes += of_table.all(migrated, usages)
             for target in (each.target for each in migrated if each.target in usages):
-                forms = self._read_forms(target, usages[target], queries)
-                self._probes += of_table.reads(target, forms, self._roles[target])
+                self._probes += of_table.reads(target, usages[target].read, self._roles[target])
         rows = sorted((row for row, _ in templates.values()), key=lambda row: not row.plaintexts)
         objects = ObjectProbes(prober, self._choose, self._actors, self._listed(), columns, rows)
         self._probes += [*objects.views(), *objects.functions()]
-
-    def _read_forms(self, target: Target, usage: Usage, queries: str) -> list[str]:
-        """The form that `plan` prints, and the usual one unless the user's queries show theirs."""
-        if not target.reader or target.reader in queries:
-            return [usage.read]
-        usual = f"p.{catalog.quote_ident(self._prober.db, target.reader)}"
-        return list(dict.fromkeys([usage.read, usual]))
 
     def add_statements(self, seen: Sequence[Seen]) -> None:
         """Their parameters are not known, so they are prepared and not run."""

@@ -14,7 +14,7 @@ import psycopg
 
 from aegis_migrate.checks import finding, modes, preflight
 from aegis_migrate.ciphers.legacy import LegacySecrets
-from aegis_migrate.database import connection
+from aegis_migrate.database import catalog, connection
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.errors import AegisMigrateError, GateError
@@ -23,7 +23,15 @@ from aegis_migrate.migration.phases import p1_add_columns
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.sandbox.common import without_step_logs
-from aegis_migrate.sandbox.trial import loading, production, remedies, rows, scratch, script
+from aegis_migrate.sandbox.trial import (
+    earlier_keys,
+    loading,
+    production,
+    remedies,
+    rows,
+    scratch,
+    script,
+)
 from aegis_migrate.sandbox.trial.actors import Actors
 from aegis_migrate.sandbox.trial.exercise import Exercise
 from aegis_migrate.sandbox.trial.private_sql import PrivateSql, Wording
@@ -39,7 +47,6 @@ log = logging.getLogger(__name__)
 
 _STAGES = [*map(Stage, range(1, 6)), *(Stage(phase, True) for phase in range(4, -1, -1))]
 _OVERRIDES = dict.fromkeys(("soak", "quiet", "readers", "new-writes"), "a trial")
-_DUAL_WRITE = 2
 
 
 def run(source: Session, scratch_dsn: str = "", sql_files: Sequence[Path] = ()) -> Report:
@@ -50,6 +57,7 @@ def run(source: Session, scratch_dsn: str = "", sql_files: Sequence[Path] = ()) 
             "Run it in phases 0 to 4, with no step or rehearsal under way.",
         )
     needs_aegis = MODES[source.playbook.cutover.dual_write].uses_extension
+    needs_aegis |= bool(catalog.extension_schema(source.db, "pg_aegis"))
     log.info("Copying the schema and a few rows.")
     dump = production.schema(source.db, report)
     with (
@@ -101,11 +109,13 @@ class _Experiment:
 
     def load(self, dump: Sequence[script.Statement]) -> None:
         source, report, targets = self._source, self._report, self._source.targets
-        self._seen = production.recent_statements(source.db, {t.table for t in targets}, report)
+        tables = {target.table for target in (*targets, *earlier_keys.targets(source))}
+        self._seen = production.recent_statements(source.db, tables, report)
         code = [each.sql for each in dump if each.is_code]
         self._texts = [*code, *(each.sql for each in self._seen), *self._files.texts]
         is_under_way = source.state.phase > 0
-        self._sample = rows.sample(source.db, targets, "\n".join(self._texts), is_under_way, report)
+        sample = rows.sample(source.db, targets, "\n".join(self._texts), is_under_way, report)
+        self._sample = earlier_keys.install(source, self._sql.db, self._place, sample)
         report.rows = sum(len(each.lines) for each in self._sample.rows)
         self._wording.learn_names(source.db)
         for statement, error in loading.load_schema(self._sql, dump, self._place.stand_ins):
@@ -129,9 +139,9 @@ class _Experiment:
         if not self._apply_files(Stage(0), is_undo=False):
             return
         for stage in _STAGES:
-            if stage == Stage(_DUAL_WRITE - 1, True) and self._lacks_undo():
+            if stage == Stage(script.OPEN - 1, True) and self._lacks_undo():
                 why = "--sql gave DDL, and no file that undoes it"
-                self._report.not_exercise("the rollback below phase 2", why)
+                self._report.not_exercise(f"the rollback below phase {script.OPEN}", why)
                 return
             log.info("%s.", str(stage).capitalize())
             if not self._reach(stage):
@@ -159,8 +169,7 @@ class _Experiment:
         )
         self._tidy_rows(columns)
         usages = modes.of_playbook(source.playbook).usage(source.db, source.columns)
-        queries = "\n".join(each.sql for listed in files.queries.values() for each in listed)
-        self._exercise.add_tables_and_objects(tables, columns, usages, queries)
+        self._exercise.add_tables_and_objects(tables, columns, usages)
         self._exercise.add_statements(self._seen)
         self._exercise.add_files(files, self._place.stand_ins)
         loading.load_rows(sql, self._sample, self._wording, report, reverse=True)
@@ -192,7 +201,7 @@ class _Experiment:
 
     def _lacks_undo(self) -> bool:
         changes = self._files.changes
-        is_early = [each.phase < _DUAL_WRITE for each in changes]
+        is_early = [each.phase < 2 for each in changes]
         return not all(is_early) and not any(each.is_undo for each in changes)
 
     def _reach(self, stage: Stage) -> bool:
@@ -253,6 +262,7 @@ class _Experiment:
                     if error := self._sql.attempt(statement.with_roles(self._place.stand_ins)):
                         self._wording.learn_names(self._sql.db)
                         what = f"{change.path}, line {statement.line}"
-                        self._report.fail(stage, what, self._wording.error(error), "Correct it.")
+                        remedy = remedies.for_statement(statement, error) or "Correct it."
+                        self._report.fail(stage, what, self._wording.error(error), remedy)
                         return False
         return True

@@ -16,7 +16,7 @@ from aegis_migrate.sandbox.trial.private_sql import PrivateSql
 from aegis_migrate.sandbox.trial.values import OUT_OF_STEP, UNREADABLE, Columns
 from aegis_migrate.schema.state import State
 
-ALWAYS, OLD_SQL, NEW_SQL = range(6), range(5), range(2, 6)  # phases
+ALWAYS, OLD_SQL, NEW_SQL = range(6), range(5), range(3, 6)  # phases
 TIMEOUT = "20s"
 _TIME_OF_DAY = re.compile(rf"({datetime.now(UTC).year}-\d\d-\d\d)[T ]\d\d:[\d:.]+")
 _HAS_LOCK = """SELECT EXISTS (SELECT FROM pg_locks

@@ -3,6 +3,7 @@
 import psycopg
 from psycopg import errors
 
+from aegis_migrate.sandbox.trial import script
 from aegis_migrate.sandbox.trial.probes import Aspect, Kind, Probe
 from aegis_migrate.sandbox.trial.report import Stage
 from aegis_migrate.sandbox.trial.values import UNREADABLE
@@ -11,7 +12,7 @@ REWRITE = (
     "`aegis-migrate rewrite` writes the DDL for that, and lists what it leaves to you. Try both of "
     "its files with `trial --sql`."
 )
-_MOVE = f"In phases 2 to 4, have it read through the reader, and write the new column. {REWRITE}"
+_MOVE = f"In phase 3 or 4, have it read through the reader, and write the new column. {REWRITE}"
 _MOVE_WITHOUT_KEY = (
     "The server has no key, so move whatever needs the plaintext into the application. What only "
     "passes the value on must name both columns from phase 2, and only the new one at the drop."
@@ -33,17 +34,17 @@ def without_key(remedy: str) -> str:
     return remedy.replace(_MOVE, _MOVE_WITHOUT_KEY)
 
 
+def for_statement(statement: script.Statement, error: psycopg.Error) -> str:
+    """A function's body is a string, so only its failure shows that it was pasted badly."""
+    is_misread = isinstance(error, errors.SyntaxError | errors.UndefinedObject)
+    return script.pasted(statement.sql, statement.line) if is_misread else ""
+
+
 def for_error(probe: Probe, error: psycopg.Error, stage: Stage) -> str:
     if isinstance(error, errors.InsufficientPrivilege):
         return (
             f"Give {probe.actor.name} what the error names. For a key, put the role in "
             "`roles`; inside a SECURITY DEFINER function, put the function's owner there."
-        )
-    if probe.kind is Kind.READER:
-        return (
-            f"Put the table's schema on the search_path of {probe.actor.name}: `plan` prints the "
-            "statement. Or use the form with the schema's name, which it prints too, "
-            "and give such a query to `trial --sql`."
         )
     if probe.kind is Kind.FILE and 0 not in probe.phases:
         return "It failed in phase 0 too, so it was taken for the new version's SQL. Correct it."

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aegis_migrate import files
 from aegis_migrate.checks.usersql import sqltext
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import UsageError
@@ -15,7 +16,19 @@ _DDL = {"create", "alter", "drop", "grant", "revoke", "comment"}
 _TRANSACTION = {"begin", "start", "commit", "end", "rollback"}
 _CODE = {"function", "procedure", "view", "trigger", "rule", "policy"}
 _AFTER_NAME = {"(", "'", "as", "options", "default", "check", "using"}
-_DUAL_WRITE = 2
+_MEGABYTES = 10
+_QUOTED = re.compile(  # strings, quoted names and comments, which may hold anything
+    r"""--[^\n]* | /\*.*?(?:\*/|\Z) | \b[eE]'(?:[^'\\]|\\.|'')*+'? | '[^']*+'? | "[^"]*+"?
+    | (\$\w*\$).*?(?:\1|\Z)""",
+    re.VERBOSE | re.DOTALL,
+)
+# What a page or a word processor leaves in pasted SQL.
+_PASTED = {
+    "```|~~~": "a code fence. Remove the lines that came with the pasted text",
+    "[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff]": "a no-break or invisible space. Retype it",
+    "[\u2018\u2019\u201c\u201d]": "curly quotes. Replace them with straight ones",
+}
+OPEN = 3  # the first phase in which the new column can be written
 
 
 @dataclass(frozen=True)
@@ -112,15 +125,35 @@ class UserFiles:
         return [statement.sql for statements in lists for statement in statements]
 
 
+def pasted(text: str, first_line: int = 1) -> str:
+    """The first thing in the text that came from pasting it, with its remedy. It may be none."""
+    found = [(m.start(), said) for mark, said in _PASTED.items() if (m := re.search(mark, text))]
+    if not found:
+        return ""
+    at, said = min(found)
+    line = first_line + text.count("\n", 0, at)
+    return f"Line {line} has {said}."
+
+
+def _text(path: Path) -> str:
+    remedy = "Give --sql a file of SQL, in UTF-8."
+    try:
+        text = files.read(path, _MEGABYTES, remedy).decode("utf-8-sig").replace("\r\n", "\n")
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise UsageError(f"Can't read {path}: {cause}.", remedy) from None
+    if "\0" in text:
+        raise UsageError(f"Can't read {path}: it has a zero byte, as UTF-16 does.", remedy)
+    if cause := pasted(_QUOTED.sub(lambda found: "\n" * found[0].count("\n"), text)):
+        raise UsageError(f"{path} is not SQL.", cause)
+    return text
+
+
 def read(paths: Sequence[Path]) -> UserFiles:
-    """Without a header, a file's DDL is applied once dual-write is on, and the rest is queries."""
-    files = UserFiles()
+    """Without a header, a file's DDL is applied after the back-fill, and the rest is queries."""
+    given = UserFiles()
     for path in paths:
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-            raise UsageError(f"Can't read {path}: {cause}.", "Give --sql a file of SQL.") from None
+        text = _text(path)
         statements = list(split(text))
         leading = text[: next((start for _, start, _ in sqltext.spans(text)), len(text))]
         if header := _HEADER.search(leading):
@@ -129,12 +162,12 @@ def read(paths: Sequence[Path]) -> UserFiles:
                     f"The line of {path} that starts with `-- aegis-migrate:` is not understood.",
                     "Go on with `apply after phase N` or `undo before leaving phase N`.",
                 )
-            files.changes.append(Change(path, int(when[2]), when[1][0] == "u", statements))
+            given.changes.append(Change(path, int(when[2]), when[1][0] == "u", statements))
             continue
         if ddl := [each for each in statements if _is_ddl(each)]:
-            files.changes.append(Change(path, _DUAL_WRITE, False, ddl))
-        files.queries[path] = [each for each in statements if not _is_ddl(each)]
-    return files
+            given.changes.append(Change(path, OPEN, False, ddl))
+        given.queries[path] = [each for each in statements if not _is_ddl(each)]
+    return given
 
 
 def _is_ddl(statement: Statement) -> bool:

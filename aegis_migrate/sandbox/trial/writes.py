@@ -138,18 +138,15 @@ class TableProbes:
         delete = self._probe(f"DELETE from {table}", self._owner, self._delete, room)
         yield from self._choose([delete], self._actors)
 
-    def reads(
-        self, target: Target, forms: Sequence[str], actors: Sequence[Actor]
-    ) -> Iterator[Probe]:
-        """Each form is an expression on the alias p. What it should give is learnt in phase 1."""
+    def reads(self, target: Target, form: str, actors: Sequence[Actor]) -> Iterator[Probe]:
+        """The form is an expression on the alias p. What it should give is learnt in phase 1."""
         rest = f"FROM {target.table.sql} p WHERE {self._row.where}"
         action = f"SELECT of {target}"
         old = self._probe(action, self._owner, f"SELECT p.* IS NULL {rest}")
         phases = range(1 if target.reader else 3, 6)
         for actor in (probe.actor for probe in self._choose([old], actors)):
-            for form in forms:
-                action, sql = f"SELECT {form} FROM {target.table} p", f"SELECT {form} {rest}"
-                yield Probe(Kind.READER, f"reader of {target}", action, actor, sql, phases=phases)
+            action, sql = f"SELECT {form} FROM {target.table} p", f"SELECT {form} {rest}"
+            yield Probe(Kind.READER, f"reader of {target}", action, actor, sql, phases=phases)
 
     def _write(self, values: Values, usage: Usage | None) -> _Write:
         """The first write that stores what it means to. A trigger may be what encrypts."""
