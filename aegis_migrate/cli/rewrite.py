@@ -9,6 +9,7 @@ import typer
 from aegis_migrate.cli import options, output
 from aegis_migrate.discovery.rewrite import script
 from aegis_migrate.discovery.rewrite.script import FORWARD, UNDO, Rewrite
+from aegis_migrate.errors import GateError
 
 
 def rewrite(
@@ -23,6 +24,7 @@ def rewrite(
     """Write DDL that moves views and functions off pgcrypto, and DDL that puts them back.
 
     It applies nothing. What it can't rewrite with certainty it lists by line, and leaves alone.
+    It then exits with 3.
     """
     folder = out or playbook.parent / "rewrite"
     with options.open_session(playbook, dsn) as session:
@@ -33,6 +35,8 @@ def rewrite(
         output.say_json(result.report(folder))
     else:
         _print(result, folder)
+    if result.left_alone:
+        raise typer.Exit(GateError.exit_code)
 
 
 def _print(result: Rewrite, folder: Path) -> None:
@@ -50,8 +54,4 @@ def _print(result: Rewrite, folder: Path) -> None:
     output.say(f"\nWrote {forward} and {undo}, and applied nothing.")
     output.say(f"{undo} is private: it has the original text, which may hold a passphrase. Next:")
     output.say(f"  1. {output.command(result.playbook, f'trial --sql {forward} --sql {undo}')}")
-    output.say(f"  2. In phases 2 to 4: psql -X -v ON_ERROR_STOP=1 -f {forward}")
-    output.say(
-        "If it has a trigger's function, first finish the back-fill and mend any rejects: a "
-        "trigger that uses the reader fails on a row whose value does not open."
-    )
+    output.say(f"  2. In phase 3 or 4: psql -X -v ON_ERROR_STOP=1 -f {forward}")

@@ -1,5 +1,8 @@
 """`rewrite` on other forms, storages and table shapes, and `leftovers` after a plaintext source."""
 
+import psycopg
+import pytest
+
 from support.ledger import PASSPHRASE
 from support.project import create_player
 
@@ -33,7 +36,7 @@ def test_raw_and_armored_columns_of_a_partitioned_table(project, db):
     assert "Rewritten: 5. Left alone: 0." in project.run("rewrite").out
     forward = (project.folder / "rewrite/forward.sql").read_text()
     assert "clinic.ssn_is(t.*, $1)" in forward and "clinic.email_is(t.*, $1)" in forward
-    project.to(2)
+    project.to(3)
     db.conn.execute(forward)
     db.conn.execute("CALL put(2, '456', 'Bo@x')")
     query = """SELECT by_ssn('123'), by_ssn('456'), by_email('ANN@X'), email_of(t),
@@ -43,13 +46,68 @@ def test_raw_and_armored_columns_of_a_partitioned_table(project, db):
 
 def test_a_plaintext_source_is_left_until_it_is_reclaimed(project, db):
     create_player(db, rows=5)
-    db.conn.execute("ALTER TABLE player DROP pii; CREATE VIEW notes AS SELECT note FROM player")
+    db.conn.execute("ALTER TABLE player DROP pii")
     project.write({"column": "note", "legacy.form": "plain", "legacy.secret": None})
-    assert "view public.notes, line 1" in project.run("rewrite").out
-    db.conn.execute("DROP VIEW notes")
     project.to(5)
     text = project.run("leftovers", expect=3).out
     assert "public.player: its heap and indexes may still hold plaintext" in text
     assert "pg_statistic: it may still hold plaintext" in text
     project.run("reclaim", "--vacuum-full", "--yes")
     project.run("leftovers")
+
+
+PLAIN = """
+CREATE TABLE t (id int PRIMARY KEY, email varchar(9) COLLATE "C", born date, tags text[]);
+CREATE INDEX by_email ON t (email);
+INSERT INTO t VALUES (1, 'b@x', '2000-01-02', '{a,b}'), (2, 'a@x', NULL, NULL);
+CREATE TABLE log (was text);
+CREATE VIEW everything AS SELECT * FROM t;
+CREATE VIEW shaped AS SELECT DISTINCT (email), born::text, tags[2], born + 1 AS next
+  FROM (SELECT email, born, tags FROM t) s ORDER BY email;
+CREATE VIEW counted AS SELECT email, email IS NULL AS none, count(*) FROM t GROUP BY email;
+CREATE VIEW one AS SELECT id, tags[1] FROM t WHERE email = 'b@x';
+CREATE FUNCTION put(who int, mail text, day timestamp) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE was t.email%TYPE; r t;
+BEGIN
+  WITH c AS (SELECT (email) FROM t WHERE id = who) SELECT c.email INTO was FROM c;
+  INSERT INTO t (id, email, born) VALUES (who, mail, day)
+  ON CONFLICT (id) DO UPDATE SET email = lower(excluded.email), tags = t.tags || 'z'::text
+  RETURNING * INTO r;
+  RETURN was || r.email;
+END $$;
+CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+  IF OLD.email <> NEW.email THEN INSERT INTO log VALUES (OLD.email); END IF; RETURN NULL; END $$;
+CREATE TRIGGER note AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION note();
+CREATE FUNCTION like_it(text) RETURNS int LANGUAGE sql AS 'SELECT id FROM t WHERE email LIKE $1';
+CREATE VIEW written AS SELECT id, born FROM t;
+CREATE FUNCTION forget() RETURNS void LANGUAGE sql AS 'UPDATE written SET born = NULL';
+"""
+
+
+def test_objects_on_plain_columns_behave_the_same_after_the_drop(project, db):
+    def behaviour():
+        with db.conn.transaction(force_rollback=True):
+            seen = [db.one("SELECT (put(1, 'B@Y', NULL), put(3, 'c@x', '2001-02-03 04:05'))")]
+            for name in ("everything", "shaped", "counted", "one", "log"):
+                rows = db.conn.execute(f"TABLE {name} ORDER BY 1")
+                seen += [[(c.name, c.type_display) for c in rows.description], rows.fetchall()]
+        with pytest.raises(psycopg.errors.StringDataRightTruncation):
+            db.one("SELECT put(4, 'longer than nine', NULL)")
+        return [*seen, db.one("SELECT tags FROM one")]
+
+    db.conn.execute(PLAIN)
+    before = behaviour()
+    plain = {"table": "t", "key": None, "legacy.form": "plain", "legacy.secret": None}
+    columns = [plain | {"column": name} for name in ("email", "born", "tags")]
+    project.write(columns[0] | {"lookup": "exact"}, *columns[1:])
+    left = project.run("rewrite", "--json", expect=3).json["left_alone"]
+    assert [each["name"] for each in left] == ["public.like_it(text)", "public.written"]
+    forward = (project.folder / "rewrite/forward.sql").read_text()
+    assert "email_is(t.*, 'b@x'::text)" in forward
+    db.conn.execute("DROP FUNCTION like_it, forget; DROP VIEW written")
+    project.to(3)
+    db.conn.execute(forward)
+    db.conn.execute("DROP INDEX IF EXISTS by_email")
+    assert behaviour() == before
+    project.to(5)
+    assert behaviour() == before

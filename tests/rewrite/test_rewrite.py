@@ -111,7 +111,8 @@ def role(project, db):
 
 def drop(project):
     project.run("run", "--to", 4, "--yes", "--workers", 1)
-    project.run("drop", "--yes")
+    project.see_old_readers_stop()
+    project.to(5)
 
 
 def test_from_init_to_no_leftovers_and_back_under_traffic(project, db, role):
@@ -124,15 +125,14 @@ def test_from_init_to_no_leftovers_and_back_under_traffic(project, db, role):
     assert stat.S_IMODE((folder / "undo.sql").stat().st_mode) == 0o600
     assert project.schema() == before
 
-    assert "run --to 2" in apply(project, "forward.sql", expect=3)
-    project.to(1)
-    assert "run --to 2" in apply(project, "forward.sql", expect=3)
+    assert "run --to 3" in apply(project, "forward.sql", expect=3)
+    project.to(2)
+    assert "run --to 3" in apply(project, "forward.sql", expect=3)
     traffic = Traffic(db.connect(role))
     traffic.start()
     try:
-        project.to(2)
+        project.to(3)
         apply(project, "forward.sql")
-        # These rows are not back-filled.
         db.conn.execute("SELECT put(3, 'keep'), put(4, ''), put(5, NULL)")
         db.conn.execute(
             "UPDATE clear SET pii = NULL WHERE id = 6; INSERT INTO clear VALUES (99, 'a')"
@@ -142,7 +142,7 @@ def test_from_init_to_no_leftovers_and_back_under_traffic(project, db, role):
         drop(project)
         assert "rollback --to 4" in apply(project, "undo.sql", expect=3)
         assert {kind for kind, _ in left(project)} == {"table not reclaimed", "legacy secret"}
-        project.back_to(2)
+        project.back_to(3)
         apply(project, "undo.sql")
         project.back_to(0)
     finally:
@@ -153,7 +153,7 @@ def test_from_init_to_no_leftovers_and_back_under_traffic(project, db, role):
     audited = "SELECT pgp_sym_decrypt(pii, %s) FROM audit WHERE id = 4 AND op = 'UPDATE'"
     assert db.one(audited, [PASSPHRASE]) == "secret 4"
 
-    project.to(2)
+    project.to(3)
     apply(project, "forward.sql")
     drop(project)
     project.run("reclaim", "--vacuum-full", "--yes")
@@ -169,13 +169,14 @@ def test_the_trial_of_the_files_is_clean(project, role):
 
 
 OPEN = f"pgp_sym_decrypt(pii, {KEY})"
+OPEN_BY_K = "pgp_sym_decrypt(pii, k) FROM player"
 SEAL = f"pgp_sym_encrypt(a, {KEY})"
 # A body that returns text, given `a`, and what its rewritten text has.
 CERTAIN = [
     (f"RETURN (SELECT id FROM player WHERE {OPEN} = (a || ''));", "pii_is(player.*, a || '')"),
     (f"RETURN (SELECT count(*) FROM player WHERE NOT {OPEN} = a);", "NOT public.pii_plain("),
     (f"RETURN (SELECT {OPEN} AS pii FROM player ORDER BY pii LIMIT 1);", "ORDER BY pii LIMIT"),
-    ("RETURN (SELECT count(*) FROM player p WHERE p.pii IS NOT NULL);", "pii_plain(p.*) IS NOT"),
+    ("RETURN (SELECT count(*) FROM player p WHERE p.pii IS NOT NULL);", "p.pii_aegis IS NOT"),
     (
         "DECLARE r player%ROWTYPE; BEGIN SELECT * INTO r FROM player WHERE id = 1;"
         f" RETURN pgp_sym_decrypt(r.pii::bytea, {KEY}); END;",
@@ -190,7 +191,7 @@ CERTAIN = [
     (
         f"UPDATE player SET (note, pii) = ('n', coalesce({SEAL}, pii)) WHERE id = 9"
         f" RETURNING {OPEN} INTO a; RETURN a;",
-        "aegis_encrypt(coalesce(a, public.pii_plain(player.*)), 'pii')",
+        "coalesce(public.aegis_encrypt(a, 'pii'), player.pii_aegis)",
     ),
     (
         "MERGE INTO player p USING (SELECT 8 AS id) s ON s.id = p.id"
@@ -198,6 +199,16 @@ CERTAIN = [
         f" WHEN NOT MATCHED THEN INSERT (id, pii) VALUES (8, {SEAL});"
         f" RETURN (SELECT {OPEN} FROM player WHERE id = 8);",
         "INSERT (id, pii_aegis)",
+    ),
+    *(
+        (f"DECLARE k text; BEGIN {fetch} RETURN (SELECT {OPEN_BY_K} WHERE id = 1); END;", "")
+        for fetch in (
+            "k := current_setting('app.key', true); IF k IS NULL OR k = '' THEN RAISE 'no'; END IF;",
+            "k := the_key(); ASSERT length(k) > 8, 'no key';",
+            f"IF coalesce({KEY}, '') = '' THEN RAISE 'no'; END IF; k := {KEY};",
+            "SELECT secret INTO STRICT k FROM vault;",
+            "SELECT secret INTO k FROM vault; IF NOT FOUND THEN RAISE 'no'; END IF;",
+        )
     ),
 ]
 # A body whose second line is doubtful, and a part of the reason.
@@ -213,12 +224,25 @@ DOUBTFUL = [
     (f"UPDATE player SET pii = pgp_sym_encrypt({OPEN}, a);", "changes the passphrase"),
     ("DECLARE c player.pii%TYPE; BEGIN END;", "variable's type"),
     ("DECLARE r player; BEGIN r.pii := NULL; END;", "assigns"),
+    *(
+        (f"DECLARE k text := the_key(); BEGIN {use} PERFORM {OPEN_BY_K}; END;", "go on fetching")
+        for use in (
+            "IF k IS NULL THEN RETURN NULL; END IF;",
+            "IF k IS NULL OR a IS NULL THEN RAISE 'no'; END IF;",
+            "IF k <> a THEN RAISE 'not yours'; END IF;",
+        )
+    ),
+    (f"PERFORM {OPEN} FROM player WHERE {KEY} <> '';", "go on fetching"),
+    ("PERFORM pgp_sym_decrypt(pii, v.secret) FROM player, vault v;", "joins a table"),
+    ("RETURN sure0(the_key());", "go on fetching"),
 ]
 
 
 def test_each_body_is_rewritten_or_listed_by_line(project, db):
     create_player(db, rows=10)
     db.conn.execute(f"CREATE TABLE other (pii bytea); SET app.key = '{PASSPHRASE}'")
+    db.conn.execute(f"""CREATE TABLE vault AS SELECT {KEY} AS secret;
+        CREATE FUNCTION the_key() RETURNS text LANGUAGE sql AS 'SELECT secret FROM vault'""")
     bodies = {f"sure{n}": body for n, (body, _) in enumerate(CERTAIN)}
     bodies |= {f"doubt{n}": body for n, (body, _) in enumerate(DOUBTFUL)}
     bodies["unrelated"] = f"PERFORM {OPEN} FROM other, (SELECT id FROM player) p;"
@@ -234,9 +258,9 @@ def test_each_body_is_rewritten_or_listed_by_line(project, db):
     calls = ", ".join(["atomic(1)", *(f"sure{n}('secret 3')" for n in range(len(CERTAIN)))])
     with db.conn.transaction(force_rollback=True):
         before = db.conn.execute(f"SELECT {calls}").fetchone()
-    project.write({"lookup": "exact"}).to(2)
+    project.write({"lookup": "exact"}).to(3)
 
-    result = project.run("rewrite", "--json")
+    result = project.run("rewrite", "--json", expect=3)
     reasons = {(each["name"], each["line"]): each["reason"] for each in result.json["left_alone"]}
     assert "SECURITY DEFINER" in reasons.pop(("public.lends(text)", None))
     for n, (_, reason) in enumerate(DOUBTFUL):
@@ -247,7 +271,7 @@ def test_each_body_is_rewritten_or_listed_by_line(project, db):
     assert "other key" not in result.text + forward
 
     apply(project, "forward.sql")
-    db.conn.execute("RESET app.key")
+    db.conn.execute("RESET app.key; DROP TABLE vault")
     assert db.conn.execute(f"SELECT {calls}").fetchone() == before
     db.conn.execute(f"CREATE VIEW later AS SELECT {OPEN} FROM player")
     assert "never overwrites" in project.run("rewrite", expect=2).err
@@ -263,9 +287,9 @@ def test_odd_names_stay_text(project, db):
         CREATE INDEX "i{odd}" ON "v{odd}" ("p{odd}");
         CREATE VIEW "w{odd}" AS SELECT "c{odd}" FROM "t{odd}" """
     )
-    project.write({"table": f'"t{odd}"', "column": f'"c{odd}"'}).to(2)
+    project.write({"table": f'"t{odd}"', "column": f'"c{odd}"'}).to(3)
     before = project.schema()
-    text = project.run("rewrite").text + project.run("leftovers", expect=3).text
+    text = project.run("rewrite", expect=3).text + project.run("leftovers", expect=3).text
     text += "".join(path.read_text() for path in (project.folder / "rewrite").iterdir())
     assert "\x1b" not in text and "\n; DROP" not in text
     apply(project, "forward.sql")
@@ -282,3 +306,32 @@ def test_a_role_that_reads_only_through_a_view_is_named(project, db, role):
         assert f"plaintext: {reader}." in " ".join(project.run("rewrite").text.split())
     finally:
         db.conn.execute(f"DROP OWNED BY {reader}; DROP ROLE {reader}")
+
+
+@pytest.mark.parametrize("form", ["pgp_sym", "raw"])
+def test_an_audit_trigger_passes_on_a_value_that_does_not_open(project, db, form):
+    encrypt = f"pgp_sym_encrypt('x', '{PASSPHRASE}')"
+    if form == "raw":
+        encrypt = f"encrypt('x', '{PASSPHRASE}', 'aes')"
+    db.conn.execute(f"""CREATE TABLE player (id int PRIMARY KEY, note text, pii bytea);
+        INSERT INTO player SELECT n, '', CASE WHEN n < 5 THEN int4send(n) ELSE {encrypt} END
+        FROM generate_series(1, 40) n;
+        {SCHEMA.split("CREATE VIEW clear")[0]} DELETE FROM audit""")
+    fields = {"legacy.form": form, "legacy.options": "aes" if form == "raw" else None}
+    project.write(fields, fields | {"table": "audit"}).to(2)
+    project.run("backfill")
+    project.run("rewrite")
+    apply(project, "forward.sql")
+    project.run("rewrite", "--out", "again")
+    assert not (project.folder / "again").exists()
+
+    db.conn.execute("""UPDATE player SET note = 'other' WHERE id < 7; DELETE FROM player WHERE id = 1;
+        UPDATE player SET pii_aegis = aegis_encrypt('mended', 'pii') WHERE id = 2""")
+    project.run("rejects", "keep", "--yes")
+    db.conn.execute("DELETE FROM player WHERE id = 3")
+    copies = "SELECT array_agg(pii ORDER BY id) FROM audit"
+    assert db.one(copies) == [n.to_bytes(4) for n in (1, 2, 3)]
+    project.run("rejects", "keep", "--yes")
+    project.to(5)
+    kept = db.one("DELETE FROM player WHERE id = 4 RETURNING pii_aegis")
+    assert db.one("SELECT pii_aegis FROM audit WHERE id = 4") == kept

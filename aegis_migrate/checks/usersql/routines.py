@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from aegis_migrate.checks.usersql import sqltext
+from aegis_migrate.checks.usersql import sqltext, until_the_drop
 from aegis_migrate.checks.usersql.plpgsql import Body, Function
 from aegis_migrate.checks.usersql.table_names import TableNames
 from aegis_migrate.checks.usersql.usage import Column, Copy, Fit, Row, Usage, Value
@@ -172,7 +172,7 @@ def _functions(db: Database, names: TableNames) -> dict[int, Function]:
         _FUNCTIONS, [table.name for table in names.tables]
     ):
         path, labels, modes, returns, types = more
-        source = catalog.decode_text(raw)
+        source = until_the_drop.left_out(catalog.decode_text(raw))
         if language not in ("sql", "plpgsql"):  # its SQL is in its strings
             source = re.sub(r"""['"`]""", ";", source)
         listed = list(

@@ -168,5 +168,8 @@ def forget_legacy(
         retire.forget_legacy(db, History(db, loaded), name)
     output.say(
         f"The legacy secrets of {name} are deleted, so `drop` can no longer be rolled back.\n"
-        "Next: destroy your own copies, once no backup with the legacy columns is kept."
+        f"Next: {output.command(loaded, 'leftovers')}\n"
+        "If it finds nothing, withdraw the passphrase from the application and the database, and "
+        "see that nothing fails without it. Destroy your own copies only after that, and once no "
+        "backup with the legacy columns is kept."
     )

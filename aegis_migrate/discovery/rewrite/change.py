@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from aegis_migrate.database.connection import Database
+from aegis_migrate.discovery.rewrite.fetches import Fetch
 from aegis_migrate.discovery.rewrite.names import Names
 from aegis_migrate.discovery.rewrite.syntax import Doubt
 from aegis_migrate.schema.target import Target
@@ -29,6 +30,7 @@ class Context:
     names: Names
     secrets: Collection[str] = field(repr=False)  # those of the playbook that are at hand
     roles: dict[str, list[str]]  # by key: who may use it
+    fetches: set[Fetch] = field(default_factory=set)  # how the rewritten objects got their keys
 
     def owner_doubts(self, owner: str, used: Collection[Target]) -> list[Doubt]:
         """For an object that runs as its owner, who needed only the passphrase before."""

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from aegis_migrate.ciphers.envelope import BLANK_MARKER, KEPT
 from aegis_migrate.database.quoting import shown
+from aegis_migrate.discovery.rewrite import passphrases
 from aegis_migrate.discovery.rewrite.names import Names, Range
 from aegis_migrate.discovery.rewrite.syntax import Node, Source
 from aegis_migrate.schema.target import Target
@@ -20,13 +22,16 @@ _CALLS = {
 }
 _CODECS = ("decode", "encode", "dearmor", "armor")
 _STORED_TYPES = ("bytea", "text", "varchar")
-_DIFFERS = "IS DISTINCT FROM"
 _COMPARISONS = {
     ("AEXPR_OP", "="): "=",
     ("AEXPR_OP", "<>"): "<>",
-    ("AEXPR_DISTINCT", "="): _DIFFERS,
+    ("AEXPR_DISTINCT", "="): "IS DISTINCT FROM",
     ("AEXPR_NOT_DISTINCT", "="): "IS NOT DISTINCT FROM",
 }
+_WOULD_SCAN = (
+    "it searches {} by an index, and the reader would open every row: give the column a `lookup` "
+    "that fits, or call its matcher by hand"
+)
 
 
 class Use(NamedTuple):
@@ -47,6 +52,7 @@ class Expressions:
     prefers_variables: bool = False
     used: set[Target] = field(default_factory=set)
     read_keys: list[Node] = field(default_factory=list)  # of the decryptions that were removed
+    copied: list[Use] = field(default_factory=list)  # stored values that are passed on unopened
     unresolved: list[Node] = field(default_factory=list)  # named like a legacy column
 
     def visit(self, tree: Any, scope: Scope) -> None:
@@ -54,11 +60,17 @@ class Expressions:
 
     def use(self, node: Node, scope: Scope) -> Use | None:
         """The legacy column that an expression is, in or out of its storage."""
-        node = _unwrapped(node)
-        if node.kind != "ColumnRef" or not isinstance(name := node["fields"][-1], str):
+        inner = _unwrapped(node)
+        if inner.kind != "ColumnRef" or not isinstance(name := inner["fields"][-1], str):
             return None
-        row = self.row_of(node, scope)
-        return Use(row, row.targets[name], node.at) if row and name in row.targets else None
+        row = self.row_of(inner, scope)
+        if not row or not (target := row.targets.get(name)):
+            return None
+        return Use(row, target, inner.at) if inner is node or not target.legacy.is_plain else None
+
+    def plain_use(self, node: Node, scope: Scope) -> Use | None:
+        use = self.use(node, scope)
+        return use if use and use.target.legacy.is_plain else None
 
     def row_of(self, reference: Node, scope: Scope) -> Range | None:
         """None if that can't be told."""
@@ -85,10 +97,10 @@ class Expressions:
         """False if the node is none of ours. A filter may give false in place of NULL."""
         if is_filter and self._search(node, scope):
             return True
-        if use := self._decrypted(node, scope):
-            self._read(node, use)
-        elif node.kind == "NullTest" and (use := self.use(node["arg"], scope)):
-            self._read(node["arg"], use)
+        if use := self._decrypted(node, scope) or self.plain_use(node, scope):
+            self._read(node, use, scope)
+        elif node.kind == "NullTest" and (use := self._encrypted(node["arg"], scope)):
+            self.source.replace(self.source.span(node["arg"]), self._sealed_value(use))
         elif uses := self._compared_versions(node, scope):
             self._compare(node, uses)
         elif node.kind == "ColumnRef" and (use := self.use(node, scope)):
@@ -98,47 +110,60 @@ class Expressions:
         return True
 
     def seal(self, node: Node, target: Target, scope: Scope) -> None:
-        """Rewrites a value for the legacy column into one for the new column.
-
-        The whole value goes inside aegis_encrypt, so that a NULL is a proven erasure, and a value
-        that is kept comes through the reader even if its row is not back-filled.
-        """
+        """Rewrites a value for the legacy column into one for the new column."""
         if node.kind == "SetToDefault":
             self.source.doubt(node.at, f"it sets {target} to its default: write NULL or a value")
             return
-        (start, end), (before, after) = self.source.span(node), self.names.sealing(target)
+        inner = node if target.legacy.is_plain else _unwrapped(node)
+        use, span = self.use(inner, scope), self.source.span(node)
         self.used.add(target)
-        self.source.insert(start, before)
-        self._unseal(node, target, scope)
-        self.source.insert(end, after)
-
-    def _unseal(self, node: Node, target: Target, scope: Scope) -> None:
-        inner = _unwrapped(node)
-        use = self.use(inner, scope)
-        if self._is_call(inner, target, "en"):
-            plaintext = inner["args"][0]
-            again = self._decrypted(plaintext, scope)
-            if again and again.target == target and plaintext["args"][1] != inner["args"][1]:
-                reason = f"it changes the passphrase of {target}: `keys rotate` takes its place"
-                self.source.doubt(inner.at, reason)
-            self._keep_only(node, plaintext)
-            self.visit(plaintext, scope)
+        if inner.kind == "A_Const" and inner["isnull"]:
+            self.source.replace(span, "NULL")
+        elif target.legacy.is_plain:
+            before, after = self.names.sealing(target)
+            self.source.insert(span[0], before)
+            self.visit(node, scope)
+            self.source.insert(span[1], after)
+        elif self._is_call(inner, target, "en"):
+            self._encrypt(node, inner, target, scope)
         elif use and _are_alike(use.target, target):
-            self._read(node, use)
-        elif inner.kind == "A_Const" and inner["isnull"]:
-            self.source.replace(self.source.span(node), "NULL")
+            self.copied.append(use)
+            copy = self._sealed_value(use)
+            if use.target.key != target.key:
+                copy = f"{self._call(use, use.target.reader)})".join(self.names.sealing(target))
+            self.source.replace(span, copy)
         elif inner.kind in ("CoalesceExpr", "CaseExpr"):
             self._keep_only(node, inner)
             values = [
                 each["result"] if inner.kind == "CaseExpr" else each for each in inner["args"]
             ]
             for value in filter(None, [*values, inner["defresult"]]):
-                self._unseal(value, target, scope)
+                self.seal(value, target, scope)
             self.visit([inner["arg"], *(each["expr"] for each in inner["args"])], scope)
         else:
-            call = _CALLS.get(target.legacy.form, "").format("en")
-            wanted = f"does not come straight from {call}()" if call else "needs sealing by hand"
-            self.source.doubt(self.source.span(node)[0], f"the value for {target} {wanted}")
+            call = _CALLS[target.legacy.form].format("en")
+            self.source.doubt(
+                span[0], f"the value for {target} does not come straight from {call}()"
+            )
+
+    def _encrypt(self, node: Node, call: Node, target: Target, scope: Scope) -> None:
+        plaintext = call["args"][0]
+        again = self._decrypted(plaintext, scope)
+        if again and again.target == target and plaintext["args"][1] != call["args"][1]:
+            reason = f"it changes the passphrase of {target}: `keys rotate` takes its place"
+            self.source.doubt(call.at, reason)
+        self._drop_keys(call["args"][1:2], scope)
+        self._keep_only(node, plaintext, *self.names.sealing(target))
+        self.visit(plaintext, scope)
+
+    def _drop_keys(self, keys: Sequence[Node], scope: Scope) -> None:
+        """A join that only brought the key would find no row once that is destroyed."""
+        for node in (each for key in keys for each in passphrases.parts(key, self.names)):
+            if node.kind == "ColumnRef" and node["fields"][0] not in self.variables:
+                row = self.row_of(node, scope)
+                if not (row and row.targets):
+                    reason = "it joins a table for the passphrase: take that join out by hand"
+                    self.source.doubt(node.at, reason)
 
     def _keep_only(self, outer: Node, inner: Node, before: str = "", after: str = "") -> None:
         (start, end), (inner_start, inner_end) = self.source.span(outer), self.source.span(inner)
@@ -154,52 +179,72 @@ class Expressions:
             return use if self._is_call(node, use.target, "de") else None
         return None
 
-    def _read(self, node: Node, use: Use) -> None:
-        self.read_keys += node["args"][1:] if self.names.pgcrypto_call(node) else []
-        self.source.replace(self.source.span(node), self._call(use, use.target.reader) + ")")
+    def _encrypted(self, node: Node, scope: Scope) -> Use | None:
+        use = self.use(node, scope)
+        return use if use and not use.target.legacy.is_plain else None
+
+    def _read(self, node: Node, use: Use, scope: Scope) -> None:
+        text, span = f"{self._call(use, use.target.reader)})", self.source.span(node)
+        if use.target.legacy.is_plain:
+            text += self.names.declaration(use.target)
+            if " COLLATE " in text or self.source.key_after(span) == "[":
+                text = f"({text})"
+        else:
+            self.read_keys += node["args"][1:]
+            self._drop_keys(node["args"][1:2], scope)
+        self.source.replace(span, text)
+
+    def _doubt_row(self, use: Use) -> None:
+        if use.row.doubt:
+            self.source.doubt(use.at, f"it reads {shown(use.target.column)}, but {use.row.doubt}")
+
+    def _sealed_value(self, use: Use) -> str:
+        """The new column, which is NULL only where the legacy one is."""
+        self._doubt_row(use)
+        return self.names.quote(use.row.name, use.target.new_column)
 
     def _call(self, use: Use, function: str | None) -> str:
         self.used.add(use.target)
+        self._doubt_row(use)
         if not function:
             self.source.doubt(use.at, f"{use.target} has no reader")
-        elif use.row.doubt:
-            self.source.doubt(use.at, f"it reads {shown(use.target.column)}, but {use.row.doubt}")
         return self.names.row_function(use.target, function or "", use.row)
 
     def _compared_versions(self, node: Node, scope: Scope) -> Sequence[Use]:
         """A trigger's test of whether the column has changed."""
         if node.kind != "A_Expr" or (node["kind"], *node["name"]) not in _COMPARISONS:
             return ()
-        uses = [use for side in _sides(node) if (use := self.use(side, scope))]
+        uses = [use for side in _sides(node) if (use := self._encrypted(side, scope))]
         is_change = {use.row.name for use in uses} == {"old", "new"}
         return uses if is_change and uses[0].target == uses[1].target else ()
 
     def _compare(self, node: Node, uses: Sequence[Use]) -> None:
-        """A pgp value differs each time that it is written, even with the same plaintext.
+        """A pgp value differs each time that it is written, and so does the new column.
 
-        So does the new column. That alone would miss the erasure of a row that is not back-filled.
+        A raw value differs only if its plaintext does, so there the plaintexts are compared.
         """
-        if not uses[0].target.legacy.form.startswith("pgp"):
-            self._read(node["lexpr"], uses[0])
-            self._read(node["rexpr"], uses[1])
-            return
-        operator = _COMPARISONS[node["kind"], node["name"][0]]
-        stored = "IS NOT DISTINCT FROM" if operator in ("=", "IS NOT DISTINCT FROM") else _DIFFERS
-        a, b = (self._call(use, use.target.reader) + ")" for use in uses)
-        new_a, new_b = (self.names.quote(use.row.name, use.target.new_column) for use in uses)
-        text = f"(CASE WHEN {a} = {b} THEN {new_a} {stored} {new_b} ELSE {a} {operator} {b} END)"
+        operator = f" {_COMPARISONS[node['kind'], node['name'][0]]} "
+        sealed = [self._sealed_value(use) for use in uses]
+        text = operator.join(sealed)
+        if uses[0].target.legacy.is_raw:
+            opened = operator.join(f"{self._call(use, use.target.reader)})" for use in uses)
+            either = " OR ".join(map(does_not_open, sealed))
+            text = f"(CASE WHEN {either} THEN {text} ELSE {opened} END)"
         self.source.replace(self.source.span(node), text)
 
     def _search(self, node: Node, scope: Scope) -> bool:
         """Turns a search by equality into a call of the matcher, if its lookup fits."""
-        if node["kind"] != "AEXPR_OP" or node["name"] != ["="] or len(sides := _sides(node)) < 2:
-            return False
-        for column, value in (sides, sides[::-1]):
+        is_equality = node["kind"] == "AEXPR_OP" and node["name"] == ["="]
+        sides = _sides(node)
+        for column, value in (sides, sides[::-1]) if is_equality and len(sides) == 2 else ():
             kind, keys = "exact", []
             if _is_lower(column) and _is_lower(value):
                 kind, column, value = "caseless", column["args"][0], value["args"][0]
             if use := self._decrypted(column, scope):
                 keys = column["args"][1:]
+            elif use := self.plain_use(_as_text(column), scope):
+                if not use.target.column_type.startswith(("text", "character varying")):
+                    continue
             elif (use := self.use(column, scope)) and use.target.legacy.is_raw and kind == "exact":
                 if not self._is_call(_unwrapped(value), use.target, "en"):
                     continue
@@ -208,16 +253,24 @@ class Expressions:
                 continue
             if use.target.lookup == kind and use.target.matcher:
                 self.read_keys += keys
+                self._drop_keys(keys[:1], scope)
                 self._keep_only(node, value, f"{self._call(use, use.target.matcher)}, ", ")")
                 self.visit(value, scope)
                 return True
+        for side in sides:
+            use = self.plain_use(_as_text(side["args"][0] if _is_lower(side) else side), scope)
+            if use and self.names.is_indexed(use.target):
+                self.source.doubt(use.at, _WOULD_SCAN.format(use.target))
         return False
 
 
+def does_not_open(sealed: str) -> str:
+    """SQL that is true for the marker and for a kept value."""
+    return f"pg_catalog.get_byte({sealed}, 0) IN ({KEPT[0]}, {BLANK_MARKER[0]})"
+
+
 def _as_stored(target: Target) -> str:
-    call = _CALLS.get(target.legacy.form, "").format("de")
-    if not call:
-        return f"it uses {target} with no call of pgcrypto: read it through the reader"
+    call = _CALLS[target.legacy.form].format("de")
     search = '. A search needs lookup = "exact"' * (target.legacy.is_raw and not target.lookup)
     return (
         f"it uses {target} as it is stored, outside {call}(). If it copies the value to another "
@@ -237,6 +290,12 @@ def _sides(node: Node) -> list[Node]:
 
 def _is_lower(node: Node) -> bool:
     return node["funcname"] in (["lower"], ["pg_catalog", "lower"]) and len(node["args"]) == 1
+
+
+def _as_text(node: Node) -> Node:
+    """Without the cast that PostgreSQL prints around a varchar."""
+    kind = node["type_name"] if node.kind == "TypeCast" else None
+    return node["arg"] if kind and kind["names"] == ["text"] and not kind["array_bounds"] else node
 
 
 def _unwrapped(node: Node) -> Node:

@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from aegis_migrate.checks.usersql import sqltext
+from aegis_migrate.checks.usersql import sqltext, until_the_drop
 from aegis_migrate.database import catalog, quoting
-from aegis_migrate.database.quoting import shown
+from aegis_migrate.database.quoting import literal, shown
 from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS, USERS_FUNCTION
-from aegis_migrate.discovery.rewrite import passphrases, syntax
+from aegis_migrate.discovery.rewrite import fetches, passphrases, syntax
 from aegis_migrate.discovery.rewrite.change import Change, Context
+from aegis_migrate.discovery.rewrite.expressions import does_not_open
+from aegis_migrate.discovery.rewrite.fetches import Fetches
 from aegis_migrate.discovery.rewrite.names import Names, Range
 from aegis_migrate.discovery.rewrite.passphrases import Origins
 from aegis_migrate.discovery.rewrite.plpgsql import Body, Piece, Tokens
@@ -39,6 +41,10 @@ _FUNCTIONS = f"""
       AND NOT (p.proname = ANY ($2::text[]) AND p.prosrc ~ 'aegis_') ORDER BY 2"""
 _TRIGGERS = """SELECT tgfoid, tgrelid, tgtype & 2 <> 0, tgoldtable, tgnewtable FROM pg_trigger
     WHERE NOT tgisinternal AND tgparentid = 0"""
+_HAS_COLUMN = (
+    "EXISTS (SELECT FROM pg_catalog.pg_attribute aegis "
+    "WHERE aegis.attrelid = TG_RELID AND aegis.attname = {})"
+)
 _NOT_IN_STEP = "a BEFORE trigger runs before NEW's two columns are in step: use an AFTER trigger"
 _SHARED = "its triggers are on several tables: give each table a function of its own"
 _LENDS_KEY = (
@@ -68,6 +74,7 @@ def changes(context: Context) -> Iterator[Change]:
     db, names = context.db, context.names
     rows = _trigger_rows(context)
     ours = [name for each in names.targets for name in (each.reader, each.matcher) if name]
+    untouched = []
     for function in (_Function(*row) for row in db.rows(_FUNCTIONS, list(names.migrated), ours)):
         variables = {function.name: Range(function.name, function.parameters)}
         for name, table in zip(function.parameters, function.parameter_tables, strict=False):
@@ -77,17 +84,32 @@ def changes(context: Context) -> Iterator[Change]:
             row.targets for row in variables.values()
         )
         text = catalog.decode_text(function.body)
-        if not (function.is_parsed or has_row or _mention(text, names.tables)):
-            continue
         kind = "procedure" if function.is_procedure else "function"
         change = Change(kind, function.signature)
         try:
-            change = _rewrite(context, function, variables, change)
+            if function.is_parsed or has_row or _mention(text, names.tables):
+                change = _rewrite(context, function, variables, change)
         except Unparsable:
             is_affected = function.is_parsed or _mention(text, names.legacy_columns)
             change = replace(change, doubts=[Doubt(0, UNPARSABLE)] if is_affected else [])
         if change.forward or change.doubts:
             yield change
+        else:
+            untouched.append((function, change))
+    for function, change in untouched:
+        if doubts := _fetches_for_others(context, function):
+            yield replace(change, doubts=doubts)
+
+
+def _fetches_for_others(context: Context, function: _Function) -> list[Doubt]:
+    """It may test for the passphrase, or pass it to a function that is rewritten."""
+    sought = {each for each in context.fetches if each.kind != "variable" and each.name}
+    text = catalog.decode_text(function.body)
+    is_source = fetches.Fetch("function", function.name) in sought
+    if is_source or _mention(text, set(CIPHER_FUNCTIONS)):
+        return []
+    match = _mention(text, {each.name for each in sought})
+    return [Doubt(text.count("\n", 0, match.start()) + 1, fetches.STILL_FETCHES)] if match else []
 
 
 def _mention(text: str, words: set[str]) -> re.Match[str] | None:
@@ -147,15 +169,20 @@ def _rewrite(
     if not source.edits and not source.doubts:
         return change
 
-    origins = Origins().trace(passphrases.keys_in(queries.trees, names), source, body.definitions)
-    passphrases.remove_unused(source, sorted(origins.variables), body.definitions)
+    fetched = Fetches(source, names, queries.trees, body)
+    fetched.remove_guards()
+    keys = passphrases.keys_in(queries.trees, names)
+    origins = Origins().trace(keys, source, fetched.definitions)
+    passphrases.remove_unused(source, sorted(origins.variables), fetched.definitions)
     secrets = {*context.secrets, *origins.constants}
     secrets |= set(passphrases.set_by([*header, *queries.trees], origins))
     if not source.doubts:
         _doubt_secrets(source, secrets)
+    if not source.doubts:
+        fetched.doubt_the_rest(function.parameters)
     if function.is_definer:
         source.doubts += context.owner_doubts(function.owner, queries.used)
-        given = Origins().trace(queries.read_keys, source, body.definitions)
+        given = Origins().trace(queries.read_keys, source, fetched.definitions)
         by_caller = {n for n in given.variables if n in function.parameters or n.startswith("$")}
         if function.returns_data and (given.settings or by_caller):
             source.doubt(-1, _LENDS_KEY)
@@ -169,12 +196,13 @@ def _rewrite(
             source.doubt(-1, f"in a default or a SET clause, {passphrases.HOLDS_ONE}")
     if source.doubts:
         return replace(change, doubts=source.doubts)
+    context.fetches.update(fetched.needless)
     return replace(change, forward=[whole.edited().decode()], undo=[whole.text.decode()])
 
 
 def _doubt_secrets(source: Source, secrets: set[str]) -> None:
     for token in passphrases.holding([*source.tokens, *source.comments], secrets):
-        if source.is_kept(token):
+        if source.is_kept(token.start):
             source.doubt(token.start, passphrases.HOLDS_ONE)
 
 
@@ -195,12 +223,35 @@ def _read_plpgsql(queries: Queries, body: Body) -> None:
                 reason = f"it assigns {targets[column.name]} in a row: have the statement write it"
                 source.doubt(holder.start, reason)
     for piece in body.pieces:
+        if until_the_drop.marks(source.text[: piece.tokens[0].start].decode()):
+            continue
         try:
             for tree in piece.parse(source):
-                queries.statement(tree)
+                queries.copied.clear()
+                queries.statement(tree, piece.is_expression)
+                _copy_as_stored(queries, piece)
         except Unparsable:
             if _is_affected(piece, names):
                 source.doubt(piece.tokens[0].start, UNPARSABLE)
+
+
+def _copy_as_stored(queries: Queries, piece: Piece) -> None:
+    """A trigger's copy of a value that does not open must go from one legacy column to the other.
+
+    So the statement stays as it was for such a value, for as long as that column exists.
+    """
+    source, span = queries.source, (piece.tokens[0].start, piece.tokens[-1].end)
+    uses = [each for each in queries.copied if each.row.name in ("old", "new")]
+    is_statement = source.key_before(span) in (";", "begin", "then", "else", "loop")
+    if not uses or not is_statement or any(t.name in CIPHER_FUNCTIONS for t in piece.tokens):
+        return
+    values = (queries.names.quote(each.row.name, each.target.new_column) for each in uses)
+    test = " OR ".join(dict.fromkeys(map(does_not_open, values)))
+    has_column = _HAS_COLUMN.format(literal(uses[0].target.column))
+    kept = until_the_drop.mark(f"{source.text[span[0] : span[1]].decode()};")
+    source.insert(span[0], f"IF ({test})\n      AND {has_column} THEN\n      {kept}\n    ELSE ")
+    end = next(each.end for each in source.tokens if each.start >= span[1])
+    source.insert(end, " END IF;")
 
 
 def _is_affected(piece: Piece, names: Names) -> bool:
@@ -213,7 +264,10 @@ def _declared(queries: Queries, name: str, kind: Tokens) -> Range:
         return replace(queries.variables.get(words[-1], Range(name)), name=name)
     if words[-1:] == ["type"] and len(words) > 2:
         row = queries.names.of_table("", words[:-2], queries.path)
-        if target := row.targets.get(words[-2]):
+        if (target := row.targets.get(words[-2])) and target.legacy.is_plain and not row.doubt:
+            last = next(each for each in reversed(kind) if each.key == "type")
+            queries.source.replace((kind[0].start, last.end), target.column_type)
+        elif target:
             queries.source.doubt(kind[0].start, f"it takes a variable's type from {target}")
         return Range(name, ())
     table = words[:-1] if words[-1:] == ["rowtype"] else words

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from aegis_migrate.database import catalog
+from aegis_migrate.database import catalog, plain
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, literal
-from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS
+from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS, USERS_FUNCTION
 from aegis_migrate.discovery.rewrite.syntax import Node
 from aegis_migrate.schema.target import Target
 
@@ -17,6 +17,16 @@ _COLUMNS = """SELECT attname FROM pg_attribute
     WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 _NAMESAKES = """SELECT proname, generate_series(pronargs - pronargdefaults, pronargs::int)
     FROM pg_proc WHERE proname = ANY ($1) AND probin IS DISTINCT FROM '$libdir/pgcrypto'"""
+_USERS_FUNCTIONS = f"""SELECT p.proname::text FROM pg_proc p
+    JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_language l ON l.oid = p.prolang
+    WHERE {USERS_FUNCTION}"""
+_COLLATION = """SELECT ' COLLATE ' || attcollation::regcollation FROM pg_attribute
+    JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = $1::regclass AND attname = $2 AND attcollation <> typcollation"""
+_IS_INDEXED = """SELECT true FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+    WHERE indrelid = $1::regclass AND attname = $2 AND (attnum = ANY (indkey) OR EXISTS (
+        SELECT FROM pg_depend WHERE (classid, objid) = ('pg_class'::regclass, indexrelid)
+          AND (refobjid, refobjsubid) = (attrelid, attnum)))"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Names:
         self._db, self._extension_schema = db, extension_schema
         self._pgcrypto = catalog.extension_schema(db, "pgcrypto")
         self._namesakes = set(db.rows(_NAMESAKES, list(CIPHER_FUNCTIONS)))
+        self.users_functions = set(db.column(_USERS_FUNCTIONS))
         self._quoted: dict[str, str] = {}
         self._columns: dict[int, list[str]] = {}
         self.migrated: dict[int, dict[str, Target]] = {}  # partitions and children too
@@ -92,7 +103,25 @@ class Names:
         schema = target.reader_schema or target.table.schema
         return f"{self.quote(schema, name)}({self.quote(row.name)}.*"
 
+    def declaration(self, target: Target) -> str:
+        """The length and collation of a plain column, which a function's result does not have."""
+        cast = f"::{target.column_type}" if "(" in target.column_type else ""
+        return cast + (self._db.value(_COLLATION, target.table.sql, target.column) or "")
+
+    def is_indexed(self, target: Target) -> bool:
+        return bool(self._db.value(_IS_INDEXED, target.table.sql, target.column))
+
     def sealing(self, target: Target) -> tuple[str, str]:
         """What goes before and after a plaintext."""
-        function = "aegis_encrypt" if target.legacy.is_text else "aegis_encrypt_bytea"
-        return f"{self.quote(self._extension_schema, function)}(", f", {literal(target.key)})"
+        schema, declared = self.quote(self._extension_schema), target.column_type
+        before = after = ""
+        if target.legacy.is_plain:
+            loose = plain.without_length(plain.base_type(self._db, declared))
+            before, after = "CAST(", f" AS {loose})"
+            if target.has_spellings:
+                before, after = f"{schema}.aegis_text({before}", f"{after})"
+            if target.has_spellings and loose != declared:  # a cast would cut a long string short
+                before = f"{schema}.aegis_text({schema}.aegis_value({before}"
+                after = f"{after}, NULL::{declared}))"
+        twin = "" if target.legacy.is_text else "_bytea"
+        return f"{schema}.aegis_encrypt{twin}({before}", f"{after}, {literal(target.key)})"

@@ -58,6 +58,19 @@ def _constants(node: Node) -> Iterator[str]:
             yield from _constants(part)
 
 
+def parts(key: Node, names: Names) -> Iterator[Node]:
+    """What a key is made of: variables, columns, settings, subqueries and the user's functions."""
+    function = key["funcname"][-1] if key.kind == "FuncCall" else ""
+    is_fetch = function == "current_setting" or function in names.users_functions
+    if is_fetch or key.kind in ("ColumnRef", "ParamRef", "SubLink"):
+        yield key
+        return
+    inner = [key["arg"], key["lexpr"], key["rexpr"], key["result"], key["defresult"], *key["args"]]
+    for each in inner:
+        if isinstance(each, Node):
+            yield from parts(each, names)
+
+
 def keys_in(trees: list[Node], names: Names) -> list[Node]:
     keys: list[Node] = []
     for node in walk(trees):
@@ -90,7 +103,7 @@ def remove_unused(source: Source, variables: Collection[str], known: Sequence[De
     """Removes the variables that only carried a key. Each may free another."""
     for name in variables:
         own = [each for each in known if each.name == name]
-        uses = [each for each in source.tokens if each.name == name and source.is_kept(each)]
+        uses = [each for each in source.tokens if each.name == name and source.is_kept(each.start)]
         is_unused = all(any(d.span[0] <= use.start < d.span[1] for d in own) for use in uses)
         if uses and is_unused and any(each.type for each in own):
             for each in own:

@@ -42,11 +42,19 @@ class Definition(NamedTuple):
     type: Tokens = ()  # only a declaration has one
 
 
+class Guard(NamedTuple):
+    """An ASSERT, or an IF that only raises."""
+
+    span: Span
+    condition: Piece
+
+
 @dataclass
 class Body:
     pieces: list[Piece] = field(default_factory=list)
     definitions: list[Definition] = field(default_factory=list)
     assigned: list[Tokens] = field(default_factory=list)  # each names variables or their fields
+    guards: list[Guard] = field(default_factory=list)
     is_dynamic: bool = False
 
     def read(self, tokens: Tokens) -> "Body":
@@ -63,6 +71,8 @@ class Body:
                 end = _find(tokens, [_HEADS[key] if is_head else ";"], index + 1)
                 span = tokens[index].start, tokens[min(end, len(tokens) - 1)].end
                 (self._declaration if is_declaring else self._statement)(tokens[index:end], span)
+                if key == "if" and (last := _end_of_raising(tokens, end + 1)):
+                    self.guards.append(Guard((span[0], last.end), self.pieces[-1]))
                 index = end
         return self
 
@@ -99,7 +109,10 @@ class Body:
             self._query(_after(rest, _LEVELS))
         elif key in ("exit", "continue"):
             self._add(tokens[_find(tokens, ["when"]) + 1 :])
-        elif key in (*_HEADS, "perform", "assert"):
+        elif key == "assert":
+            self._add(rest)
+            self.guards.append(Guard(span, Piece(rest[: _find(rest, [","])], is_expression=True)))
+        elif key in (*_HEADS, "perform"):
             self._add(rest)
         elif key == "execute":
             self._query(tokens)
@@ -139,6 +152,14 @@ class Body:
         if tokens:
             self.pieces.append(Piece(tokens, is_expression=True))
         return self.pieces[-1] if tokens else None
+
+
+def _end_of_raising(tokens: Tokens, index: int) -> Token | None:
+    """The semicolon after END IF, if only RAISE comes before that."""
+    while index < len(tokens) and tokens[index].key == "raise":
+        index = _find(tokens, [";"], index) + 1
+    closing = tokens[index : index + 3]
+    return closing[2] if [each.key for each in closing] == ["end", "if", ";"] else None
 
 
 def _after(tokens: Tokens, words: Collection[str]) -> Tokens:

@@ -24,9 +24,11 @@ class Queries(Expressions):
     _with: dict[str, Range] = field(default_factory=dict)
     _sealed: dict[int, Target] = field(default_factory=dict)  # by the id() of a value's node
     _filters: set[int] = field(default_factory=set)
+    _expression: Node | None = None  # PL/pgSQL's own SELECT around one, whose column needs no name
 
-    def statement(self, tree: Node) -> None:
+    def statement(self, tree: Node, is_expression: bool = False) -> None:
         self.trees.append(tree)
+        self._expression = tree if is_expression else None
         self.visit(tree, ())
 
     def finish(self) -> None:
@@ -116,15 +118,29 @@ class Queries(Expressions):
                 self._fill(action["target_list"], [action["values"]], rows[0], node["relation"].at)
             else:
                 self._assign(action["target_list"], rows[0])
+        outputs = self._name_outputs(node, scope)  # ORDER BY prefers these
         for name, value in node.fields.items():
             if name == "on_conflict_clause":
                 self._assign(value["target_list"], rows[0])
                 self.visit(value, ((rows[0], replace(rows[0], name="excluded")), *outer))
             elif name not in _OWN_FIELDS and name != "locking_clause":
                 self.visit(value, scope)
-        outputs = [[name] for name in _outputs(node) or ()]  # ORDER BY prefers these
         self.visit([e for e in node["sort_clause"] if e["node"]["fields"] not in outputs], scope)
         self._with = known
+
+    def _name_outputs(self, query: Node, scope: Scope) -> list[list[str]]:
+        """Gives the names of a query's columns. One that a plain column named keeps that name."""
+        names = _outputs(query) or []
+        for each in _listed(query):
+            value, named_by = each["val"], _naming(each["val"])
+            if each["name"] or query is self._expression:
+                continue
+            if id(value) in self._sealed:
+                names = [name for name in names if [name] != named_by["fields"][-1:]]
+            elif use := self.plain_use(named_by, scope):
+                end = self.source.item_end(value)
+                self.source.insert(end, f" AS {self.names.quote(use.target.column)}")
+        return [[name] for name in names]
 
     def _common_tables(self, clause: Node, outer: Scope) -> None:
         tables = clause["ctes"] if clause else ()
@@ -198,7 +214,7 @@ class Queries(Expressions):
         query = node["select_stmt"]
         if query:
             lists = query["values_lists"] or [[each["val"] for each in query["target_list"]]]
-            self._fill(node["cols"], [[]] if query["distinct_clause"] else lists, row, query.at)
+            self._fill(node["cols"], [[]] if _groups_by_output(query) else lists, row, query.at)
             if not node["cols"]:
                 self._needs_column_list(node["relation"].at, query, row)
             self.visit(query, outer)
@@ -241,10 +257,28 @@ def _outputs(query: Node) -> list[str] | None:
     """The names of a query's columns, as far as one could be a legacy column's."""
     if query["larg"]:
         return _outputs(query["larg"])
-    returning = query["returning_clause"]
-    listed = returning["exprs"] if returning else query["target_list"]
-    if query.kind != "SelectStmt" and not returning:
-        return []
-    if any(_is_star(each["val"]) for each in listed):
+    if any(_is_star(each["val"]) for each in _listed(query)):
         return None
-    return [each["name"] or [*("",), *each["val"]["fields"]][-1] for each in listed]
+    return [each["name"] or ["", *_naming(each["val"])["fields"]][-1] for each in _listed(query)]
+
+
+def _listed(query: Node) -> Sequence[Node]:
+    returning = query["returning_clause"]
+    is_select = query.kind == "SelectStmt"
+    return returning["exprs"] if returning else query["target_list"] if is_select else ()
+
+
+def _naming(value: Node) -> Node:
+    """The part of an expression that PostgreSQL takes its name from."""
+    is_subscript = value.kind == "A_Indirection" and str not in map(type, value["indirection"])
+    if is_subscript or value.kind in ("TypeCast", "CollateClause"):
+        return _naming(value["arg"])
+    return _naming(value["defresult"]) if value["defresult"] else value
+
+
+def _groups_by_output(query: Node) -> bool:
+    """A sealed value differs each time, so it can't stand in for its plaintext there."""
+    aliases = [[each["name"]] for each in query["target_list"]]
+    items = [*query["group_clause"], *(each["node"] for each in query["sort_clause"])]
+    is_listed = any(each.kind == "A_Const" or each["fields"] in aliases for each in items)
+    return is_listed or bool(query["distinct_clause"])

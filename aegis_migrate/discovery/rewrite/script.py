@@ -24,17 +24,16 @@ FORWARD, UNDO = "forward.sql", "undo.sql"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _BY_HAND = "`rewrite` does not change this kind of object: `plan` has its remedy"
 _FORWARD_HEAD = """\
--- aegis-migrate: apply after phase 2
+-- aegis-migrate: apply after phase 3
 -- Moves views and functions from pgcrypto to the reader and aegis_encrypt. It holds no passphrase.
 -- Whoever uses them must be in the playbook's `roles`, and needs SELECT on the whole table.
--- Run it as their owner, in phases 2 to 4. If a lock is not granted in time, run it again."""
+-- Run it as their owner, in phase 3 or 4. If a lock is not granted in time, run it again."""
 _UNDO_HEAD = """\
--- aegis-migrate: undo before leaving phase 2
+-- aegis-migrate: undo before leaving phase 3
 -- PRIVATE: this file has the original definitions, which may hold a passphrase. Do not commit it.
--- Run it as their owner, before a rollback below phase 2. After `drop`, first roll back to phase 4.
+-- Run it as their owner, before a rollback below phase 3. After `drop`, first roll back to phase 4.
 -- It fills materialized views with pgcrypto, so first set any setting that they read a key from."""
 _NO_STATE = "to_regclass('aegis_migrate.migrations') IS NULL"
-_IN_STEP = "phase > 2 OR phase = 2 AND notes ->> 'unfinished' IS NULL"
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,8 @@ class Rewrite:
         }
 
     def forward(self) -> str:
-        refusal = "has not reached phase 2: first run aegis-migrate run --to 2"
-        guard = self._guard(refusal, _NO_STATE, f"NOT EXISTS ({self._state} ({_IN_STEP}))")
+        refusal = "has not reached phase 3: first run aegis-migrate run --to 3"
+        guard = self._guard(refusal, _NO_STATE, f"NOT EXISTS ({self._state} phase >= 3)")
         listed = [f"-- Left alone: {_one_line(line)}" for c in self.left_alone for line in lines(c)]
         parts = [(change, change.forward) for change in self.rewritten]
         return "\n".join([_FORWARD_HEAD, *listed, *self._transactions(guard, parts)]) + "\n"
@@ -155,7 +154,8 @@ def prepare(session: Session) -> Rewrite:
     printing |= {"idle_in_transaction_session_timeout": "5min"}
     with db.transaction(undo=True, isolation="REPEATABLE READ", **READ_SETTINGS, **printing):
         context = Context(db, Names(db, session.targets, schema), secrets, roles)
-        changes = [*functions.changes(context), *views.changes(context)]
+        of_views = list(views.changes(context))  # first, since functions may fetch their keys
+        changes = [*functions.changes(context), *of_views]
         others = {
             each: None
             for target in session.targets

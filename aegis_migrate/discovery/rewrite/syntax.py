@@ -136,11 +136,17 @@ class Source:
     def insert(self, at: int, text: str) -> None:
         self.replace((at, at), text)
 
-    def is_kept(self, token: Token) -> bool:
-        return not any(start <= token.start < end for start, end, _ in self.edits)
+    def is_kept(self, at: int) -> bool:
+        return not any(start <= at < end for start, end, _ in self.edits)
 
     def tokens_from(self, at: int) -> list[Token]:
         return self.tokens[self._index[at] :]
+
+    def key_before(self, span: Span) -> str:
+        return next((each.key for each in reversed(self.tokens) if each.end <= span[0]), "")
+
+    def key_after(self, span: Span) -> str:
+        return next((each.key for each in self.tokens if each.start >= span[1]), "")
 
     def edited(self) -> bytes:
         parts, position = [], 0
@@ -166,6 +172,14 @@ class Source:
             if key == ";":
                 break
         raise Unparsable
+
+    def item_end(self, node: Node) -> int:
+        """Where an item of a SELECT list ends, with any brackets around it."""
+        start, end = self.span(node)
+        while (self.key_before((start, end)), self.key_after((start, end))) == ("(", ")"):
+            start = self.tokens[self._index[start] - 1].start
+            end = next(each.end for each in self.tokens if each.start >= end)
+        return end
 
     def _expression(self, span: Span) -> Node | None:
         try:

@@ -6,6 +6,7 @@ read, and then takes its name.
 """
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,9 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.quoting import Relation, sql_file
 from aegis_migrate.discovery.rewrite import passphrases, syntax
 from aegis_migrate.discovery.rewrite.change import Change, Context
+from aegis_migrate.discovery.rewrite.fetches import Fetches
 from aegis_migrate.discovery.rewrite.functions import UNPARSABLE
+from aegis_migrate.discovery.rewrite.plpgsql import Body
 from aegis_migrate.discovery.rewrite.queries import Queries
 from aegis_migrate.discovery.rewrite.syntax import Doubt, Source, Unparsable
 
@@ -47,6 +50,14 @@ _PINNING = """
            OR d.refclassid = t.tableoid AND d.refobjid IN (t.oid, t.typarray))
       AND v.oid IS DISTINCT FROM c.oid
       AND (v.relkind = 'v' AND r.rulename = '_RETURN') IS NOT TRUE ORDER BY 1"""
+# The names of a view's columns that PostgreSQL writes through to the table by itself.
+_WRITABLE = """SELECT attname::text FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0
+    AND pg_column_is_updatable(attrelid, attnum, false) AND NOT EXISTS (
+        SELECT FROM pg_trigger WHERE tgrelid = attrelid AND tgtype & 64 <> 0)"""
+_WRITTEN = (
+    "it may be written to, and a column that comes from the reader can't be: give the view an "
+    "INSTEAD OF trigger, or write to the table"
+)
 _ATTRIBUTES = sql_file(__file__, "materialized.sql")
 
 
@@ -98,9 +109,13 @@ def _query(context: Context, view: _View, is_rebound: bool = False) -> Change:
     queries.finish()
     keys = passphrases.Origins().trace(passphrases.keys_in(queries.trees, names), source, [])
     holding = passphrases.holding(source.tokens, {*context.secrets, *keys.constants})
-    kept = [token for token in holding if source.is_kept(token)]
+    kept = [token for token in holding if source.is_kept(token.start)]
     for token in kept if (source.edits or is_rebound) and not source.doubts else ():
         source.doubt(token.start, passphrases.HOLDS_ONE)
+    fetched = Fetches(source, names, queries.trees, Body())
+    fetched.doubt_the_rest()
+    if _loses_writes(context, view, queries):
+        source.doubt(-1, _WRITTEN)
     if view.is_materialized:
         source.doubts += context.owner_doubts(view.owner, queries.used)
     elif readers := context.readers_without_key(view.oid, queries.used):
@@ -112,7 +127,23 @@ def _query(context: Context, view: _View, is_rebound: bool = False) -> Change:
         )
     if source.doubts:
         return replace(change, doubts=source.doubts)
+    context.fetches.update(fetched.needless)
     return replace(change, forward=[source.edited().decode()], undo=[source.text.decode()])
+
+
+def _loses_writes(context: Context, view: _View, queries: Queries) -> bool:
+    """True if a plain column can be written through the view, and some SQL seems to do that."""
+    rewritten = {
+        item["name"] or item["val"]["fields"][-1]
+        for item in queries.trees[0]["target_list"]
+        if item["val"].kind == "ColumnRef" and not queries.source.is_kept(item["val"].at)
+    }
+    if rewritten.isdisjoint(context.db.column(_WRITABLE, view.oid)):
+        return False
+    name = re.escape(view.name.replace('"', '""'))
+    writes = re.compile(rf'(?i)\b(into|update|copy)\s+(only\s+)?(\S+\.)?"?{name}(?!\w)')
+    bodies = context.db.column(f"SELECT {catalog.utf8_bytes_sql('prosrc')} FROM pg_proc")
+    return any(writes.search(catalog.decode_text(each)) for each in bodies)
 
 
 def _replaced(view: _View, change: Change) -> Change:
