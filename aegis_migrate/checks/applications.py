@@ -87,7 +87,7 @@ def findings(db: Database, code: UserCode, unseen_sql_risk: str) -> Iterator[Fin
                 "legacy-users",
                 target,
                 f"These name {target}, and will fail after the drop: {_some(using)}.",
-                f"Rewrite them in phases 2 to 4. {how_to_rewrite(db, target)}",
+                f"Rewrite them before the drop. {how_to_rewrite(db, target)}",
             )
     for spot in seen.blind_spots:
         message = f"The application's SQL was not searched in full: {spot.cause}.{unseen_sql_risk}"

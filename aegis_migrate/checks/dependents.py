@@ -116,13 +116,9 @@ def how_to_rewrite(db: Database, target: Target) -> str:
             f"may copy the new column, {new}, {until}"
         )
     reader = catalog.quote_table(db, Relation(target.table.schema, target.reader))
-    who = "`aegis-migrate rewrite` writes the DDL for views and functions."
-    if target.legacy.is_plain:
-        who = "`rewrite` leaves plain columns alone, so change it by hand."
-        if "(" in target.column_type:
-            who += f" In a view, cast the reader's value to {target.column_type}."
     return (
-        f"{who} Read through the reader: {reader}(p.*) gives the plaintext, where p is the "
+        "`aegis-migrate rewrite` writes the DDL for views and functions. "
+        f"Read through the reader: {reader}(p.*) gives the plaintext, where p is the "
         "table's name or alias, or OLD or NEW in a trigger. Its users must be in `roles`, and must "
         f"seal what they store. Write the new column, {new}. Copy the new column {until}"
     )
@@ -148,6 +144,6 @@ def _remedy(db: Database, target: Target, dependent: Dependent) -> Remedy | str:
             "Keep its definition: a rollback below phase 2 needs it back."
         )
     return (
-        f"In phases 2 to 4, remove it, or rewrite it. {how} Keep its definition: a rollback to "
-        "phase 0 needs it back."
+        f"In phase 3 or 4, remove it, or rewrite it. {how} Keep its definition: a rollback below "
+        "phase 3 needs it back."
     )

@@ -111,3 +111,42 @@ def test_objects_on_plain_columns_behave_the_same_after_the_drop(project, db):
     assert behaviour() == before
     project.to(5)
     assert behaviour() == before
+
+
+def test_a_rewritten_write_takes_what_the_plain_column_took(project, db):
+    """Each type has a value that fits, and one that an assignment refuses."""
+    cases = {
+        "char(3)": ("'a'", "'abcd'"),
+        "bit(2)": ("B'01'", "B'1'"),
+        "varbit(2)": ("B'1'", "B'101'"),
+        "numeric(3,1)": ("1.25", "100"),
+        "short": ("'ab '", "'abc'"),
+        "positive": ("1.6", "-1"),
+        "varchar(1)[]": ("'{a}'", "'{ab}'"),
+    }
+    db.conn.execute(f"""CREATE DOMAIN short AS varchar(2);
+        CREATE DOMAIN positive AS int CHECK (VALUE > 0);
+        CREATE TABLE t (id int PRIMARY KEY, {", ".join(f"c{n} {t}" for n, t in enumerate(cases))});
+        INSERT INTO t (id) VALUES (1)""")
+    for n, values in enumerate(cases.values()):
+        for name, value in zip(("fits", "misfits"), values, strict=True):
+            db.conn.execute(f"""CREATE FUNCTION {name}{n}() RETURNS text LANGUAGE plpgsql AS $$
+                DECLARE it text; BEGIN UPDATE t SET c{n} = {value} RETURNING concat(c{n}) INTO it;
+                RETURN it; END $$""")
+
+    def behaviour():
+        for n in range(len(cases) - 1):
+            yield db.one(f"SELECT fits{n}()")
+            with pytest.raises(psycopg.Error) as refused:
+                db.one(f"SELECT misfits{n}()")
+            yield refused.value.sqlstate
+
+    before = list(behaviour())
+    plain = {"table": "t", "key": None, "legacy.form": "plain", "legacy.secret": None}
+    project.write(*(plain | {"column": f"c{n}"} for n in range(len(cases)))).to(3)
+    left = project.run("rewrite", "--json", expect=3).json["left_alone"]
+    assert [each["name"] for each in left] == ["public.fits6()", "public.misfits6()"]
+    db.conn.execute("DROP FUNCTION fits6, misfits6")
+    db.conn.execute((project.folder / "rewrite/forward.sql").read_text())
+    project.to(5)
+    assert list(behaviour()) == before

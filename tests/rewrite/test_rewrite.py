@@ -203,7 +203,7 @@ CERTAIN = [
     *(
         (f"DECLARE k text; BEGIN {fetch} RETURN (SELECT {OPEN_BY_K} WHERE id = 1); END;", "")
         for fetch in (
-            "k := current_setting('app.key', true); IF k IS NULL OR k = '' THEN RAISE 'no'; END IF;",
+            "k := current_setting('app.key', true); IF k IS NULL OR k = '' THEN RAISE 'x'; END IF;",
             "k := the_key(); ASSERT length(k) > 8, 'no key';",
             f"IF coalesce({KEY}, '') = '' THEN RAISE 'no'; END IF; k := {KEY};",
             "SELECT secret INTO STRICT k FROM vault;",
@@ -325,7 +325,8 @@ def test_an_audit_trigger_passes_on_a_value_that_does_not_open(project, db, form
     project.run("rewrite", "--out", "again")
     assert not (project.folder / "again").exists()
 
-    db.conn.execute("""UPDATE player SET note = 'other' WHERE id < 7; DELETE FROM player WHERE id = 1;
+    db.conn.execute("""UPDATE player SET note = 'other' WHERE id < 7;
+        DELETE FROM player WHERE id = 1;
         UPDATE player SET pii_aegis = aegis_encrypt('mended', 'pii') WHERE id = 2""")
     project.run("rejects", "keep", "--yes")
     db.conn.execute("DELETE FROM player WHERE id = 3")

@@ -74,7 +74,7 @@ FAULTS = {
             "BEFORE INSERT OR UPDATE",
             f"EXECUTE 'SELECT pgp_sym_encrypt($1, $2)' INTO NEW.v USING NEW.v, '{PASSPHRASE}'",
         ),
-        (2, "encrypting, with trigger watch", "another trigger gave"),
+        (3, "encrypting, with trigger watch", "(SQLSTATE 09000)"),
     ),
     "copied": (
         "CREATE TABLE copied_log (LIKE copied);"

@@ -386,7 +386,7 @@ def test_a_copy_in_the_clear_is_named_and_the_reader_is_no_user_of_the_column(pr
         assert ("copied to public.log.was, which stays in plaintext" in said) is is_named
     said = " ".join(project.write(plain()).run("plan", expect=3).out.split())
     assert "to public.log.was, where it stays in plaintext" in said
-    assert "cast the reader's value to character varying(20)" in said
+    assert "`aegis-migrate rewrite` writes the DDL" in said
 
     project.to(3)
     db.conn.execute(audit.format("length(pii_plain(OLD))"))

@@ -120,6 +120,9 @@ class Expressions:
         if inner.kind == "A_Const" and inner["isnull"]:
             self.source.replace(span, "NULL")
         elif target.legacy.is_plain:
+            if self.names.is_sized_array(target):
+                reason = f"it writes {target}, whose elements have a length: check that by hand"
+                self.source.doubt(span[0], reason)
             before, after = self.names.sealing(target)
             self.source.insert(span[0], before)
             self.visit(node, scope)

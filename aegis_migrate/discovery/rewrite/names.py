@@ -1,5 +1,6 @@
 """What the names in the user's SQL stand for: tables, their migrated columns, and pgcrypto."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +28,16 @@ _IS_INDEXED = """SELECT true FROM pg_index JOIN pg_attribute ON attrelid = indre
     WHERE indrelid = $1::regclass AND attname = $2 AND (attnum = ANY (indkey) OR EXISTS (
         SELECT FROM pg_depend WHERE (classid, objid) = ('pg_class'::regclass, indexrelid)
           AND (refobjid, refobjsubid) = (attrelid, attnum)))"""
+
+# CAST would cut a long string short. The type's own length cast refuses it, as an assignment does,
+# if its last argument is false. Here is its name, and what the type modifier adds to the length.
+_LENGTH_CASTS = {
+    "character varying": ('"varchar"', 4),
+    "character": ("bpchar", 4),
+    "bit varying": ("varbit", 0),
+    "bit": ('"bit"', 0),
+}
+_SIZED = re.compile(rf"({'|'.join(_LENGTH_CASTS)})\((\d+)\)")
 
 
 @dataclass(frozen=True)
@@ -111,17 +122,24 @@ class Names:
     def is_indexed(self, target: Target) -> bool:
         return bool(self._db.value(_IS_INDEXED, target.table.sql, target.column))
 
+    def _sized(self, kind: str) -> re.Match[str] | None:
+        return _SIZED.fullmatch(kind) or _SIZED.fullmatch(plain.base_type(self._db, kind))
+
+    def is_sized_array(self, target: Target) -> bool:
+        kinds = (target.column_type, plain.base_type(self._db, target.column_type))
+        return any(each.endswith("[]") and self._sized(each[:-2]) for each in kinds)
+
     def sealing(self, target: Target) -> tuple[str, str]:
         """What goes before and after a plaintext."""
         schema, declared = self.quote(self._extension_schema), target.column_type
         before = after = ""
         if target.legacy.is_plain:
-            loose = plain.without_length(plain.base_type(self._db, declared))
-            before, after = "CAST(", f" AS {loose})"
+            before, after = "CAST(", f" AS {declared})"
+            if sized := self._sized(declared):
+                name, header = _LENGTH_CASTS[sized[1]]
+                before += f"pg_catalog.{name}(CAST("
+                after = f" AS pg_catalog.{name}), {int(sized[2]) + header}, false){after}"
             if target.has_spellings:
                 before, after = f"{schema}.aegis_text({before}", f"{after})"
-            if target.has_spellings and loose != declared:  # a cast would cut a long string short
-                before = f"{schema}.aegis_text({schema}.aegis_value({before}"
-                after = f"{after}, NULL::{declared}))"
         twin = "" if target.legacy.is_text else "_bytea"
         return f"{schema}.aegis_encrypt{twin}({before}", f"{after}, {literal(target.key)})"

@@ -26,6 +26,10 @@ _ASSIGNS = (
     "UPDATE OF it, and WHEN it is not NULL. `aegis-migrate plan` prints that statement if it can. "
     "A trigger that copies the column must be an AFTER trigger, and copy the new column too."
 )
+_TOO_EARLY = (
+    "The new column is closed until the back-fill ends. Apply what writes it after phase 3, and "
+    "undo that before leaving phase 3."
+)
 _MISFITS = errors.SyntaxError | errors.DatatypeMismatch | errors.InvalidFunctionDefinition
 
 
@@ -46,6 +50,8 @@ def for_error(probe: Probe, error: psycopg.Error, stage: Stage) -> str:
             f"Give {probe.actor.name} what the error names. For a key, put the role in "
             "`roles`; inside a SECURITY DEFINER function, put the function's owner there."
         )
+    if isinstance(error, errors.ObjectNotInPrerequisiteState) and stage.phase < script.OPEN:
+        return _TOO_EARLY
     if probe.kind is Kind.FILE and 0 not in probe.phases:
         return "It failed in phase 0 too, so it was taken for the new version's SQL. Correct it."
     if isinstance(error, errors.UndefinedColumn | errors.UndefinedFunction):
