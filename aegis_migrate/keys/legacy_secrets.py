@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from aegis_migrate import files
 from aegis_migrate.ciphers import openpgp, storage
 from aegis_migrate.ciphers.legacy import (
     ByTenant,
@@ -14,7 +15,6 @@ from aegis_migrate.ciphers.legacy import (
     is_plaintext,
     to_utf8,
 )
-from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -35,7 +35,8 @@ def read(
         return LegacySecrets((), by_tenant=_by_tenant(db, column.secrets[0], form))
     password = b""
     if column.password:
-        password = next(iter(_passphrases(db, [providers.read(column.password)])), b"")
+        text = files.text(providers.read(column.password), column.password)
+        password = next(iter(_passphrases(db, [text.encode()])), b"")
     known = stored.keys if stored else ()
     unopened = [value for value in sample if value.strip()]
     keys: list[bytes] = []
@@ -154,11 +155,10 @@ def _passphrases(db: Database, spellings: list[bytes]) -> list[bytes]:
     for raw in dict.fromkeys(spellings):
         if db.encoding == "SQL_ASCII" or raw.isascii():
             encoded.append(raw)
-        elif db.encoding == "UTF8":
-            # The file may have been saved in Windows' encoding.
-            encoded.append(catalog.decode_text(raw).encode())
         elif to_utf8(raw, "UTF8") is None:
-            encoded.append(raw)  # it is already in the database's encoding
+            encoded += [raw] * (db.encoding != "UTF8")  # it is already in the database's encoding
+        elif db.encoding == "UTF8":
+            encoded.append(raw)
         else:
             encoded += Pgcrypto(db, LegacyForm(), LegacySecrets(())).from_utf8([raw])
     return [each for each in encoded if isinstance(each, bytes) and each and 0 not in each]

@@ -101,8 +101,6 @@ def _read(path: Path, hsm: Hsm | None) -> list[bytes] | None:
 def _append(path: Path, roots: Sequence[bytes]) -> None:
     """In one write, so that a server never reads half a line. The file keeps its owner."""
     text = "".join(f"\n# {root.fingerprint(each)}\n{each.hex()}\n" for each in roots).encode()
-    if b"\0" in path.read_bytes():
-        raise UsageError(f"{path} is not plain text.", "Save it as ASCII or UTF-8.")
     with path.open("ab", buffering=0) as file:
         end = file.tell()
         if file.write(text) != len(text):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from aegis_migrate import files
 from aegis_migrate.errors import UsageError
 from aegis_migrate.playbook.model import SecretSource
 
@@ -36,11 +37,9 @@ def parse(source: SecretSource, content: bytes) -> dict[bytes, list[bytes]]:
 def _entries(source: SecretSource, content: bytes) -> Iterator[tuple[str, object]]:
     problem = "it is another kind of value"
     try:
-        found = json.loads(content, object_pairs_hook=_Entries)
+        found = json.loads(files.text(content, source), object_pairs_hook=_Entries)
     except json.JSONDecodeError as error:
         found, problem = None, f"line {error.lineno}, column {error.colno}: {error.msg}"
-    except UnicodeDecodeError:
-        found, problem = None, "it is not UTF-8"
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, _Entries) or not found:

@@ -98,7 +98,6 @@ class Cutover:
 class Playbook:
     path: Path
     sha256: str
-    version: int
     name: str
     root: RootKeySource
     columns: tuple[Column, ...]

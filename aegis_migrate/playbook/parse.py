@@ -1,6 +1,5 @@
 """Reads and checks a playbook."""
 
-import codecs
 import hashlib
 import re
 import tomllib
@@ -35,7 +34,6 @@ def load(path: Path) -> model.Playbook:
     return model.Playbook(
         path=path,
         sha256=digest,
-        version=int(version),
         name=top.text("name").strip(),
         root=_root(keys),
         columns=_columns(top),
@@ -65,11 +63,7 @@ def _read(path: Path) -> tuple[Fields, str]:
             f"Can't read the playbook {path}: {error.strerror}.",
             "Name one with --playbook, or write one with `aegis-migrate init`.",
         ) from None
-    try:
-        text = re.sub(r"\r\n?", "\n", raw.decode(_encoding(raw)).lstrip("\ufeff"))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8.", "Save the file as UTF-8.") from None
+    text = files.text(raw, path)
     limits.check_depth(path, text)
     lines = text.split("\n")
     try:
@@ -80,13 +74,6 @@ def _read(path: Path) -> tuple[Fields, str]:
         raise UsageError(
             f"{path} is not a playbook: it has a number too long, or brackets too deep, to read."
         ) from None
-
-
-def _encoding(raw: bytes) -> str:
-    """Windows tools write UTF-16, not always with its mark."""
-    if raw.startswith(codecs.BOM_UTF16_LE) or raw[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if raw.startswith((codecs.BOM_UTF16_BE, b"\0")) else "utf-8"
 
 
 def _syntax_error(path: Path, lines: list[str], message: str) -> UsageError:

@@ -73,3 +73,11 @@ def test_a_recipe_fails_when_its_service_does(project, heading, program):
     assert "exited with 7" in project.run("add-columns", expect=1).err
     assert make_key("head -c 32 root.key | base64") == (0, 1)
     project.run("keys", "init")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_secret_in_another_encoding_is_refused_for_that(project, encoding):
+    for text, fields in [("päss", {}), ('{"1": "päss"}', {"legacy.secret_by": "id"})]:
+        (project.folder / "saved").write_text(text, encoding=encoding)
+        project.write({"legacy.secret": {"file": "saved"}} | fields)
+        assert "Save it as UTF-8" in project.run("add-columns", expect=2).err

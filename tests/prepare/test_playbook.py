@@ -1,6 +1,5 @@
 """The playbook's parser and writer. Nothing here connects to anything."""
 
-import codecs
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -233,17 +232,17 @@ def test_a_secret_is_refused_and_not_repeated(load, text):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_files_as_editors_save_them(load, encoding, mark, newline):
+def test_files_as_editors_save_them(load, mark, newline):
     text = SMALL.replace("player-pii", "données")
-    saved = (mark + text.replace("\n", newline)).encode(encoding)
+    saved = (mark + text.replace("\n", newline)).encode()
     assert load(saved) == load(text)
     assert load(saved).name == "données"
 
 
 def test_an_unreadable_file(load, tmp_path):
     assert "line 2: not UTF-8" in refusal(load, SMALL.replace("player-", "é").encode("cp1252"))
-    assert "UTF-8" in refusal(load, codecs.BOM_UTF16_LE + b"x")
+    for encoding in ("utf-16", "utf-16-le", "utf-16-be"):
+        assert "line 1: not UTF-8" in refusal(load, SMALL.encode(encoding))
     for path in (tmp_path, tmp_path / "absent.toml"):
         with pytest.raises(UsageError, match="Can't read the playbook"):
             parse.load(path)

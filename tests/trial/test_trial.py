@@ -312,7 +312,7 @@ def test_bad_input_is_refused(project, db):
     for arguments, said in [
         (["--sql", "fence.sql"], "Line 2 has a code fence"),
         (["--sql", "space.sql"], "Line 3 has a no-break"),
-        (["--sql", "wide.sql"], "zero byte"),
+        (["--sql", "wide.sql"], "wide.sql, line 1: not UTF-8"),
         (["--sql", "missing.sql"], "Can't read missing.sql"),
         (["--sql", "odd.sql"], "apply after phase N"),
         (["--scratch-dsn", db.dsn_as(db.create_role())], "not a superuser"),

@@ -98,8 +98,6 @@ def test_a_secrets_file_is_read_as_the_stored_values_show(project):
         "bare": ("pass", b"pass"),
         "edited": ("pass", b"pass\n"),
         "windows": ("päss", "\ufeffpäss\r\n".encode()),
-        "utf16": ("päss", "päss\r\n".encode("utf-16")),
-        "cp1252": ("päss", "päss".encode("cp1252")),
         "newline": ("pass\n", b"pass\n"),
         "trimmed": ("pass\n", b"pass"),
         "spaced": (" pass ", b" pass \n"),

@@ -15,7 +15,14 @@ _MEGABYTES = 32  # room for the secrets of several hundred thousand tenants
 
 
 def read_exact(source: SecretSource) -> bytes:
-    return {"file": _read_file, "env": _read_env, "command": _read_command}[source.kind](source)
+    """A secret may be any bytes, but UTF-16 would only ever be reported as a wrong secret."""
+    raw = {"file": _read_file, "env": _read_env, "command": _read_command}[source.kind](source)
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and 0 in raw:
+        raise UsageError(
+            f"What {source} holds is UTF-16.",
+            'Save it as UTF-8. If it is a binary key, write it in hex, and add encoding = "hex".',
+        )
+    return raw
 
 
 def read(source: SecretSource) -> bytes:
@@ -25,18 +32,12 @@ def read(source: SecretSource) -> bytes:
 
 def read_text(source: SecretSource) -> str:
     """A PIN or a password."""
-    try:
-        text = read(source).decode()
-    except UnicodeDecodeError:
-        text = ""
-    if not text:
-        raise UsageError(f"What {source} holds is empty, or not UTF-8.", "Put the secret there.")
+    if not (text := files.text(read(source), source)):
+        raise UsageError(f"What {source} holds is empty.", "Put the secret there.")
     return text
 
 
 def tidy(raw: bytes) -> bytes:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raw = raw.decode("utf-16", "replace").encode()
     return raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
 
 

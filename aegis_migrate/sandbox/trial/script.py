@@ -136,14 +136,11 @@ def pasted(text: str, first_line: int = 1) -> str:
 
 
 def _text(path: Path) -> str:
-    remedy = "Give --sql a file of SQL, in UTF-8."
+    remedy = "Give --sql a file of SQL."
     try:
-        text = files.read(path, _MEGABYTES, remedy).decode("utf-8-sig").replace("\r\n", "\n")
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise UsageError(f"Can't read {path}: {cause}.", remedy) from None
-    if "\0" in text:
-        raise UsageError(f"Can't read {path}: it has a zero byte, as UTF-16 does.", remedy)
+        text = files.text(files.read(path, _MEGABYTES, remedy), path)
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.", remedy) from None
     if cause := pasted(_QUOTED.sub(lambda found: "\n" * found[0].count("\n"), text)):
         raise UsageError(f"{path} is not SQL.", cause)
     return text
