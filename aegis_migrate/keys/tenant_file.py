@@ -35,17 +35,20 @@ def parse(source: SecretSource, content: bytes) -> dict[bytes, list[bytes]]:
 
 
 def _entries(source: SecretSource, content: bytes) -> Iterator[tuple[str, object]]:
-    problem = "it is another kind of value"
+    text, problem, remedy = files.text(content, source), "it is another kind of value", _EXAMPLE
     try:
-        found = json.loads(files.text(content, source), object_pairs_hook=_Entries)
+        found = json.loads(text, object_pairs_hook=_Entries)
     except json.JSONDecodeError as error:
         found, problem = None, f"line {error.lineno}, column {error.colno}: {error.msg}"
+        remedy = files.pasted(text[error.pos : error.pos + 3], error.lineno) or (
+            f"JSON has no comments, and no comma after the last entry. {_EXAMPLE}"
+        )
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, _Entries) or not found:
         raise UsageError(
             f"With legacy.secret_by, {source} must give a JSON object from tenant to secret "
             f"({'it is empty' if isinstance(found, _Entries) else problem}).",
-            _EXAMPLE,
+            remedy,
         )
     return iter(found)

@@ -81,12 +81,8 @@ def _syntax_error(path: Path, lines: list[str], message: str) -> UsageError:
     number = int(found[1]) if found else len(lines)
     line = lines[number - 1]
     remedy = 'Strings and durations go in quotes, as in soak = "24h".'
-    if re.search("[\u2018\u2019\u201c\u201d]", line):
-        remedy = "Replace the curly quotes with straight ones."
-    elif re.search("[\u00a0\u200b\ufeff]", line):
-        remedy = "The line holds an invisible character, such as a no-break space: retype it."
-    elif line.lstrip().startswith("```"):
-        remedy = "Remove the ``` lines that came with the pasted text."
+    if pasted := files.pasted(line, number):
+        remedy = pasted
     elif "\\" in line:
         remedy = "Put a string with backslashes in single quotes."
     elif re.match(r"Cannot (overwrite|declare)|Duplicate", message):

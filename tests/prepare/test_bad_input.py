@@ -81,3 +81,15 @@ def test_a_secret_in_another_encoding_is_refused_for_that(project, encoding):
         (project.folder / "saved").write_text(text, encoding=encoding)
         project.write({"legacy.secret": {"file": "saved"}} | fields)
         assert "Save it as UTF-8" in project.run("add-columns", expect=2).err
+
+
+def test_what_came_with_pasted_tenants_is_named(project):
+    project.write({"legacy.secret": {"file": "pasted"}, "legacy.secret_by": "id"})
+    for text, cause in [
+        ('```json\n{"1": "hidden"}\n```', "Line 1 has a code fence"),
+        ('{\n"1":\xa0"hidden"}', "Line 2 has a no-break"),
+        ("{\u201c1\u201d: \u201chidden\u201d}", "curly quotes"),
+    ]:
+        (project.folder / "pasted").write_text(text)
+        said = project.run("plan", expect=2).err
+        assert cause in said and "hidden" not in said

@@ -168,11 +168,11 @@ def test_the_manual_has_every_field_risk_and_example():
     [
         ("version = 1", "version = 3", 1, "needs a newer aegis-migrate"),
         ("version = 1", 'version = "1"', 1, "without quotes"),
-        ("version = 1", "```toml\nversion = 1", 1, "Remove the ``` lines"),
+        ("version = 1", "```toml\nversion = 1", 1, "has a code fence"),
         ("version = 1", "", 1, "`version` is missing"),
         ('name = "player-pii"', 'name = ""', 2, "not empty"),
         ('name = "player-pii"', "name = \u201cx\u201d", 2, "curly quotes"),
-        ("name = ", "name\u00a0= ", 2, "invisible character"),
+        ("name = ", "name\u00a0= ", 2, "no-break"),
         ("[keys]", 'accept = ["publications"]\n[keys]', 3, "Did you mean `publication`?"),
         ('"root.key"', r'"C:\keys\root.key"', 4, "single quotes"),
         ('"root.key"', '"a", env = "B"', 4, "exactly one of"),

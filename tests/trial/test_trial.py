@@ -309,7 +309,9 @@ def test_bad_input_is_refused(project, db):
     (project.folder / "fence.sql").write_text("SELECT '```';\n```sql\nSELECT 1")
     (project.folder / "space.sql").write_text("SELECT '\xa0'; -- \xa0\n\nSELECT\xa01")
     (project.folder / "wide.sql").write_text("SELECT 1", encoding="utf-16-le")
+    (project.folder / "empty.sql").write_text("-- SELECT 1")
     for arguments, said in [
+        (["--sql", "empty.sql"], "no statement"),
         (["--sql", "fence.sql"], "Line 2 has a code fence"),
         (["--sql", "space.sql"], "Line 3 has a no-break"),
         (["--sql", "wide.sql"], "wide.sql, line 1: not UTF-8"),

@@ -3,6 +3,7 @@
 import psycopg
 from psycopg import errors
 
+from aegis_migrate import files
 from aegis_migrate.sandbox.trial import script
 from aegis_migrate.sandbox.trial.probes import Aspect, Kind, Probe
 from aegis_migrate.sandbox.trial.report import Stage
@@ -41,7 +42,7 @@ def without_key(remedy: str) -> str:
 def for_statement(statement: script.Statement, error: psycopg.Error) -> str:
     """A function's body is a string, so only its failure shows that it was pasted badly."""
     is_misread = isinstance(error, errors.SyntaxError | errors.UndefinedObject)
-    return script.pasted(statement.sql, statement.line) if is_misread else ""
+    return files.pasted(statement.sql, statement.line) if is_misread else ""
 
 
 def for_error(probe: Probe, error: psycopg.Error, stage: Stage) -> str:

@@ -22,12 +22,6 @@ _QUOTED = re.compile(  # strings, quoted names and comments, which may hold anyt
     | (\$\w*\$).*?(?:\1|\Z)""",
     re.VERBOSE | re.DOTALL,
 )
-# What a page or a word processor leaves in pasted SQL.
-_PASTED = {
-    "```|~~~": "a code fence. Remove the lines that came with the pasted text",
-    "[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff]": "a no-break or invisible space. Retype it",
-    "[\u2018\u2019\u201c\u201d]": "curly quotes. Replace them with straight ones",
-}
 OPEN = 3  # the first phase in which the new column can be written
 
 
@@ -125,23 +119,13 @@ class UserFiles:
         return [statement.sql for statements in lists for statement in statements]
 
 
-def pasted(text: str, first_line: int = 1) -> str:
-    """The first thing in the text that came from pasting it, with its remedy. It may be none."""
-    found = [(m.start(), said) for mark, said in _PASTED.items() if (m := re.search(mark, text))]
-    if not found:
-        return ""
-    at, said = min(found)
-    line = first_line + text.count("\n", 0, at)
-    return f"Line {line} has {said}."
-
-
 def _text(path: Path) -> str:
     remedy = "Give --sql a file of SQL."
     try:
         text = files.text(files.read(path, _MEGABYTES, remedy), path)
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.", remedy) from None
-    if cause := pasted(_QUOTED.sub(lambda found: "\n" * found[0].count("\n"), text)):
+    if cause := files.pasted(_QUOTED.sub(lambda found: "\n" * found[0].count("\n"), text)):
         raise UsageError(f"{path} is not SQL.", cause)
     return text
 
@@ -151,7 +135,8 @@ def read(paths: Sequence[Path]) -> UserFiles:
     given = UserFiles()
     for path in paths:
         text = _text(path)
-        statements = list(split(text))
+        if not (statements := list(split(text))):
+            raise UsageError(f"{path} has no statement to try.", "Give --sql a file of SQL.")
         leading = text[: next((start for _, start, _ in sqltext.spans(text)), len(text))]
         if header := _HEADER.search(leading):
             if not (when := _WHEN.fullmatch(header[1].strip())):
