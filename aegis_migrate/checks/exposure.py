@@ -38,18 +38,22 @@ def open_roles(db: Database, names: Iterable[str]) -> list[str]:
     return roles.to_show(db, _IS_OPEN, list(names), _OPEN_NAMES)
 
 
+def too_wide(db: Database, names: Iterable[str], remedy: str) -> Iterator[Finding]:
+    for role in map(shown, open_roles(db, names)):
+        yield Finding.of(
+            "open-role",
+            role,
+            f"{role} would get a key. By its name or a member's, that role stands for all users "
+            "or for anonymous ones, who would read plaintext.",
+            remedy,
+        )
+
+
 def findings(
     db: Database, columns: Mapping[Target, Column], secrets: Mapping[Target, LegacySecrets]
 ) -> Iterator[Finding]:
     holders = _holders(columns)
-    for role in open_roles(db, set().union(*holders.values())):
-        yield Finding.of(
-            "open-role",
-            shown(role),
-            f"The playbook grants a key to {shown(role)}. By its name or a member's, that role "
-            "stands for all users or for anonymous ones, who would read plaintext.",
-            "Take it out of `roles`.",
-        )
+    yield from too_wide(db, set().union(*holders.values()), "Take it out of `roles`.")
     for target in secrets:
         yield from _guessers(db, target, holders[target.key])
 

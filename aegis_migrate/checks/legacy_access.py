@@ -20,8 +20,9 @@ from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import Relation, ident, shown
 from aegis_migrate.keys import rows
+from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import state_store
+from aegis_migrate.schema import legacy_record, state_store
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -79,6 +80,20 @@ def findings(
         or set(columns[target].roles or ()) - access.applied_roles(state, target.key)
     }
     yield from _shared_secrets(db, granting, encrypted, list(columns), holders)
+
+
+def of_grant(db: Database, keyring: Keyring, key: str, added: Sequence[str]) -> Iterator[Finding]:
+    """What these roles could open besides the key's own columns, if they were granted it now."""
+    secrets = {
+        target: stored
+        for state in state_store.load_all(db)
+        if state.phase and state.has_legacy_column and state.mode.uses_extension
+        for target in state.targets
+        if not target.legacy.is_plain and (stored := legacy_record.load(db, keyring, target))
+    }
+    holders = {row.name: row.roles for row in keyring.rows if not row.retired_at}
+    granting = {target: stored for target, stored in secrets.items() if target.key == key}
+    yield from _shared_secrets(db, granting, secrets, [], holders | {key: tuple(added)})
 
 
 def _padding_oracle(db: Database, target: Target, holders: Sequence[str]) -> Iterator[Finding]:

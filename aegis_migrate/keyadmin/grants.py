@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from aegis_migrate.checks import access, extension_version
+from aegis_migrate.checks import access, exposure, extension_version, finding, legacy_access
 from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS
 from aegis_migrate.ciphers.lookup import new_key as new_lookup_key
 from aegis_migrate.database.connection import Database
@@ -13,6 +13,7 @@ from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import editing
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
+from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
 from aegis_migrate.schema.names import DEFAULT_CIPHER, folded
@@ -35,6 +36,7 @@ def create(
     _check_name(name)
     extension_version.require(db)
     wanted = [_existing_role(db, role) for role in roles]
+    _refuse_leaks(db, keyring, history.playbook, name, wanted)
     with editing.editing(db, keyring):
         if not keyring.versions(name):
             owners = wanted or [db.value("SELECT current_user")]
@@ -76,6 +78,7 @@ def grant(
 ) -> tuple[KeyRow, bool]:
     """The key's newest version, and whether anything changed."""
     wanted = {_existing_role(db, role) for role in roles}
+    _refuse_leaks(db, keyring, history.playbook, name, sorted(wanted))
     with editing.editing(db, keyring):
         versions = keyring.verified_versions(name)
         added = sorted({role for row in versions for role in wanted - set(row.roles)})
@@ -83,6 +86,19 @@ def grant(
             editing.change_roles(db, keyring, name, added)
             history.record("keys grant", key=name, roles=added)
     return keyring.versions(name)[-1], bool(added)
+
+
+def _refuse_leaks(
+    db: Database, keyring: Keyring, playbook: Playbook, name: str, roles: Sequence[str]
+) -> None:
+    """A grant by command has the same risks as one by `roles`."""
+    held = {role for row in keyring.active_versions(name) for role in row.roles}
+    if added := [role for role in roles if role not in held]:
+        found = [
+            *exposure.too_wide(db, added, "Name the roles that need the key."),
+            *legacy_access.of_grant(db, keyring, name, added),
+        ]
+        finding.enforce(finding.judged(found, playbook), 5)
 
 
 def revoke(

@@ -38,6 +38,18 @@ def test_another_column_under_the_same_secret_blocks(project, db):
     project.write({"roles": [app]}).run("dual-write", expect=BLOCKED)
 
 
+def test_a_grant_by_command_has_the_risks_of_one_by_playbook(project, db):
+    create_player(db, 3)
+    app, anon = db.create_role(), db.create_role("anon")
+    project.write().to(1)
+    create_player(db, 3, table="staff")
+    assert "public.staff.pii" in project.run("keys", "grant", "pii", app, expect=BLOCKED).text
+    project.write(accept=["shared-secret:public.player.pii"]).run("keys", "grant", "pii", app)
+    for command in (("grant", "pii", anon), ("create", "other", "--role", anon)):
+        assert f"open-role:{anon}" in project.run("keys", *command, expect=BLOCKED).text
+    assert anon not in project.run("keys", "list").text
+
+
 def test_another_raw_column_under_the_same_key_blocks(project, db):
     values = "SELECT encrypt(('secret ' || n)::bytea, {}, 'aes') pii FROM generate_series(1, 9) n"
     db.conn.execute(f"CREATE TABLE player AS {values.format(KEY)}")
