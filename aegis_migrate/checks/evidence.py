@@ -4,11 +4,12 @@ The evidence for those is what the plaintexts look like, and how the application
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from aegis_migrate.checks.cipher_calls import Call
 from aegis_migrate.checks.finding import Finding, Remedy
-from aegis_migrate.ciphers.legacy import IV_PREFIX, LegacyForm
+from aegis_migrate.ciphers.legacy import IV_PREFIX, LegacyForm, LegacySecrets
+from aegis_migrate.database.connection import Database
 from aegis_migrate.schema.target import Target
 
 _ENOUGH_PADDINGS = 3  # a wrong key passes that many once in 16 million times
@@ -22,6 +23,27 @@ def findings(
         yield from _key_and_iv(target, plaintexts, calls, caveat)
     elif target.legacy.is_text and "convert-crlf" not in target.legacy.options.lower():
         yield from _line_ends(target, plaintexts, calls, caveat)
+
+
+def other_keys(target: Target, secrets: LegacySecrets, causes: Iterable[str]) -> Iterator[Finding]:
+    """`causes` say why values did not open. Only text shows which ones opened by chance."""
+    if not target.legacy.is_raw or secrets.plaintext in ("utf8", "8bit"):
+        return
+    if any(cause.startswith("decrypt") for cause in causes):
+        yield Finding.of(
+            "binary-plaintext",
+            target,
+            f"Some values of {target} don't open, so they may be under another key. About 4 in "
+            "1,000 of those decrypt all the same, and in binary values that garbage does not show.",
+            "Find every row that was written under another key, also if it is no reject, and "
+            "write it again under this one. We can't tell when that is done.",
+        )
+
+
+def rejected_for(db: Database, target: Target) -> list[str]:
+    """The causes that the workers gave. They meet the rare values that a sample misses."""
+    query = "SELECT DISTINCT cause FROM aegis_migrate.rejects WHERE target = $1"
+    return db.column(query, target.slug)
 
 
 def with_option(form: LegacyForm, option: str) -> str:

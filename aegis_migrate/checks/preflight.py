@@ -13,6 +13,7 @@ from aegis_migrate.checks import (
     cipher_calls,
     dependents,
     drift,
+    evidence,
     inheritance,
     legacy_access,
     limits,
@@ -244,6 +245,8 @@ def _values(
     if sample:
         result.write_back[target] = write_back.compare(db, target.legacy, secrets, sample)
         yield from write_back.findings(target, result.write_back[target], caveat)
+    if form.is_raw and state.phase >= 2:
+        yield from evidence.other_keys(target, secrets, evidence.rejected_for(db, target))
     if secrets == stored and state.phase >= 3:
         return
     yield from values.can_write(db, target, given, result.round_trips, caveat)

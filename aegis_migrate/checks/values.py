@@ -24,6 +24,7 @@ from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.schema.target import Target, text_settings
+from aegis_migrate.wording import counted
 
 RoundTrips = dict[tuple[LegacyForm, LegacySecrets], bytes | Failure]
 
@@ -95,7 +96,7 @@ def findings(
         yield Finding.of(
             "unreadable-sample",
             target,
-            f"Only {len(plaintexts)} of {len(sample)} sampled values of {target} decrypt"
+            f"Only {len(plaintexts)} of {counted(len(sample), 'sampled value')} of {target} decrypt"
             f"{f' ({found})' if found else ''}.",
             Remedy(edit, rest=caveat) if edit else _wrong_secret(form),
         )
@@ -112,24 +113,25 @@ def findings(
         yield Finding.of(
             "sample",
             target,
-            f"All {len(sample)} sampled values of {target} open{also * bool(clear)}.",
+            f"Every sampled value of {target} opens ({len(sample)} tried){also * bool(clear)}.",
         )
     if form.unencrypted == "any" and (wrapped := sum(map(recognition.begins_with_message, clear))):
         yield Finding.of(
             "other-storage",
             target,
-            f"{wrapped} sampled values of {target} look like pgcrypto messages in another storage "
-            "than legacy.storage, and could be sealed as if they were plaintext.",
+            f"In {counted(wrapped, 'sampled row')}, {target} looks like a pgcrypto message in "
+            "another storage than legacy.storage. Such values could be sealed as plaintext.",
             "Rewrite such rows in the column's usual storage first.",
         )
     if nested := sum(map(recognition.begins_with_message, plaintexts)):
         yield Finding.of(
             "double-encryption",
             target,
-            f"{nested} sampled values of {target} decrypt to another pgcrypto message.",
+            f"In {counted(nested, 'sampled row')}, {target} decrypts to another pgcrypto message.",
             "Only the outer layer is migrated, so the application reads what it reads today. If "
             "they were encrypted twice by mistake, decrypt them twice and write them again.",
         )
+    yield from evidence.other_keys(target, secrets, causes)
     yield from evidence.findings(target, plaintexts, calls, caveat)
     yield from _options_fit(target, sample, caveat)
     yield from _fits_column(db, target, secrets, plaintexts, clear)

@@ -78,6 +78,21 @@ def test_a_raw_column_of_text_takes_no_garbage(make_db, make_project, encoding):
         assert column(db, sealed) == list(range(40))
 
 
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_binary_values_block_once_some_are_under_another_key(project, db, is_sampled):
+    tokens = f"SELECT id, encrypt({TOKEN}, {{}}, 'aes-ecb') AS pii FROM generate_series({{}}) id"
+    db.conn.execute(f"CREATE TABLE t AS {tokens.format(KEY, '1, 20')}")
+    project.write(*columns(pii={"form": "raw", "options": "aes-ecb"}))
+    if not is_sampled:
+        project.to(3)
+    db.conn.execute("INSERT INTO t " + tokens.format("'older'", "21, 23"))
+    if not is_sampled:  # and deleting the rejects would leave those that opened by chance
+        project.run("backfill")
+        db.conn.execute("DELETE FROM t WHERE id > 20")
+    assert blocking(project) == {("pii", "binary-plaintext")}
+    project.run("run", "--to", 4, "--yes", expect=BLOCKED)
+
+
 @pytest.mark.slow
 def test_binary_values_in_a_column_of_text_need_the_playbooks_word(project, db):
     db.conn.execute(f"""CREATE TABLE t AS SELECT id,
