@@ -16,6 +16,7 @@ from aegis_migrate.reclaim import rewriting
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.facts import LEGACY_READS
 from aegis_migrate.schema.state import State
+from aegis_migrate.wording import counted
 
 SAMPLE_PAGES = 2000
 _MIGRATE = "Migrate it: `aegis-migrate init` writes the playbook."
@@ -109,6 +110,9 @@ def _columns(
             remedy = "If encrypt() wrote it, give its key to `aegis-migrate init`."
             result.limits.append(Item("column", str(sampled), detail, remedy))
     found = copies.search(db, None if every_row else SAMPLE_PAGES, lambda *at: at not in known)
+    if found.sampled_only and not found.holders and not result.left:
+        # A sample can show that values are left, but not that none is.
+        found = copies.search(db, None, lambda *at: at not in known)
     for holder in found.holders:
         remedy = "Delete those values, or seal them anew, before you destroy the passphrase."
         if holder.is_materialized:
@@ -143,15 +147,22 @@ def _statements(db: Database, states: Sequence[State], result: Leftovers) -> Non
         if not state.has_legacy_column
         for each in state.fact(LEGACY_READS).calls.items()
     }
-    for statement in seen.statements:
-        name = f"queryid {statement.id} (role {statement.role})"
-        if (name, statement.calls) not in stopped and not statement.usage.columns & gone:
-            remedy = (
-                f"If it has stopped, have {hosting.administrator(db)} run: "
-                f"SELECT pg_stat_statements_reset(0, 0, {statement.id});"
-            )
-            detail = f"calls: {statement.calls}, text: {statement.text}"
-            result.left.append(Item("statement", name, detail, remedy))
+    recent = [
+        each
+        for each in seen.statements
+        if (each.label, each.calls) not in stopped and not each.usage.columns & gone
+    ]
+    once = [each for each in recent if each.calls == 1]
+    for first, *others in filter(None, [*([each] for each in recent if each.calls > 1), once]):
+        detail = f"calls: {first.calls}, text: {first.text}"
+        if others:
+            detail += f". Likewise for {counted(len(others), 'other')} that ran only once"
+        ids = ", ".join(str(each.id) for each in (first, *others))
+        remedy = (
+            f"If that has stopped, have {hosting.administrator(db)} run: "
+            f"SELECT pg_stat_statements_reset(0, 0, id) FROM unnest(ARRAY[{ids}]::bigint[]) id;"
+        )
+        result.left.append(Item("statement", first.label, detail, remedy))
     result.limits += (Item("place", "recent statements", *spot) for spot in seen.blind_spots)
 
 

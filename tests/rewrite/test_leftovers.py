@@ -55,5 +55,19 @@ def test_what_was_not_read_is_named(project, db, monkeypatch):
     project.env["AEGIS_MIGRATE_DSN"] = db.dsn_as(role)
     (missed,) = project.run("leftovers", "--json", expect=3).json["unsearched"]
     db.conn.execute(missed["remedy"].split("run: ")[1])
-    assert "public.log: only a sample was read" in project.run("leftovers", expect=None).out
+    assert "public.log.entry" in project.run("leftovers", expect=3).out
+    create_player(db, 3)  # once something is left, a sample will do
+    db.conn.execute(f"GRANT SELECT ON player TO {role}")
+    assert "public.log: only a sample was read" in project.run("leftovers", expect=3).out
     assert "public.log.entry" in project.run("leftovers", "--every-row", expect=3).out
+
+
+def test_statements_that_ran_once_are_one_entry_with_one_remedy(project, db):
+    db.track_statements()
+    for count in (1, 1, 2, 3, 4):
+        db.conn.execute("SELECT " + ", ".join(["pgp_sym_encrypt('a', 'b')"] * count))
+    left = project.run("leftovers", "--json", expect=3).json["left"]
+    assert [each["detail"][:8] for each in left] == ["calls: 2", "calls: 1"]
+    for each in left:
+        db.conn.execute(each["remedy"].split("run: ")[1])
+    project.run("leftovers")
