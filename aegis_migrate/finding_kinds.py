@@ -95,7 +95,7 @@ KINDS = {
     "paused": Kind(Harm.COST),
     "pgcrypto": Kind(Harm.FAILURE),
     "pending-grant": Kind(Harm.COST),
-    "plaintext-copy": Kind(Harm.COST),
+    "plaintext-copy": Kind(Harm.LEAK, can_accept=True),
     "plaintext-remains": Kind(Harm.NONE),
     "positional-sql": Kind(Harm.COST),
     "prepared-select-star": Kind(Harm.NONE),

@@ -9,6 +9,7 @@ from aegis_migrate.migration import prechecks, runner, upkeep, verification
 from aegis_migrate.migration.session import Session
 from aegis_migrate.reports.observer import Observer
 from aegis_migrate.schema.position import PHASE_NAMES, Position
+from aegis_migrate.wording import counted
 
 
 def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None:
@@ -75,7 +76,9 @@ def backfill(
             return
         with progress.showing(session.playbook):
             rejected = upkeep.refill(session)
-        found = f"{rejected:,} rows are still rejected" if rejected else "Every row is converted"
+        found = "Every row is converted"
+        if rejected:
+            found = f"{counted(rejected, 'row is', 'rows are')} still rejected"
         output.conclude(session, f"Already done. The table was checked again. {found}.")
 
 

@@ -9,6 +9,7 @@ from aegis_migrate.cli import options, output, progress
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.migration import prechecks, upkeep
 from aegis_migrate.migration.session import Session
+from aegis_migrate.wording import counted
 
 app = typer.Typer()
 
@@ -40,7 +41,8 @@ def rejects(
             return
         for row in found.rows:
             output.say(f"{row.column}  {row.row}  {row.cause}")
-        output.say(f"\n{found.total:,} values were not converted ({len(found.rows):,} are listed):")
+        total = counted(found.total, "value was", "values were")
+        output.say(f"\n{total} not converted ({counted(len(found.rows), 'is', 'are')} listed):")
         for cause, count in found.causes.most_common():
             output.say(f"{count:>12,}  {cause}")
         _warn_of_triggers(session)
@@ -80,7 +82,8 @@ def keep(
         _warn_of_triggers(session)
         if not yes and (total := upkeep.rejected_rows(session, 0).total):
             output.confirm(
-                yes, f"Keep {total:,} values that can't be read? Reading one will raise an error."
+                yes,
+                f"Keep {counted(total, 'value')} that can't be read? Reading one raises an error.",
             )
         _refill(session, keep=True)
 
@@ -95,5 +98,8 @@ def _refill(session: Session, keep: bool) -> None:
         left = upkeep.refill(session, keep)
     if left:
         listing = output.command(session.playbook, "rejects")
-        raise GateError(f"{left:,} rows are still rejected.", f"`{listing}` gives the causes.")
+        raise GateError(
+            f"{counted(left, 'row is', 'rows are')} still rejected.",
+            f"`{listing}` gives the causes.",
+        )
     output.conclude(session, "No row is rejected any more.")

@@ -12,6 +12,7 @@ from aegis_migrate.errors import GateError
 from aegis_migrate.playbook import durations
 from aegis_migrate.sandbox.trial import experiment
 from aegis_migrate.sandbox.trial.report import Report
+from aegis_migrate.wording import counted
 
 _MOST_LISTED = 15
 
@@ -101,7 +102,8 @@ def _lines(report: Report) -> Iterator[str]:
     phases = " ".join(str(stage.phase) for stage in report.stages)
     yield ""
     yield (
-        f"Tried {len(report.exercised)} statements on {report.rows} sampled rows, through phases "
+        f"Tried {counted(len(report.exercised), 'statement')} on "
+        f"{counted(report.rows, 'sampled row')}, through phases "
         f"{phases}, in {durations.show(report.seconds)}."
     )
     yield "A branch that none of them took, in a function or a trigger, is untried."

@@ -9,6 +9,7 @@ from aegis_migrate.cli import options, output, progress
 from aegis_migrate.migration import upkeep
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.verification import Report
+from aegis_migrate.wording import counted
 
 
 def verify(
@@ -54,11 +55,11 @@ def verify(
 
 def conclude(session: Session, report: Report) -> None:
     session.overrides.enforce(report.gate)
+    every = "the 1 row" if report.rows == 1 else f"all {report.rows:,} rows"
     if not session.state.has_legacy_column:
-        output.conclude(session, f"The values of all {report.rows:,} rows open.")
+        output.conclude(session, f"The values of {every} open.")
         return
-    repaired = f"Repaired {report.repaired:,} values. " if report.repaired else ""
-    output.conclude(
-        session,
-        f"{repaired}All {report.rows:,} rows agree; the server confirmed {report.sampled} values.",
-    )
+    repaired = f"Repaired {counted(report.repaired, 'value')}. " if report.repaired else ""
+    agree = f"{every.capitalize()} {'agrees' if report.rows == 1 else 'agree'}"
+    confirmed = f"the server confirmed {counted(report.sampled, 'value')}"
+    output.conclude(session, f"{repaired}{agree}; {confirmed}.")

@@ -26,6 +26,7 @@ from aegis_migrate.keys import legacy_secrets
 from aegis_migrate.playbook.model import Column, SecretSource
 from aegis_migrate.playbook.write import Section
 from aegis_migrate.schema import names
+from aegis_migrate.wording import counted
 
 _ZIP, _ZLIB = 1, 2
 _RAW_CIPHERS = ("aes", "aes-ecb", "bf")
@@ -33,7 +34,7 @@ _RAW_TRIAL_VALUES = 40
 # What pgcrypto says of a private key without its password. For another key it says "Wrong key".
 _LOCKED_KEY = {"Wrong key or corrupt data", "Corrupt key packet"}
 _SEALED = (
-    "and will be sealed as they are. We would write them back encrypted: `plan` asks about that."
+    "and will be sealed as stored. We would write such values back encrypted: `plan` asks about it."
 )
 _MORE_SECRETS = (
     "If there is another secret, make legacy.secret a list. If a column chooses each row's, see "
@@ -204,14 +205,13 @@ def _note_unencrypted(section: Section, others: Sequence[bytes]) -> None:
         section.notes.append(f"{blanks} sampled values are blank, {_SEALED}")
     if not strays:
         return
+    some = counted(len(strays), "sampled value is", "sampled values are")
     # With a raw form, only its length tells an unencrypted value from ciphertext.
     if not section.form.is_raw and all(map(recognition.is_clear_text, strays)):
         section.form = replace(section.form, unencrypted="any")
-        section.notes.append(f"{len(strays)} sampled values are in the clear, {_SEALED}")
+        section.notes.append(f"{some} in the clear, {_SEALED}")
     else:
-        section.notes.append(
-            f"{len(strays)} sampled values are in some other form, and will be listed as rejects."
-        )
+        section.notes.append(f"{some} in some other form, and will be rejected.")
 
 
 def _raw(

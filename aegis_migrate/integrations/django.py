@@ -21,7 +21,7 @@ from django.db.models.expressions import Col
 from django.db.models.lookups import Exact, IExact, In
 
 from aegis_migrate.ciphers.envelope import MARKER_LEN
-from aegis_migrate.errors import AegisMigrateError, GateError
+from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.integrations import _following, _matchers, _schema, _texts
 from aegis_migrate.integrations._django import common, extension, migrating, raw, reads, writes
 from aegis_migrate.integrations._django.common import Sql, quoted, runner
@@ -381,8 +381,16 @@ class SwitchField(migrations.AlterField):
     def references_field(self, model_name: str, name: str, app_label: str) -> bool:
         return bool(self.references_model(model_name, app_label))
 
-    def database_forwards(self, app_label: str, editor: Any, _: Any, to_state: Any) -> None:
+    def database_forwards(
+        self, app_label: str, editor: Any, from_state: Any, to_state: Any
+    ) -> None:
         model = to_state.apps.get_model(app_label, self.model_name)
+        before = from_state.models[app_label, self.model_name_lower].fields[self.name]
+        if before.null != self.field.null:
+            raise UsageError(
+                f"SwitchField can't change `null` of {self.model_name}.{self.name}.",
+                f"Leave null={before.null} for now, and change it after `aegis-migrate drop`.",
+            )
         if self.allow_migrate_model(editor.connection.alias, model):
             migrating.switch(editor, model, self.name, self.playbook)
 

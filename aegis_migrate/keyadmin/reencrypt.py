@@ -20,6 +20,7 @@ from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
 from aegis_migrate.schema.target import Target
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -130,4 +131,6 @@ def refuse_rejects(report: Report) -> None:
                 " A value does not open if it is damaged, if its version is retired, or if it was "
                 "sealed with associated data, which only its writer knows."
             )
-        raise GateError(f"{total:,} values stay under an old version.", remedy)
+        raise GateError(
+            f"{counted(total, 'value stays', 'values stay')} under an old version.", remedy
+        )

@@ -21,6 +21,7 @@ from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
 from aegis_migrate.schema.state import State
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ def _count(db: Database, playbook: Playbook, row: KeyRow, leave: Sequence[str]) 
     ]
     columns.refuse_missing(columns.uses(db, row.name))
     return {
-        f"{count:,} values in {columns.name_of(target)}": remedy
+        f"{counted(count, 'value')} in {columns.name_of(target)}": remedy
         for target, count, remedy in counts
         if count
     }
@@ -171,6 +172,10 @@ def forget_legacy(db: Database, history: History, name: str) -> None:
         if records := legacy_records(db, state):
             for row in records:
                 rows.delete(db, row)
+            # Only a rebuild needed these digests, and that of a stray plaintext can be guessed.
+            slugs = [target.slug for target in state.targets]
+            for table in ("rejects", "kept"):
+                db.execute(f"DELETE FROM aegis_migrate.{table} WHERE target = ANY ($1)", slugs)
             # A rollback that has already found the secrets must look again before it begins.
             db.execute(state_store.save_sql(state, replace(state, revision=state.revision + 1), {}))
             history.record("keys forget-legacy", records=[row.name for row in records])

@@ -9,6 +9,7 @@ from aegis_migrate.engine.jobs.mark import Mark
 from aegis_migrate.migration import bypass
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import durations
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,13 @@ def run(session: Session, kind: type[Job] = Fill) -> engine.Outcome:
     outcome = _run_job(session, kind)
     done, rejected = outcome.rows_done, outcome.rows_rejected
     session.history.record(f"{kind.name} finished", rows=done, rejected=rejected)
-    log.info("%s rows are done, after %s.", f"{done:,}", durations.show(outcome.seconds))
+    log.info(
+        "%s done, after %s.", counted(done, "row is", "rows are"), durations.show(outcome.seconds)
+    )
     if rejected:
-        log.warning("%s rows were rejected. `aegis-migrate rejects` lists them.", f"{rejected:,}")
+        log.warning(
+            "%s rejected. See `aegis-migrate rejects`.", counted(rejected, "row was", "rows were")
+        )
     return outcome
 
 

@@ -8,6 +8,7 @@ from aegis_migrate.playbook import durations
 from aegis_migrate.playbook.model import Cutover
 from aegis_migrate.schema import clocks, uniqueness
 from aegis_migrate.schema.state import State
+from aegis_migrate.wording import counted
 
 
 def soak_seconds_left(db: Database, state: State, cutover: Cutover) -> float:
@@ -96,7 +97,8 @@ def converted(db: Database, state: State) -> Gate:
     rejected = sum(count.rejected for count in counts.values())
     if untried := sum(count.pending for count in counts.values()):
         remedy = f"{state.mode.why_rows_stay_unfilled} Run `aegis-migrate backfill` again.".strip()
-        return Gate("converted", False, f"{untried + rejected:,} rows have no AEGIS value", remedy)
+        lacking = counted(untried + rejected, "row has", "rows have")
+        return Gate("converted", False, f"{lacking} no AEGIS value", remedy)
     if rejected:
         remedy = "`aegis-migrate rejects` lists them, and says how to go on."
         return Gate("converted", False, f"{rejected:,} rejected rows have no AEGIS value", remedy)

@@ -24,6 +24,7 @@ from aegis_migrate.schema.facts import VERIFIED
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -211,7 +212,7 @@ def restore_names(session: Session, rebuilding: State) -> Change:
 def _fill(session: Session, job: type[Rebuild]) -> None:
     if rejected := filling.run(session, job).rows_rejected:
         raise GateError(
-            f"{rejected:,} rows could not be rebuilt.",
+            f"{counted(rejected, 'row')} could not be rebuilt.",
             "`aegis-migrate rejects` lists them. Write those rows anew and run the rollback "
             "again, or give it up with `aegis-migrate drop`.",
         )

@@ -23,6 +23,7 @@ from aegis_migrate.schema import state_store, triggers
 from aegis_migrate.schema.facts import VERIFIED, Verified
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, plain_columns
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Report:
     @property
     def gate(self) -> Gate:
         if not self.found.total:
-            return Gate("verify", True, f"{self.rows:,} rows are verified")
+            return Gate("verify", True, f"{counted(self.rows, 'row is', 'rows are')} verified")
         causes = self.found.causes
         rows = "".join(f"\n  {bad.column}, {bad.row}: {bad.cause}" for bad in self.found.rows[:10])
         remedy = "`aegis-migrate verify --repair` makes the new column follow the legacy one."
@@ -75,7 +76,9 @@ class Report:
             remedy += self._last_copy()
         if UNREADABLE in causes and self.server_has_key:
             remedy += _FITTING_THE_TYPE
-        return Gate("verify", False, f"{self.found.total:,} values failed", f"{remedy}{rows}")
+        return Gate(
+            "verify", False, f"{counted(self.found.total, 'value')} failed", f"{remedy}{rows}"
+        )
 
     def _last_copy(self) -> str:
         if self.masters:
@@ -111,7 +114,9 @@ def verify(
     report = _compare(session, job)
     if job.writes and report.found.total:
         # A repair skips a locked row, so only another pass shows what is left.
-        log.info("Repaired what could be of %d values. Verifying again.", report.found.total)
+        log.info(
+            "Repaired what could be of %s. Verifying again.", counted(report.found.total, "value")
+        )
         again = _compare(session, replace(job, repair=False))
         report = replace(again, repaired=max(0, report.found.total - again.found.total))
     if not report.found.total and state.has_legacy_column:
@@ -152,7 +157,9 @@ def cover_partitions(session: Session, targets: Sequence[Target]) -> None:
     """Verifies only what the last verify misses, since daily partitions outrun a whole one."""
     verified, others = partitions.verified_and_not(session.db, session.state, targets)
     if others and "verify" not in session.overrides:
-        log.info("Verifying %d tables or partitions that are new or were changed.", len(others))
+        log.info(
+            "Verifying the tables or partitions that are new or were changed: %d.", len(others)
+        )
         session.overrides.enforce(verify(session, targets=targets, skipped=verified).gate)
 
 

@@ -10,6 +10,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.engine.queue import CONNECTING
 from aegis_migrate.playbook import durations
 from aegis_migrate.schema import state_store
+from aegis_migrate.wording import counted
 
 RATE_WINDOW_SECONDS = 30
 PACE_WINDOW_SECONDS = 120  # long enough to even out checkpoints and vacuums
@@ -57,7 +58,7 @@ class Counts:
         }
 
     def __str__(self) -> str:
-        text = f"{self.rows_done:,} of {self.rows_total:,} rows"
+        text = f"{self.rows_done:,} of {counted(self.rows_total, 'row')}"
         if self.is_sweeping:
             text += ", looking for any left"
         elif self.rows_per_second and self.eta_seconds:

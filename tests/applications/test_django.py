@@ -107,6 +107,7 @@ def try_migrations_before_the_drop(new):
         "after `aegis-migrate drop`": AFTER_THE_DROP,
         "can't find duplicates": UNIQUE,
         "with a default": ["AddField('player', 'pin', AegisTextField(key='pii', default='0'))"],
+        "can't change `null`": ["SwitchField('player', 'email', AegisEmailField(key='pii'))"],
         "copy the values": ["AlterField('player', 'email', models.TextField(null=True))"],
     }.items():
         for operation in operations:

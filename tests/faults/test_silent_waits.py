@@ -55,7 +55,7 @@ def test_a_forgotten_pause_names_the_command_for_its_own_playbook(project):
     [
         ("LOCK player", "Waiting for a lock on public.player, held by pid {}"),
         ("LOCK player IN SHARE MODE", "Waiting for a lock on public.player, held by pid {}"),
-        ("SELECT FROM player WHERE id = 7 FOR UPDATE", "Waiting for 1 rows .* is pid {}"),
+        ("SELECT FROM player WHERE id = 7 FOR UPDATE", "Waiting for 1 row .* is pid {}"),
     ],
 )
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def test_rejects_are_reported_and_kept_values_move(project):
     result = project.run("keys", "reencrypt", "pii", expect=3)
     assert "id = '7'" in result.out and "associated data" in result.err
     assert versions_in(db) == {1: 1, 2: 49}
-    assert "1 values in public.player" in project.run("keys", "retire", "pii", 1, expect=3).text
+    assert "1 value in public.player" in project.run("keys", "retire", "pii", 1, expect=3).text
     db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('x', 'pii') WHERE id = 7")
     project.run("keys", "retire", "pii", 1)
     project.back_to(4)

@@ -140,7 +140,7 @@ def test_the_playbooks_column_counts_in_a_database_that_was_never_migrated(ready
     ready.db.conn.execute(WRITE, (sealed(ready.db),))
     ready.db.conn.execute("DELETE FROM aegis_migrate.migrations")
     rotate(ready)
-    assert "1 values in public.player.pii_aegis" in ready.run(*RETIRE, expect=3).text
+    assert "1 value in public.player.pii_aegis" in ready.run(*RETIRE, expect=3).text
 
 
 def test_the_count_of_old_values_gives_way_to_ddl_and_starts_again(ready, monkeypatch):

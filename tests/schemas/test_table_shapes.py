@@ -236,7 +236,7 @@ def test_a_tight_varchar_is_warned_of_and_rebuilt_or_widened(project):
         db.conn.execute(too_long)
     project.to(5)
     db.conn.execute(too_long)
-    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "1 rows could not be rebuilt")
+    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "1 row could not be rebuilt")
     assert "value too long" in rejected(project)["public.player.pii", "id = '5'"]
 
     # The way out that docs/troubleshooting.md gives.

@@ -204,7 +204,7 @@ def test_a_harmless_schema_is_clean_and_nothing_gets_out(project, db, make_serve
         "extension dblink",
         "CREATE FOREIGN DATA WRAPPER nowhere",
         "CREATE SERVER far FOREIGN DATA WRAPPER nowhere",
-        "1 sampled values of public.member.v",
+        "1 sampled value of public.member.v",
     }
     assert len(report["to_retire"]) == 1
     assert not marker.exists()

@@ -84,7 +84,7 @@ def test_a_value_forged_to_look_kept_is_not_restored_in_the_clear(project):
     create_player(db, 5)
     project.to(5)
     db.conn.execute("UPDATE player SET pii_aegis = '\\x00' || pii_aegis WHERE id = 2")
-    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "1 rows could not be rebuilt")
+    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "1 row could not be rebuilt")
     assert rejected(project) == {
         ("public.player.pii", "id = '2'"): "marked as kept, but not by `rejects keep`"
     }
@@ -92,6 +92,20 @@ def test_a_value_forged_to_look_kept_is_not_restored_in_the_clear(project):
     db.conn.execute("UPDATE player SET pii_aegis = substr(pii_aegis, 2) WHERE id = 2")
     project.back_to(4)
     assert db.one(f"SELECT {decrypted('pii')} FROM player WHERE id = 2") == "secret 2"
+
+
+def test_no_digest_of_a_stray_plaintext_outlives_the_way_back(project):
+    db = project.db
+    create_player(db, 5)
+    db.conn.execute("UPDATE player SET pii = '123-45-6789' WHERE id = 2")
+    digest = db.one("SELECT encode(sha256('123-45-6789'), 'hex')")
+    project.to(2)
+    project.run("backfill")
+    project.run("rejects", "keep", "--yes")
+    project.to(5)
+    assert digest in project.dump()
+    project.run("keys", "forget-legacy", "--yes")
+    assert digest not in project.dump()
 
 
 def test_a_kept_value_converts_once_its_passphrase_turns_up(project):

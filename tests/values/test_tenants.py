@@ -105,7 +105,7 @@ def test_a_tenant_that_appears_mid_way(tenants):
     tenants.run("backfill")
     assert list(rejected(tenants).values()) == ["its tenant has no secret in legacy.secret"]
     list_tenants(tenants, "c")  # the others are stored, and need not be listed again
-    assert_says(tenants.run("keys", "store-tenants"), "1 tenants are new")
+    assert_says(tenants.run("keys", "store-tenants"), "for 1 tenant.")
     new_insert(db, 8, "c")
     tenants.run("backfill")
 

@@ -13,6 +13,7 @@ from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, Dsn, LogJson, PlaybookPa
 from aegis_migrate.keyadmin import columns, grants, locate, lookup_rotation, reencrypt, retire
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
+from aegis_migrate.wording import counted
 
 Leave = Annotated[
     list[str] | None,
@@ -81,7 +82,8 @@ def reencrypt_values(
         keyring = keys.current(db)
         newest = keyring.newest_row(name)
         if report.migrations:
-            output.say(f"Moved {report.rows_done:,} rows to version {newest.version} of {name}.")
+            moved = counted(report.rows_done, "row")
+            output.say(f"Moved {moved} to version {newest.version} of {name}.")
         reencrypt.refuse_leftovers(db, name, report)
     if not report.migrations:
         output.say(f"No known column uses {name}. Values elsewhere are yours to seal anew.")

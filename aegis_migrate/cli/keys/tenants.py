@@ -3,6 +3,7 @@
 from aegis_migrate.cli import options, output
 from aegis_migrate.errors import UsageError
 from aegis_migrate.migration import way_back
+from aegis_migrate.wording import counted
 
 
 def store(playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK, dsn: options.Dsn = "") -> None:
@@ -12,4 +13,4 @@ def store(playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK, dsn: option
     if not changed:
         raise UsageError("No column of this playbook has legacy.secret_by.")
     for target, count in changed.items():
-        output.say(f"{target}: {count:,} tenants are new, or have a new secret.")
+        output.say(f"{target}: stored a new secret for {counted(count, 'tenant')}.")

@@ -20,6 +20,7 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.locking import blockers, retries
 from aegis_migrate.locking.waiting import show_in_status
 from aegis_migrate.schema.target import Target, by_table
+from aegis_migrate.wording import counted
 
 # Sweeps that made progress and still found new rows, before we conclude that they won't stop.
 MAX_ROUNDS = 25
@@ -127,7 +128,7 @@ class _Sweeper:
         if self._stuck_rounds >= 2:
             self._write_busy_rows(ranges)
         if self._stuck_rounds >= 3:
-            locked = f"{pending:,} rows that other transactions hold locked"
+            locked = f"{counted(pending, 'row')} that other transactions hold locked"
             if self._stuck.is_due:
                 self._stuck.say(f"Waiting for {locked}. {self._likely_holder()}")
             show_in_status(self._db, self._job.migration, locked)

@@ -42,6 +42,7 @@ from aegis_migrate.sandbox.trial.values import Columns, Values
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.position import PHASE_NAMES
 from aegis_migrate.schema.target import Target
+from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -196,7 +197,7 @@ class _Experiment:
             listed = ", ".join(f"decode('{value.hex()}', 'hex')" for value in closed)
             self._sql.attempt(f"DELETE {rows_of} IN ({listed})", **loading.NO_TRIGGERS)
             why = "they do not open, and the back-fill will reject them"
-            self._report.not_load(f"{len(closed)} sampled values of {target}", why)
+            self._report.not_load(f"{counted(len(closed), 'sampled value')} of {target}", why)
         loading.refresh_views(self._sql, self._actors.owner.settings_sql)
 
     def _lacks_undo(self) -> bool:
