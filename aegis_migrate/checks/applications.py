@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterator
 from aegis_migrate.checks import row_copies, user_triggers
 from aegis_migrate.checks.dependents import how_to_rewrite
 from aegis_migrate.checks.finding import Finding
-from aegis_migrate.checks.row_copies import Layouts
+from aegis_migrate.checks.row_copies import Layouts, Stage
 from aegis_migrate.checks.usersql import routines, statements
 from aegis_migrate.checks.usersql.routines import Routine
 from aegis_migrate.checks.usersql.statements import Statement
-from aegis_migrate.checks.usersql.table_names import TableNames
-from aegis_migrate.checks.usersql.usage import Copy
+from aegis_migrate.checks.usersql.tables import Tables
+from aegis_migrate.checks.usersql.usage import Answer
 from aegis_migrate.database import hosting
 from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation
+from aegis_migrate.playbook.model import Cutover
 from aegis_migrate.schema.target import Target
 
 _PREPARED_AFTER = 5  # psycopg and JDBC prepare a statement once it has run this often
@@ -23,6 +25,10 @@ _STAYS_BROKEN = (
 )
 _RECOVERY = (
     "If one fails, have the application reconnect; behind PgBouncer, run RECONNECT on its console."
+)
+NAME_THE_COLUMNS = (
+    "Before the drop, name the columns that are needed, or take the legacy one out, as in "
+    "to_jsonb(t) - 'column'."
 )
 _GENERAL = (
     Finding.of(
@@ -63,7 +69,7 @@ class UserCode:
 
     def __init__(self, db: Database, targets: Collection[Target]) -> None:
         self.targets = targets
-        self.names = TableNames(db, {target.table for target in targets})
+        self.names = Tables.of(db, targets)
         self.layouts = Layouts.of(self.names, targets)
         self.routines = routines.scan(db, self.names)
         self.enabled = [r for r in self.routines if not r.trigger or r.trigger.is_enabled]
@@ -72,23 +78,34 @@ class UserCode:
         return row_copies.findings(self.layouts, self.enabled, self.targets)
 
 
-def findings(db: Database, code: UserCode, unseen_sql_risk: str) -> Iterator[Finding]:
+def findings(
+    db: Database, code: UserCode, cutover: Cutover, unseen_sql_risk: str
+) -> Iterator[Finding]:
     layouts, found, targets = code.layouts, code.routines, code.targets
-    seen = statements.application_statements(db, code.names)
+    seen = statements.application_statements(db, code.names, cutover.replicas)
     yield from user_triggers.naming_legacy_column(db, found, targets)
     yield from user_triggers.calling_reader(db, code.enabled, _with_kept_values(db, targets))
-    yield from _positional(layouts, found, seen.statements)
+    yield from _positional(db, layouts, found, seen.statements, cutover.quiet)
     yield from _select_star(db, layouts, seen.statements)
     users = [(each.label, each.usage) for each in found]
     users += [(str(each), each.usage) for each in seen.statements]
+    stars = {str(each) for each in seen.statements if layouts.moved(each.returns)}
     for target in targets:
-        if using := [name for name, used in users if (target.table, target.column) in used.columns]:
+        answers = [(name, used.answer((target.table, target.column))) for name, used in users]
+        # Stars and copies of rows have findings of their own.
+        told = stars | {n for n, u in users for c in u.copies if target.table in c.source + c.into}
+        named = [name for name, answer in answers if answer is Answer.BY_NAME]
+        by_row = [name for name, answer in answers if answer is Answer.BY_ROW and name not in told]
+        if named:
             yield Finding.of(
                 "legacy-users",
                 target,
-                f"These name {target}, and will fail after the drop: {_some(using)}.",
+                f"These name {target}, and will fail after the drop: {_some(named)}.",
                 f"Rewrite them before the drop. {how_to_rewrite(db, target)}",
             )
+        if by_row:
+            message = f"These use {target} as part of a whole row: {_some(by_row)}."
+            yield Finding.of("whole-row", target, message, NAME_THE_COLUMNS)
     for spot in seen.blind_spots:
         message = f"The application's SQL was not searched in full: {spot.cause}.{unseen_sql_risk}"
         yield Finding.of("statements", "", message, spot.remedy)
@@ -102,47 +119,60 @@ def _with_kept_values(db: Database, targets: Collection[Target]) -> list[Target]
     return [each for each in targets if db.value(query, each.slug)]
 
 
-def _positional(layouts: Layouts, found: list[Routine], seen: list[Statement]) -> Iterator[Finding]:
-    """A statement that was seen may never run again, so it is not a blocker."""
-    doubtful: list[tuple[str, Copy]] = [
+def _positional(
+    db: Database, layouts: Layouts, found: list[Routine], seen: list[Statement], quiet: float
+) -> Iterator[Finding]:
+    """What `row_copies` does not judge. It blocks the first step that shifts its positions."""
+    copies = [
         (each.label, copy)
         for each in found
         for copy in each.usage.copies
         if layouts.is_unknown(copy) and not layouts.is_unchecked(copy)
     ]
-    doubtful += [(str(each), copy) for each in seen for copy in each.usage.copies]
-    users: dict[str, dict[str, None]] = {}
-    for name, copy in doubtful:
-        if layouts.is_unknown(copy) or layouts.misfit(copy):
-            for table in layouts.moved(copy.source + copy.into):
-                users.setdefault(str(table), {})[name] = None
-    for name, each in users.items():
+    copies += [(str(e), copy) for e in seen if not _is_seed(e, quiet) for copy in e.usage.copies]
+    users: dict[tuple[Relation, int], dict[str, None]] = {}
+    for name, copy in copies:
+        stage = Stage.ADDED if layouts.is_unknown(copy) else layouts.misfit(copy)
+        for table in layouts.moved(copy.source + copy.into) if stage else ():
+            phase = layouts.next_change(table) if stage is Stage.ADDED else 5
+            users.setdefault((table, phase), {})[name] = None
+    for (table, phase), each in users.items():
         yield Finding.of(
             "positional-sql",
-            name,
-            f"These rely on the order or number of {name}'s columns, through * or a missing "
-            f"column list: {_some(list(each))}.",
-            "Name the columns there before `add-columns`.",
+            table,
+            f"These rely on the order or number of {table}'s columns, through * or a missing "
+            f"column list: {_some(list(each))}. Once those change, they fail or put values in the "
+            "wrong columns.",
+            _name_the_columns(db),
+            phase=phase,
         )
+
+
+def _is_seed(statement: Statement, quiet: float) -> bool:
+    """It ran once, as a bulk load or a while ago. The `readers` gate would see it run again."""
+    is_recent = statement.age is not None and statement.age < quiet
+    return statement.calls == 1 and (statement.rows > 1 or not is_recent)
+
+
+def _name_the_columns(db: Database) -> str:
+    return (
+        f"Name the columns there, and have {hosting.administrator(db)} clear each old entry with "
+        "pg_stat_statements_reset(0, 0, queryid)."
+    )
 
 
 def _select_star(db: Database, layouts: Layouts, seen: list[Statement]) -> Iterator[Finding]:
     """pg_stat_statements does not say whether a statement is prepared."""
-    for table, moves in layouts.moves.items():
+    for table in layouts.moves:
         if not (found := [each for each in seen if table in each.returns]):
             continue
         message = f"These return all of {table}'s columns: {_some([*map(str, found)])}. "
-        remedy = (
-            f"Name the columns there, and have {hosting.administrator(db)} clear each old entry "
-            f"with pg_stat_statements_reset(0, 0, queryid). {_RECOVERY}"
-        )
+        remedy = f"{_name_the_columns(db)} {_RECOVERY}"
         if all(each.calls < _PREPARED_AFTER for each in found):
             yield Finding.of("select-star-seen", table, message + _STAYS_BROKEN, remedy)
         else:
-            is_added = set(moves.values()) <= layouts.names.columns(table).keys()
-            yield Finding.of(
-                "select-star", table, message + _STAYS_BROKEN, remedy, phase=5 if is_added else 1
-            )
+            phase = layouts.next_change(table)
+            yield Finding.of("select-star", table, message + _STAYS_BROKEN, remedy, phase=phase)
 
 
 def _some(names: list[str]) -> str:

@@ -18,7 +18,7 @@ from aegis_migrate.checks.applications import UserCode
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
-from aegis_migrate.playbook.model import Column, Playbook
+from aegis_migrate.playbook.model import Column, Cutover, Playbook
 from aegis_migrate.schema.modes import APPLICATION, MODES, TRIGGER, Mode
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -67,11 +67,13 @@ class Strategy(ABC):
     def unlisted_standbys(self, db: Database, playbook: Playbook) -> Iterable[Finding]:
         return replication.unlisted_standbys(db, playbook, self.unlisted_standby_risk)
 
-    def user_sql(self, db: Database, targets: Collection[Target]) -> Iterator[Finding]:
+    def user_sql(
+        self, db: Database, targets: Collection[Target], cutover: Cutover
+    ) -> Iterator[Finding]:
         code = UserCode(db, targets)
         yield from code.row_copies()
         yield from self.trigger_conflicts(code)
-        yield from applications.findings(db, code, self.unseen_sql_risk)
+        yield from applications.findings(db, code, cutover, self.unseen_sql_risk)
 
     def breakage(self, db: Database, targets: Collection[Target]) -> list[Finding]:
         """The user's functions and triggers that fail, or lose values, while both columns exist."""

@@ -100,7 +100,7 @@ def _of_migration(
     yield from mode.exposure(db, state, columns, result.secrets)
     yield from mode.search_path(db, columns)
     if not state.new_is_master:
-        yield from mode.user_sql(db, columns)
+        yield from mode.user_sql(db, columns, playbook.cutover)
     yield from mode.missing_grants(db, state, columns)
 
 

@@ -5,11 +5,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from aegis_migrate.checks.finding import Finding
-from aegis_migrate.checks.usersql import copies, routines
+from aegis_migrate.checks.usersql import routines
 from aegis_migrate.checks.usersql.routines import Routine
-from aegis_migrate.checks.usersql.sqltext import UNKNOWN
-from aegis_migrate.checks.usersql.table_names import TableNames
-from aegis_migrate.checks.usersql.usage import Column, Copy, Fit, Row, Value, tables_of
+from aegis_migrate.checks.usersql.tables import Tables
+from aegis_migrate.checks.usersql.usage import UNKNOWN, Column, Copy, Fit, Row, Value, tables_of
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.schema.names import new_column
@@ -17,6 +16,7 @@ from aegis_migrate.schema.target import Target, by_table
 
 # For each table, its legacy columns and their new ones, in the order in which we add them.
 Moves = Mapping[Relation, Mapping[str, str]]
+_BY_NAMES = (Fit.BY_NAME, Fit.DOCUMENT)
 
 
 class Stage(Enum):
@@ -36,16 +36,20 @@ class _Slot(NamedTuple):
 class Layouts:
     """The order of each table's columns in each stage of a migration."""
 
-    def __init__(self, names: TableNames, moves: Moves) -> None:
+    def __init__(self, names: Tables, moves: Moves) -> None:
         self.names, self.moves = names, moves
 
     @classmethod
-    def of(cls, names: TableNames, targets: Collection[Target]) -> "Layouts":
+    def of(cls, names: Tables, targets: Collection[Target]) -> "Layouts":
         tables = by_table(targets).items()
-        return cls(names, {t: {c.legacy_column: c.new_column for c in some} for t, some in tables})
+        return cls(names, {t: {c.column: c.new_column for c in some} for t, some in tables})
 
     def moved(self, row: Row) -> list[Relation]:
         return [table for table in tables_of(row) if table in self.moves]
+
+    def next_change(self, table: Relation) -> int:
+        """The next phase that adds or drops a column."""
+        return 5 if set(self.moves[table].values()) <= self.names.columns(table).keys() else 1
 
     def columns(self, table: Relation, stage: Stage) -> list[str]:
         now, moves = self.names.columns(table), self.moves.get(table, {})
@@ -62,7 +66,7 @@ class Layouts:
         """True if a migrated table's row is copied by position, from or to an unknown place."""
         both = copy.source + copy.into
         is_hidden = any(e is None or (isinstance(e, Value) and UNKNOWN in e.name) for e in both)
-        return copy.fit is not Fit.BY_NAME and is_hidden and bool(self.moved(both))
+        return copy.fit not in _BY_NAMES and is_hidden and bool(self.moved(both))
 
     def is_unchecked(self, copy: Copy) -> bool:
         """True if the copy is known to need room for more columns, and its table is not known."""
@@ -71,7 +75,7 @@ class Layouts:
 
     def misfit(self, copy: Copy) -> Stage | None:
         """The first stage in which a copy fails, or puts a value in another column than it did."""
-        if copy.fit is Fit.BY_NAME or self.is_unknown(copy):
+        if copy.fit in _BY_NAMES or self.is_unknown(copy):
             return None
         if not self.moved(copy.source + copy.into):
             return None
@@ -117,7 +121,7 @@ class Layouts:
         if other := self._legacy_of(into):
             return went.get(legacy, other) == other
         is_spare = into.column not in (legacy.column, *self.moves.get(into.table, ()))
-        return is_spare and self.names.columns(into.table)[into.column] == "bytea"
+        return is_spare and self.names.columns(into.table)[into.column].type == "bytea"
 
 
 def findings(
@@ -125,23 +129,26 @@ def findings(
 ) -> Iterator[Finding]:
     """Until `add-columns` a wrong key blocks it, since the key can't be changed afterwards."""
     names = layouts.names
-    by_column = {(each.table, each.legacy_column): each for each in targets}
+    by_column = {(each.table, each.column): each for each in targets}
     for routine in found:
         for copy in routine.usage.copies:
             yield from _fit(layouts, routine, copy, targets)
-            for source, into in copies.pairs(names, copy):
+            for source, into in names.pairs(copy):
                 ours, theirs = by_column.get(source), by_column.get(into)
-                if ours and theirs and ours.key != theirs.key:
+                is_unnamed = source not in routine.usage.columns and source[0] not in copy.source
+                if ours and copy.fit is Fit.DOCUMENT:
+                    yield _in_a_document(routine, ours, into)
+                elif ours and theirs and ours.key != theirs.key:
                     yield _other_key(names, routine, ours, theirs)
-                elif ours and not theirs and ours.legacy.is_plain:
+                elif ours and not theirs and (copy.fit is Fit.BY_NAME or is_unnamed):
+                    yield from _left_behind(names, routine, ours, into)
+                if ours and not theirs and ours.legacy.is_plain:
                     yield _in_the_clear(routine, ours, into)
-                elif ours and not theirs and copy.fit is Fit.BY_NAME:
-                    yield from _left_behind(names, routine, ours, into[0])
 
 
 def against_rebuild(db: Database, targets: Collection[Target]) -> Iterator[Finding]:
     """The copies that work after the drop, and would not once the legacy columns are back."""
-    layouts = Layouts.of(TableNames(db, {target.table for target in targets}), targets)
+    layouts = Layouts.of(Tables.of(db, targets), targets)
     for routine in routines.scan(db, layouts.names):
         for copy in routine.usage.copies:
             if layouts.misfit(copy) is Stage.REBUILT:
@@ -175,7 +182,7 @@ def _fit(
 
 def _or_migrate(layouts: Layouts, copy: Copy, targets: Collection[Target]) -> str:
     """Offers to migrate the copy too, if that keeps it aligned."""
-    names, goes_to = layouts.names, dict(copies.pairs(layouts.names, copy))
+    names, goes_to = layouts.names, dict(layouts.names.pairs(copy))
     copied = {t: goes_to[t.table, t.column] for t in targets if (t.table, t.column) in goes_to}
     moves = {table: dict(columns) for table, columns in layouts.moves.items()}
     for target, (table, column) in copied.items():
@@ -189,7 +196,7 @@ def _or_migrate(layouts: Layouts, copy: Copy, targets: Collection[Target]) -> st
     return f" Or have this playbook migrate, in this order, {', '.join(listed)}."
 
 
-def _other_key(names: TableNames, routine: Routine, source: Target, into: Target) -> Finding:
+def _other_key(names: Tables, routine: Routine, source: Target, into: Target) -> Finding:
     has_begun = into.new_column in names.columns(into.table)
     return Finding.of(
         "copy-key",
@@ -213,14 +220,29 @@ def _in_the_clear(routine: Routine, source: Target, into: Column) -> Finding:
     )
 
 
+def _in_a_document(routine: Routine, source: Target, into: Column) -> Finding:
+    return Finding.of(
+        "stored-row",
+        routine.label,
+        f"The {routine.label} stores whole rows in {into[0]}.{shown(into[1])}. After the drop, "
+        f"they hold {source} only in its sealed form, under the key {shown(source.new_column)}.",
+        "Have whatever reads those documents take that key too.",
+    )
+
+
 def _left_behind(
-    names: TableNames, routine: Routine, source: Target, table: Relation
+    names: Tables, routine: Routine, source: Target, into: Column
 ) -> Iterator[Finding]:
+    table, column = into
     if source.new_column not in names.columns(table):
         yield Finding.of(
             "copy-by-name",
             routine.label,
-            f"The {routine.label} copies {source} to {table} by name. After the drop, new rows "
-            "there will lack the value.",
-            f'Migrate that column in this playbook too, with key = "{source.key}".',
+            f"The {routine.label} copies {source} to {table}.{shown(column)} by name. After the "
+            "drop or its rehearsal, new rows there would lack the value.",
+            f"Give {table} a bytea column named "
+            f"{shown(source.new_column)}, and have the copy fill it. A copy of the whole row does "
+            "that by itself. Or, before `add-columns`, migrate that column in this playbook too, "
+            f'with key = "{source.key}".',
+            phase=5,
         )

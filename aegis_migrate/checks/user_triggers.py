@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator
 
 from aegis_migrate.checks.dependents import how_to_rewrite
 from aegis_migrate.checks.finding import Finding, Remedy, run
-from aegis_migrate.checks.usersql import copies, sqltext
+from aegis_migrate.checks.usersql import syntax
 from aegis_migrate.checks.usersql.routines import Routine, Trigger
-from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.checks.usersql.syntax import Node
+from aegis_migrate.checks.usersql.tables import Tables
 from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
@@ -89,22 +90,22 @@ def assigning(
     for routine, trigger, target in _on_tables(found, targets):
         column = (target.table, target.column)
         is_before = trigger.type & _BEFORE_EACH_ROW == _BEFORE_EACH_ROW
-        assigns = column in routine.encrypted or (is_before and column in routine.assigned)
+        assigns = column in routine.usage.encrypted or (is_before and column in routine.assigned)
         if assigns and trigger.type & _ON_INSERT_OR_UPDATE:
             yield trigger, target
 
 
 def stale_copies(
-    found: list[Routine], names: TableNames, targets: Collection[Target]
+    found: list[Routine], names: Tables, targets: Collection[Target]
 ) -> Iterator[Finding]:
     """Our trigger fires last, so until then NEW has the old value in the column not written."""
-    legacy = {(target.table, target.legacy_column) for target in targets}
+    legacy = {(target.table, target.column) for target in targets}
     too_early = _BEFORE_EACH_ROW | _ON_UPDATE
     for routine in found:
         if not routine.trigger or routine.trigger.type & too_early != too_early:
             continue
         for copy in routine.copies_of_new:
-            for source, into in copies.pairs(names, copy):
+            for source, into in names.pairs(copy):
                 if {source, into} <= legacy and source[0] != into[0] and source[0] in copy.source:
                     yield Finding.of(
                         "stale-copy",
@@ -119,28 +120,21 @@ def needs_legacy_write(trigger: Trigger, target: Target) -> bool:
     """True if the trigger does not fire for a statement that writes only the new column."""
     if trigger.type & _ON_UPDATE and trigger.update_of != [target.legacy_column]:
         return False
-    condition = _condition(trigger)
-    tests = [condition]
-    if sqltext.find(condition, {"or"}) == len(condition):
-        tests = [_unbracketed(each) for each in sqltext.split(condition, "and")]
-    wanted = ["new", ".", target.legacy_column, "is", "not", "null"]
-    is_guarded = any([token.name or token.key for token in each] == wanted for each in tests)
-    return is_guarded or not trigger.type & _ON_INSERT
+    wanted = syntax.parse(f"SELECT new.{target.legacy_sql} IS NOT NULL".encode())[0]
+    condition = syntax.parse(trigger.definition.encode())
+    tests = _conjuncts(condition[0]["when_clause"]) if condition else []
+    return wanted["target_list"][0]["val"] in tests or not trigger.type & _ON_INSERT
 
 
-def _condition(trigger: Trigger) -> sqltext.Tokens:
-    definition = sqltext.tokens(trigger.definition)
-    start = sqltext.find(definition, {"when"}) + 1
-    return _unbracketed(definition[start : start + 1])
-
-
-def _unbracketed(some: sqltext.Tokens) -> sqltext.Tokens:
-    return _unbracketed(some[0].inner) if len(some) == 1 and some[0].inner else some
+def _conjuncts(test: Node) -> list[Node]:
+    if test["boolop"] != "AND_EXPR":
+        return [test]
+    return [part for each in test["args"] for part in _conjuncts(each)]
 
 
 def guard(trigger: Trigger, target: Target) -> Remedy | None:
     """How to make a trigger ignore writes to the new column, if a WHEN clause can be added."""
-    if not trigger.type & _EACH_ROW or _condition(trigger):
+    if not trigger.type & _EACH_ROW or trigger.definition:
         return None
     column = target.legacy_sql
     events = {_ON_INSERT: "INSERT", _ON_UPDATE: f"UPDATE OF {column}"}

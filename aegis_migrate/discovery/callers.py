@@ -1,11 +1,12 @@
 """The objects and recorded statements that call pgcrypto's ciphers."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator
 
-from aegis_migrate.checks.usersql import sqltext, statements
+from aegis_migrate.checks.usersql import statements, syntax
 from aegis_migrate.checks.usersql.statements import Seen
-from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.checks.usersql.tables import Tables
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
@@ -41,11 +42,10 @@ _BODIES = f"""
 
 def is_called_in(sql: str) -> bool:
     """Comments don't count. Strings do, since they may be run as SQL."""
-    some = list(sqltext.flattened(sqltext.tokens(sql)))
-    return any(
-        (token.name in CIPHER_FUNCTIONS and sqltext.at(tuple(some[at : at + 2]), 1).key == "(")
-        or _CALL.search(token.string)
-        for at, token in enumerate(some)
+    some = syntax.tokens(sql)
+    return any(_CALL.search(each.string) for each in some) or any(
+        name.name in CIPHER_FUNCTIONS and after.key == "("
+        for name, after in itertools.pairwise(some)
     )
 
 
@@ -58,15 +58,13 @@ def objects(db: Database) -> Iterator[tuple[str, str]]:
             yield kind, name
 
 
-class _EveryTable(TableNames):
-    def may_be_in(self, text: str) -> bool:
-        """Only what runs: the text of CREATE FUNCTION says nothing of today's function."""
-        return bool(_CALL.search(text)) and (
-            sqltext.at(sqltext.tokens(text), 0).key not in ("create", "alter", "comment")
-            and is_called_in(text)
-        )
+def _runs_a_cipher(text: str) -> bool:
+    """Only what runs: the text of CREATE FUNCTION says nothing of today's function."""
+    if not _CALL.search(text) or not is_called_in(text):
+        return False
+    return syntax.tokens(text)[0].key not in ("create", "alter", "comment")
 
 
 def recorded(db: Database, tables: Collection[Relation] = ()) -> Seen:
-    """Those that call pgcrypto. Their use of columns is known only for these tables."""
-    return statements.application_statements(db, _EveryTable(db, tables))
+    """Those that call pgcrypto. A name that several tables have is taken for one of these."""
+    return statements.application_statements(db, Tables(db, tables), is_wanted=_runs_a_cipher)

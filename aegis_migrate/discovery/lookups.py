@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from aegis_migrate.checks.usersql import sqltext, statements
-from aegis_migrate.checks.usersql.table_names import TableNames
-from aegis_migrate.database import catalog
+from aegis_migrate.checks.usersql import routines, statements
+from aegis_migrate.checks.usersql.tables import Tables
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.playbook.write import Section
@@ -18,13 +17,6 @@ _DIGEST = r"(hash(ed)?|hmac|digest|sha_?\d+|md5|bidx|blind_?index|lookup|fingerp
 _ENCRYPTED = re.compile(r"^enc(rypted)?_|_(enc(rypted)?|cipher(text)?|crypt|pgp)$")
 _COLUMNS = """SELECT attname::text FROM pg_attribute
     WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
-_SOURCES = f"""SELECT 'the function ' || p.oid::regproc, {catalog.utf8_bytes_sql("p.prosrc")}
-    FROM pg_proc p WHERE p.prosrc ~* 'crypt' AND p.probin IS NULL ORDER BY 1"""
-# A call with its arguments, which may hold two more levels of brackets.
-_ARGUMENTS = r"(?:[^()]|\((?:[^()]|\([^()]*\))*\))*"
-_DECRYPTS = r"(?:\w+\.)?(?:pgp_(?:sym|pub)_decrypt(?:_bytea)?|decrypt(?:_iv)?)"
-_WRAPS = r"(?:(?:lower|upper|convert_from|encode)\s*\(\s*|\(\s*)*"
-_UNWRAPS = r"(?:\s*::\s*\w+|\s*(?:,[^(),]*)?\))*"
 
 
 class Evidence(NamedTuple):
@@ -35,12 +27,20 @@ class Evidence(NamedTuple):
 
 def propose(db: Database, sections: Sections) -> None:
     """Call it once keys are shared: the columns of one key need the same lookup."""
-    sql = list(_application_sql(db, sections))
+    tables = Tables(db, {table for table, _ in sections})
+    seen = statements.application_statements(db, tables).statements
+    searches = [(f"the {each.label}", each.usage.searches) for each in routines.scan(db, tables)]
+    searches += [("a recent statement", each.usage.searches) for each in seen]
     for (table, column), section in sections.items():
         found = [
             *_of_indexes(db, table, column, section),
             *_of_digests(db, table, column),
-            *_of_searches(table, column, sql),
+            *(
+                Evidence(f"{label} compares it", "caseless" if is_folded else "exact")
+                for label, searched in searches
+                for each, is_folded in searched
+                if each == (table, column)
+            ),
         ]
         if not found:
             continue
@@ -73,33 +73,3 @@ def _of_digests(db: Database, table: Relation, column: str) -> Iterator[Evidence
             for each in user_indexes.of_column(db, table, name):
                 if not each.obstacle:
                     yield Evidence(why, "exact", each.fields[1])
-
-
-def _application_sql(db: Database, sections: Sections) -> Iterator[tuple[str, str]]:
-    """Where each text is from, and the text. It may hold secrets, and is never shown."""
-    names = TableNames(db, {table for table, _ in sections})
-    for label, source in db.rows(_SOURCES):
-        yield label, sqltext.without_constants(catalog.decode_text(source))
-    for statement in statements.application_statements(db, names).statements:
-        yield "a recent statement", statement.text
-
-
-def _of_searches(table: Relation, column: str, sql: list[tuple[str, str]]) -> Iterator[Evidence]:
-    value = rf"(?<!\w)(?P<value>{_WRAPS}{_DECRYPTS}\s*\((?P<arguments>{_ARGUMENTS})\){_UNWRAPS})"
-    # A SET assigns with = too, so a value on the right counts only after WHERE, AND, OR or ON.
-    left = rf"{value}\s*(?:=|in\s*\()"
-    right = rf"\b(?:where|and|or|on)\s+[^\s=<>!]+\s*=\s*{value}"
-    for label, text in sql:
-        if not _names(text, table.name):
-            continue
-        for pattern in (left, right):
-            for found in re.finditer(pattern, text, re.IGNORECASE):
-                # With a bracket to spare, what is compared is some other function's result.
-                is_whole = found["value"].count(")") <= found["value"].count("(")
-                if (is_whole or pattern == right) and _names(found["arguments"], column):
-                    folds = re.search(r"\b(lower|upper)\s*\(", found[0], re.IGNORECASE)
-                    yield Evidence(f"{label} compares it", "caseless" if folds else "exact")
-
-
-def _names(text: str, name: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE))

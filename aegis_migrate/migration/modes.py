@@ -23,6 +23,7 @@ from aegis_migrate.schema.target import Target
 
 
 class Strategy(ABC):
+    reads_statements: bool  # whether the `readers` gate can go by pg_stat_statements
     unseen_reads: str  # what `drop` could not check
     open_sample: sample.Opener  # with code that the workers don't use
 
@@ -47,12 +48,8 @@ class Strategy(ABC):
         """Between the last filled row and the application's use of the new column."""
 
     @abstractmethod
-    def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
-        """The `readers` gate, once no function names the legacy column."""
-
-    @abstractmethod
-    def observe_reads(self, db: Database, state: State, afresh: bool = False) -> None:
-        """Remembers what that gate will compare with."""
+    def observe_reads(self, session: Session, afresh: bool = False) -> None:
+        """Remembers what the `readers` gate will compare with."""
 
     @abstractmethod
     def observe_copies(self, db: Database, state: State) -> None:
@@ -67,15 +64,16 @@ class Strategy(ABC):
         """The steps after which no write leaves a legacy column empty, and the state then."""
 
     def readers_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
-        return legacy_reads.shut_by_routines(db, state) or self.statements_gate(db, state, playbook)
+        return legacy_reads.gate(db, state, playbook.cutover, self.reads_statements)
 
 
 class ByTrigger(Strategy):
     """pg_aegis converts each write, whichever column it names."""
 
+    reads_statements = True
     unseen_reads = (
-        "reads of the legacy column on standbys, through *, by jobs that did not run in the soak, "
-        "by sessions that switch tracking off, or by functions that get its name at run time"
+        "reads of the legacy column on standbys that are not listed, by jobs that did not run in "
+        "the soak, or by sessions that switch tracking off"
     )
     open_sample = staticmethod(sample.open_on_server)
 
@@ -94,11 +92,8 @@ class ByTrigger(Strategy):
     def before_opening(self, session: Session) -> list[Step]:
         return [proof.outlast_snapshots(session)]
 
-    def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
-        return legacy_reads.by_statements(db, state, playbook)
-
-    def observe_reads(self, db: Database, state: State, afresh: bool = False) -> None:
-        legacy_reads.observe(db, state, afresh)
+    def observe_reads(self, session: Session, afresh: bool = False) -> None:
+        legacy_reads.observe(session.db, session.state, session.playbook.cutover, afresh)
 
     def observe_copies(self, db: Database, state: State) -> None:
         """pg_aegis counts only a write of one column alone, and a copy has both."""
@@ -114,6 +109,7 @@ class ByTrigger(Strategy):
 class ByApplication(Strategy):
     """The application seals values and follows the flags. The server has no key to check it."""
 
+    reads_statements = False
     unseen_reads = (
         "whether anything still reads the legacy column (in application mode the application's "
         "own reads name it)"
@@ -136,11 +132,7 @@ class ByApplication(Strategy):
         """Its reads fall back to the legacy column, and each write names that too."""
         return []
 
-    def statements_gate(self, db: Database, state: State, playbook: Playbook) -> Gate:
-        detail = "no function names the legacy column; the application's own reads are not checked"
-        return Gate("readers", True, detail)
-
-    def observe_reads(self, db: Database, state: State, afresh: bool = False) -> None:
+    def observe_reads(self, session: Session, afresh: bool = False) -> None:
         """The application names the legacy column until it is told to stop, so nothing counts."""
 
     def observe_copies(self, db: Database, state: State) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.checks.usersql import routines
-from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.checks.usersql.tables import Tables
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.errors import GateError
@@ -36,7 +36,7 @@ def routines_that_would_fail(
     ours = {(t.table, t.new_column) for t in targets}
     ours |= {(t.table, t.reader) for t in targets if t.reader and readers_too}
     ours |= {(t.table, t.matcher) for t in targets if t.matcher and readers_too}
-    for routine in routines.scan(db, TableNames(db, {target.table for target in targets})):
+    for routine in routines.scan(db, Tables(db, {target.table for target in targets})):
         for table, name in sorted(routine.usage.columns & ours)[:1]:
             uses = f"The {routine.label} names {shown(name)} of {table}"
             yield Finding.of(

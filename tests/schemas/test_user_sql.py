@@ -5,17 +5,14 @@ from contextlib import suppress
 
 import psycopg
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from psycopg.conninfo import make_conninfo
 
 from aegis_migrate.checks import modes
-from aegis_migrate.checks.usersql import copies, sqltext
-from aegis_migrate.checks.usersql.plpgsql import Body
-from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.checks.usersql import copies
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.connection import Database as Connection
 from aegis_migrate.database.quoting import Relation
+from aegis_migrate.playbook.model import Cutover
 from aegis_migrate.schema.target import Target
 from schemas.helpers import BLOCKED, assert_says, column, decrypted, encrypted, follow_remedies
 from support.pgbouncer import pgbouncer
@@ -63,7 +60,7 @@ def found_in(catalog, sql, tables="t", keys=None):
     ]
     with catalog.transaction(undo=True):
         catalog.execute(sql)
-        found = list(modes.ByTrigger().user_sql(catalog, targets))
+        found = list(modes.ByTrigger().user_sql(catalog, targets, Cutover()))
     return {f"{f.name} {f.phase}" if f.blocks else f.name for f in found if f.severity != "note"}
 
 
@@ -139,7 +136,7 @@ CASES = [
         trigger("INSERT INTO t_history SELECT (jsonb_populate_record(h, to_jsonb(NEW))).*",
                 declare="h t_history;"),
         "t",
-        {"copy-by-name"},
+        {"copy-by-name 5"},
     ),
     (trigger("INSERT INTO t_history SELECT NEW.*", BEFORE), "t t_history", {"stale-copy 1"}),
     (trigger("INSERT INTO t_history SELECT OLD.*", BEFORE), "t t_history", set()),
@@ -168,7 +165,7 @@ CASES = [
     # Readers.
     (function("SELECT v FROM g()") + function("TABLE t", "g() RETURNS SETOF t"), "t",
      {"legacy-users"}),
-    (function("COPY t TO '/dev/null'"), "t", {"positional-sql"}),
+    (function("COPY t TO '/dev/null'"), "t", {"positional-sql 1"}),
     (function("SELECT x.v FROM (SELECT * FROM t) x JOIN other USING (id)"), "t", {"legacy-users"}),
     (function("SELECT (SELECT v FROM log) FROM t"), "t", {"legacy-users"}),
     (function("SELECT length(r.v)", "h(r t) RETURNS int"), "t", {"legacy-users"}),
@@ -189,7 +186,7 @@ CASES = [
     (function("SELECT s.v FROM (SELECT t.v_plain AS v FROM t) s"), "t", set()),
     (function("SELECT * FROM t", "h() RETURNS SETOF t"), "t", set()),
     (function("CREATE TEMP TABLE c (LIKE t); INSERT INTO c SELECT * FROM t"), "t", set()),
-    (trigger("INSERT INTO log VALUES (to_jsonb(NEW.*))"), "t", set()),
+    (trigger("INSERT INTO log VALUES (to_jsonb(NEW.*))"), "t", {"stored-row"}),
     (trigger("IF ROW(NEW.*) IS DISTINCT FROM ROW(OLD.*) THEN NULL; END IF"), "t", set()),
     (trigger("SELECT * INTO r FROM t; PERFORM r.label", declare="r t%ROWTYPE;"), "t", set()),
     (trigger("NEW.v := 'a'", "BEFORE INSERT ON other FOR EACH ROW"), "t", set()),
@@ -205,18 +202,6 @@ CASES = [
 @pytest.mark.parametrize(("sql", "tables", "expected"), CASES, ids=range(len(CASES)))
 def test_what_is_found_in_the_users_sql(catalog, sql, tables, expected):
     assert found_in(catalog, sql, tables) == expected
-
-
-PIECES = [*re.findall(r"\w+|\S", " ".join(COPIES + [case[0] for case in CASES])), "::", ":=", "||"]
-
-
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(PIECES), max_size=30))
-def test_the_scanner_takes_any_text(catalog, pieces):
-    table = Relation("public", "t")
-    body = Body(TableNames(catalog, [table]), {}, [], variables={"new": (table,)})
-    for statement in sqltext.statements(" ".join(pieces)):
-        assert isinstance(body.statement(statement), tuple)
 
 
 HISTORY = """

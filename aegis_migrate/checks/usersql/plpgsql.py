@@ -1,250 +1,334 @@
-"""Follows rows and dynamic SQL through a function's body, and into the functions it calls."""
+"""Follows rows and dynamic SQL through a function's body, and into the functions it calls.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+The library's PL/pgSQL parser can't serve, since it has no catalog to look types up in. So we cut
+a body where PL/pgSQL does, and hand each piece to the SQL parser.
+"""
 
-from aegis_migrate.checks.usersql import sqltext
-from aegis_migrate.checks.usersql.scope import Scope
-from aegis_migrate.checks.usersql.sqltext import Tokens, at, dotted, find, flattened, split
-from aegis_migrate.checks.usersql.table_names import TableNames
-from aegis_migrate.checks.usersql.usage import Column, Copy, Fit, Row, Usage, Value, tables_of
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
-_MAX_CALL_DEPTH = 8
+from aegis_migrate.checks.usersql import syntax
+from aegis_migrate.checks.usersql.expressions import Scope
+from aegis_migrate.checks.usersql.queries import Queries, parsed
+from aegis_migrate.checks.usersql.syntax import Node, Token
+from aegis_migrate.checks.usersql.usage import (
+    Answer,
+    Column,
+    Fit,
+    Row,
+    Usage,
+    Value,
+    single,
+    tables_of,
+)
+
+Tokens = Sequence[Token]
+NUMBER = Value(texts=("0",))  # in dynamic SQL, it can't name anything
+_NUMBERS = ("int", "integer", "bigint", "smallint", "numeric", "int2", "int4", "int8")
+_MAX_DEPTH = 8
+_HEADS = {"if": "then", "elsif": "then", "elseif": "then", "when": "then", "case": "when"}
+_HEADS |= {"while": "loop", "for": "loop", "foreach": "loop"}
+_QUERIES = ("select", "with", "values", "table", "insert", "update", "delete", "merge", "(")
+_NOISE = ("query", "next", "reverse", "debug", "log", "info", "notice", "warning", "exception")
+_ASSIGNS = (":=", "=")
+_tokens = lru_cache(maxsize=256)(syntax.tokens)
 
 
 @dataclass(frozen=True)
 class Function:
-    name: str
-    label: str
     source: str
-    schemas: list[str]  # where its unqualified names most likely are
-    has_path: bool  # it sets its own search_path
-    is_sql: bool
-    parameters: list[tuple[str, Row | None]]
-    returns: Row | None
+    language: str = "sql"
+    name: str = ""
+    label: str = ""
+    schemas: Sequence[str] = ()  # where its unqualified names most likely are
+    has_path: bool = False  # it sets its own search_path
+    parameters: Sequence[tuple[str, Value]] = ()  # its input, as far as the types tell
+    outputs: Row = ()
+    returns: Row = ()
+    is_trigger: bool = False
+    is_extensions: bool = False
 
 
 @dataclass
-class Body:
+class Body(Queries):
     """Statements are read in order, as if every branch were taken."""
 
-    names: TableNames
-    functions: Mapping[str, list[Function]]  # the functions whose calls are followed
-    schemas: list[str]
-    usage: Usage = field(default_factory=Usage)
-    variables: dict[str, Row] = field(default_factory=dict)  # the variables that hold rows
-    texts: dict[str, str] = field(default_factory=dict)  # the text of the other variables
-    queries: dict[str, Row] = field(default_factory=dict)
-    assigned: set[Column] = field(default_factory=set)  # in a row that is returned
-    encrypted: set[Column] = field(default_factory=set)  # by an UPDATE
-    followed: dict[tuple[object, ...], set[Column]] = field(
-        default_factory=dict
-    )  # each call, and its result
+    functions: Mapping[str, list[Function]] = field(default_factory=dict)  # calls to follow
+    followed: dict[tuple[object, ...], Value] = field(default_factory=dict)
     depth: int = 0
-    _typed: set[str] = field(default_factory=set)
-    _fields: dict[str, set[Column]] = field(default_factory=dict)  # assigned, by variable
-    _returns: Row | None = None
-    _is_declaring: bool = False
+    changed: set[Column] = field(default_factory=set, init=False)  # in a row that is returned
+    result: Row = field(default=(), init=False)  # of the last statement, if it is SQL
+    _running: Function = field(init=False)
+    # The row that a variable's type is: () for a scalar. A record has no entry.
+    _types: dict[str, Row] = field(default_factory=dict, init=False)
+    _aliases: dict[str, str] = field(default_factory=dict, init=False)
+    _branches: int = field(default=0, init=False)
+
+    def analyse(self, function: Function) -> "Body":
+        """If a name could also mean one of our tables, what it would then use is in doubt."""
+        guess = replace(self, usage=Usage(), is_guessing=True, followed={})
+        guess.variables, guess.queries = dict(self.variables), dict(self.queries)
+        self.run(function)
+        if self.usage.is_ambiguous:
+            guess.run(function)
+            answers = {column: guess.usage.answer(column) for column in self.tables.moving}
+            self.usage.doubts.update(c for c in answers if answers[c] is not Answer.DOES_NOT)
+        return self
 
     def run(self, function: Function) -> None:
-        own, given = function.schemas, self.schemas
-        self.schemas, self._returns = own if function.has_path else given + own, function.returns
-        for number, (name, row) in enumerate(function.parameters, start=1):
-            if row:
-                self.variables |= {name: row, f"${number}": row}
-                self._typed.add(name)
-        last: Row = ()
-        for each in sqltext.statements(function.source):
-            last = self.statement(each) or last
-        if function.is_sql and function.returns and len(last) + len(list(tables_of(last))) > 1:
-            self.usage.copies.append(Copy(last, function.returns, Fit.EXACT))
-        for name in ("new", *(name for name, _ in function.parameters)):
-            self.assigned |= self._fields.get(name, set())
+        self._running, source = function, function.source
+        self.has_path = function.has_path
+        self.schemas = [*(() if function.has_path else self.schemas), *function.schemas]
+        for number, (name, value) in enumerate(function.parameters, start=1):
+            given = self.variables.get(name) or self.variables.get(f"${number}") or value
+            self.variables |= {name: given, f"${number}": given}
+        for name, value in self.variables.items():
+            self._types[name] = value.row if value.form == "row" else ()
+        for each in self.tables.values(function.outputs):
+            self.variables.setdefault(each.name, each)
+            self._types.setdefault(each.name, each.row)
+        if function.language == "plpgsql":
+            self._block(_tokens(source))
+        elif function.language == "sql":
+            self.result = self.read(source)
+            self._return(single(self.result))
+        else:  # its SQL is in its strings, and it gets its rows in a form of its own
+            self.doubt(self.tables.mentioned_in(source))
+            self.doubt(table for value in self.variables.values() for table in tables_of(value.row))
+            for string in re.split(r"""['"`]""", source):
+                self.use(*(self.read(string) if parsed(string) else ()))
+        outputs = [each.name for each in self.tables.values(function.outputs)]
+        self.use(*(self.variables[name] for name in outputs if not self._types.get(name)))
+        for name in ("new", *dict(function.parameters), *outputs):
+            self.changed |= self.variables.get(name, Value()).changed
 
-    def statement(self, some: Tokens) -> Row:
-        """Returns the row that the statement gives."""
-        key = at(some, 0).key
-        name, end = dotted(some)
-        if key in ("declare", "begin"):
-            self._is_declaring = key == "declare"
-        elif self._is_declaring:
-            self._declare(some)
-        elif name and at(some, end).key in (":=", "="):
-            self._assign(name, some[end + 1 :])
-        elif key == "for":
-            start = find(some, {"in"})
-            self._store(split(some[1:start], ","), self._query(some[start + 1 :]))
-        elif key == "open" and find(some, {"for"}) < len(some):
-            self.variables[at(some, 1).name] = self._query(some[find(some, {"for"}) + 1 :])
-        elif key == "return":
-            self._return(some[1:])
-        elif key == "create" and (start := find(some, {"table"})) < len(some):
-            self._create_table(some[start + 1 :])
-        elif key == "do":
-            for each in sqltext.statements(";".join(token.string for token in some)):
-                self.statement(each)
-        elif key == "call":
-            self.assigned |= self._calls(some)
-            self._scope().read(some)
-        else:
-            targets, query = _without_into(some)
-            row = self._query(query[-1:] if key == "fetch" else query)
-            self._store(targets, row)
-            if any(each[0].name == "new" and len(each) == 1 for each in targets):
-                self._assign(("new",), query)
+    def query(self, node: Node, scope: Scope) -> Row:
+        if node.kind == "CreateFunctionStmt" and (body := node["sql_body"]):
+            row: Row = ()
+            for each in body[0] or () if isinstance(body, list) else [body]:
+                row = self.query(each, scope)
             return row
+        if node.kind == "ReturnStmt":
+            return (self.value(node["returnval"], scope),)
+        if node.kind == "RuleStmt":
+            self.visit([node["where_clause"], node["actions"]], scope)
+        elif node.kind == "DoStmt" and self.depth < _MAX_DEPTH:
+            options = {each["defname"]: each["arg"] for each in node["args"]}
+            self._inner().run(Function(options.get("as", ""), options.get("language", "plpgsql")))
+        else:
+            return super().query(node, scope)
         return ()
 
-    def _scope(self, variables: Mapping[str, Row] | None = None) -> Scope:
-        visible = {**self.variables, **(variables or {})}
-        return Scope(self.names, self.usage, self.schemas, visible, self.queries)
-
-    def _query(self, some: Tokens) -> Row:
-        self._calls(some)
-        scope, parts = self._scope(), [some]
-        if at(some, 0).key == "execute":
-            scope.read(some[1:])
-            using = find(some, {"using"})
-            given = enumerate(map(scope.row, split(some[using + 1 :], ",")), start=1)
-            scope = self._scope({f"${number}": row for number, row in given if row})
-            parts = list(sqltext.statements(sqltext.evaluate(some[1:using], self.texts)))
-        row: Row = ()
-        for part in parts:
-            self.usage.updated.clear()
-            row = scope.read(part) or scope.row(part) or ()
-            called = {token.name for token in flattened(part) if "encrypt" in token.name}
-            if any(not name.startswith("aegis_") for name in called):
-                self.encrypted |= self.usage.updated
-        return row
-
-    def _declare(self, some: Tokens) -> None:
-        name, start = some[0].name, 1 + (at(some, 1).key == "constant")
-        kind, end = dotted(some, start)
-        if at(some, end + 1).key == "type":
-            self._scope().read(some[start:end])
-        elif table := self.names.find(kind, self.schemas):
-            self.variables[name] = (table,)
-            self._typed.add(name)
-        value = some[find(some, {":=", "=", "default", "for", "is"}, start) + 1 :]
-        if kind == ("alias",):
-            self._fields[name] = self._fields.setdefault(at(value, 0).name, set())
-        if value:
-            self._assign((name,), value)
-
-    def _assign(self, name: tuple[str, ...], value: Tokens) -> None:
-        row, scope = self._query(value), self._scope()
-        if len(name) > 1:
-            self._set_field(name, scope.items(value))
-            return
-        self.texts[name[0]] = sqltext.evaluate(value, self.texts)
-        changed = self._fields.setdefault(name[0], set())
-        changed |= self._calls(value) | self._overwritten(value)
-        if len(value) == 1:
-            changed |= self._fields.get(value[0].name, set())
-        if row := scope.row(value) or row:
-            self._store([(sqltext.Token('"', name[0]),)], row)
-
-    def _overwritten(self, value: Tokens) -> set[Column]:
-        """The fields that jsonb_populate_record(NEW, ...) or NEW #= hstore(...) may replace."""
-        every = list(flattened(value))
-        if not any("populate_record" in each.name or each.key == "#" for each in every):
-            return set()
-        words = {each.string or self.texts.get(each.name, "") for each in every}
-        words |= {each.name for word in words for each in flattened(sqltext.tokens(word))}
-        if any(each.name == "tg_argv" for each in every):
-            words |= {text for name, text in self.texts.items() if name.startswith("tg_argv")}
-        return {(table, word) for table in self._scope().tables_in(value) for word in words}
-
-    def _set_field(self, name: tuple[str, ...], source: Row) -> None:
-        for table in tables_of(self.variables.get(name[-2], ())):
-            column = (table, name[-1])
-            self._fields.setdefault(name[-2], set()).add(column)
-            self.usage.columns.add(column)
-            self.usage.copies.append(Copy(source, (Value(name[-1], column),), Fit.ANY))
-
-    def _store(self, targets: list[Tokens], row: Row) -> None:
-        names = [dotted(each)[0] or ("",) for each in targets]
-        for name in names:
-            if len(name) > 1:
-                self._set_field(name, ())
-        if len(names) > 1:
-            self.usage.copies.append(Copy(row, tuple(Value(n[-1]) for n in names), Fit.ANY))
-        elif names and len(names[0]) == 1:
-            variable = names[0][0]
-            if variable == "new":
-                self._fields.setdefault("new", set()).update(self._replaced(row))
-            if variable in self._typed or variable in ("new", "old"):
-                self.usage.copies.append(Copy(row, self.variables.get(variable, ()), Fit.ANY))
-            else:
-                self.variables[variable] = row
-
-    def _replaced(self, row: Row) -> Iterator[Column]:
-        """The fields of NEW that get another value when it is set from a list of values."""
-        for table in tables_of(self.variables.get("new", ())):
-            for name, value in zip(self.names.columns(table), row, strict=False):
-                if isinstance(value, Value) and value.column != (table, name) and len(row) > 1:
-                    yield table, name
-
-    def _return(self, value: Tokens) -> None:
-        if at(value, 0).key == "query":
-            row = self._query(value[1:])
-            self.usage.copies.append(Copy(row, self._returns or row, Fit.EXACT))
-            return
-        self._query(value)
-        self.assigned |= self._calls(value) | self._overwritten(value)
-        self.assigned |= self._fields.get(at(value, 0).name, set())
-
-    def _create_table(self, some: Tokens) -> None:
-        name, end = dotted(some, 3 if at(some, 0).key == "if" else 0)
-        row, listed = self._query(some[find(some, {"as"}) + 1 :]), at(some, end).inner
-        for each in split(listed, ","):
-            is_like = each[0].key == "like"
-            row += self._scope().relation(dotted(each, 1)[0]) if is_like else (Value(each[0].name),)
-        self.queries[name[-1] if name else ""] = row
-
-    def _calls(self, some: Tokens) -> set[Column]:
-        """Reads the functions that are called here. Returns the fields that they assign."""
-        assigned: set[Column] = set()
-        for index, token in enumerate(some):
-            if token.key != "(":
+    def follow(self, name: Sequence[str], arguments: Sequence[tuple[str, Value]]) -> Value | None:
+        result = None
+        for function in self.functions.get(name[-1], ()) if self.depth < _MAX_DEPTH else ():
+            declared = [*function.parameters]
+            is_elsewhere = name[1:] and not function.has_path and name[-2] not in function.schemas
+            if len(arguments) > len(declared) or (is_elsewhere and function.schemas):
                 continue
-            assigned |= self._calls(token.inner)
-            for function in self.functions.get(at(some, index - 1).name, ()):
-                schema = at(some, index - 3).name if at(some, index - 2).key == "." else None
-                if function.has_path or schema is None or function.schemas in ([schema], []):
-                    assigned |= self._call(function, split(token.inner, ","))
-        return assigned
+            callee = self._inner()
+            for (label, value), (own, kind) in zip(arguments, declared, strict=False):
+                if value.row and kind.row not in ((), value.row) and not label:
+                    break  # another function of the same name, or a row that is cast
+                callee.variables[label or own or f"${len(callee.variables) + 1}"] = value
+            else:
+                call = (function.label, *callee.variables.items())
+                if call not in self.followed:
+                    self.followed[call] = Value()
+                    callee.run(function)
+                    self.followed[call] = Value(changed=frozenset(callee.changed))
+                result = self.followed[call]._replace(row=function.returns)
+        return result
 
-    def _call(self, function: Function, arguments: list[Tokens]) -> set[Column]:
-        callee = Body(self.names, self.functions, self.schemas, self.usage)
-        scope, names = self._scope(), [name for name, _ in function.parameters]
-        if len(arguments) > len(names) or self.depth > _MAX_CALL_DEPTH:
-            return set()
-        for number, (name, argument) in enumerate(zip(names, arguments, strict=False), start=1):
-            is_named = at(argument, 1).key in ("=>", ":=")
-            value = argument[2 * is_named :]
-            for label in [argument[0].name] if is_named else [name, f"${number}"]:
-                callee.texts[label] = sqltext.evaluate(value, self.texts)
-                if row := scope.row(value):
-                    callee.variables[label] = row
-                    declared = dict(function.parameters).get(label)
-                    if declared and declared != row and at(value, 0).key != "row":
-                        return set()  # another function of the same name
-        call = (function.label, *callee.variables.items(), *callee.texts.items())
-        if call not in self.followed:
-            self.followed[call] = callee.assigned
-            callee.followed, callee.encrypted = self.followed, self.encrypted
-            callee.depth = self.depth + 1
-            callee.run(function)
-        return self.followed[call]
+    def _inner(self) -> "Body":
+        shared = self.tables, self.usage, self.schemas, self.is_guessing
+        return Body(*shared, functions=self.functions, followed=self.followed, depth=self.depth + 1)
+
+    def _block(self, tokens: Tokens) -> None:
+        index, is_declaring = 0, False
+        while index < len(tokens):
+            key = tokens[index].key
+            if key in ("<<", "#"):  # a label or a compiler option
+                index += 3
+            elif key in ("declare", "begin", "else", "loop", "exception", "then", ";"):
+                is_declaring = key == "declare" or (is_declaring and key == ";")
+                index += 1
+            else:
+                is_head = key in _HEADS and not is_declaring
+                end = _find(tokens, [_HEADS[key] if is_head else ";"], index + 1)
+                (self._declaration if is_declaring else self._statement)(tokens[index:end])
+                index = end
+
+    def _declaration(self, tokens: Tokens) -> None:
+        name, end = tokens[0].name, _find(tokens, (*_ASSIGNS, "default", "for", "is"), 1)
+        kind = [e for e in tokens[1:end] if e.key not in ("constant", "not", "null", "[", "]")]
+        keys, path = [e.key for e in kind], [e.name for e in kind[: _find(kind, ["%"])] if e.name]
+        value = tokens[end + 1 :]
+        self._types.pop(name, None)
+        self.variables[name] = NUMBER if keys and keys[0] in _NUMBERS else Value(texts=())
+        if keys == ["alias"] and value:
+            self._aliases[name] = self._aliases.get(value[0].key, value[0].name or value[0].key)
+            self.variables[name] = self.variables.get(self._aliases[name], Value())
+            return
+        if keys[-2:] == ["%", "type"] and path:
+            table = self.table(path[:-1]) if path[1:] else ()
+            found = self.name(table, path[-1]) or self._expression(kind[:-2])
+            self._types[name] = found.row
+        elif path and keys != ["record"] and "cursor" not in keys:
+            self._types[name] = tuple(tables_of(self.table(path)))
+        self.variables[name] = self.variables[name]._replace(row=self._types.get(name, ()))
+        if value:
+            self._set(
+                [name],
+                Value(row=self._query(value)) if "cursor" in keys else self._expression(value),
+                value,
+            )
+
+    def _statement(self, tokens: Tokens) -> None:
+        key, rest = tokens[0].key, tokens[1:]
+        second = rest[0].key if rest else ""
+        self._branches += (key in ("if", "case")) - (key == "end" and second in ("if", "case"))
+        if second in (*_ASSIGNS, ".", "[") and key not in _HEADS:
+            end = _find(tokens, _ASSIGNS)
+            self._set(self._target(tokens[:end]), self._expression(tokens[end + 1 :]), tokens[end:])
+        elif key in ("for", "foreach"):
+            end = _find(tokens, ["in"])
+            targets, source = rest[: min(end - 1, _find(rest, ["slice"]))], tokens[end + 1 :]
+            row = self._query(source[key == "foreach" :])
+            if len(row) == 1 and not (source and source[0].key in (*_QUERIES, "execute")):
+                row = single(row).row or row  # of a cursor or an array
+            self._store(targets, row, is_certain=True)
+        elif key == "open" and (end := _find(tokens, ["for"])) < len(tokens):
+            row = self._query(tokens[end + 1 :])
+            self.variables[rest[0].name] = Value(row=row)
+            self.use(*(row if rest[0].name in dict(self._running.parameters) else ()))
+        elif key == "fetch" and (end := _find(rest, ["into"])) > 0:
+            self._store(rest[end + 1 :], self._expression(rest[end - 1 : end]).row or (None,))
+        elif key == "return":
+            self._return(single(self._query(rest)))
+        elif key == "perform":
+            self.read(f"SELECT {self._text(rest)}")
+        elif key in ("exit", "continue"):
+            self.use(self._expression(tokens[_find(tokens, ["when"]) + 1 :]))
+        elif key in (*_HEADS, "assert", "raise", "open"):
+            self.use(*self._query(rest))
+        elif key not in ("end", "null", "move", "close", "get"):
+            targets, statement = _without_into(tokens)
+            row = self._query(statement) if key == "execute" else self.read(self._text(statement))
+            self.changed |= single(row).changed if key == "call" else set()
+            self._store(targets, row)
+
+    def _text(self, tokens: Tokens) -> str:
+        return " ".join(self._running.source[each.start : each.end] for each in tokens)
+
+    def _expression(self, tokens: Tokens) -> Value:
+        return single(self.read(f"SELECT {self._text(tokens)}"))
+
+    def _query(self, tokens: Tokens) -> Row:
+        """A query, an EXECUTE, or else expressions between the words of RAISE or a range."""
+        if tokens[1:] and tokens[0].key in _NOISE and tokens[1].key not in (".", "["):
+            tokens = tokens[1:]
+        if tokens and tokens[0].key in _QUERIES and parsed(self._text(tokens)):
+            return self.read(self._text(tokens))
+        end = _find(tokens, ("using", "..", "by"))
+        rest = self._query(tokens[end + 1 :]) if tokens[end + 1 :] else ()
+        if tokens and tokens[0].key == "execute":
+            command = self._expression(tokens[1:end])
+            return self.dynamic(command.texts or Value().texts, [single((each,)) for each in rest])
+        if tokens[1:] and tokens[0].name in self.variables and tokens[1].key == "(":
+            self.use(*self.read(f"SELECT f{self._text(tokens[1:end])}"))  # a cursor's arguments
+            return (self.variables[tokens[0].name],)
+        self.use(*rest)
+        row = self.read(f"SELECT {self._text(tokens[:end])}")
+        return (NUMBER,) if tokens[end:] and tokens[end].key == ".." else row
+
+    def _target(self, tokens: Tokens) -> list[str]:
+        """The variable and its field."""
+        path = [each.name or each.key for each in tokens[: _find(tokens, ["["])] if each.key != "."]
+        if tokens[1:] and len(path) * 2 - 1 < len(tokens):
+            self._expression(tokens)
+        return path[1:] if path[1:] and path[0] not in self.variables else path or [""]
+
+    def _store(self, tokens: Tokens, row: Row, is_certain: bool = False) -> None:
+        """Puts a query's row into the variables of INTO or FOR."""
+        targets = []
+        while tokens:
+            end = _find(tokens, [","])
+            targets.append(self._target(tokens[:end]))
+            tokens = tokens[end + 1 :]
+        name = self._aliases.get(targets[0][0], targets[0][0]) if targets else ""
+        is_known = len(targets) == 1 and not targets[0][1:]
+        if is_known and row != (NUMBER,) and self._types.get(name, True):
+            self._set(targets[0], Value(row=row), is_certain=is_certain)
+        elif targets:
+            if any(tables_of(row)) or None in row:
+                self.copy(row, tuple(Value(path[-1]) for path in targets), Fit.ANY)
+            values = self.tables.values(row) + [Value()] * len(targets)
+            for path, value in zip(targets, values, strict=False):
+                self._set(path, value)
+
+    def _set(
+        self, path: Sequence[str], value: Value, said: Tokens = (), is_certain: bool = False
+    ) -> None:
+        name = self._aliases.get(path[0], path[0])
+        old, kind = self.variables.get(name, Value(texts=())), self._types.get(name)
+        if path[1:]:
+            into = self._listed(old.row, path[1:2])
+            self.copy((value,), into, Fit.ANY)
+            value = old._replace(changed=old.changed | {(t, path[1]) for t in tables_of(old.row)})
+        elif kind:
+            changed = old.changed | value.changed
+            if value.row and value.row != kind:
+                self.copy(value.row, kind, Fit.ANY)
+                pairs = zip(self.tables.values(kind), value.row, strict=False)
+                changed |= {
+                    a.column
+                    for a, b in pairs
+                    if a.column and isinstance(b, Value) and b.column != a.column
+                }
+            value = Value(row=kind, texts=old.texts, changed=changed)
+        elif old != NUMBER:
+            if self._branches and not is_certain:  # another branch may leave it as it was
+                self.doubt(set(tables_of(old.row)) - set(tables_of(value.row)))
+            if all(each.name != name for each in said):
+                texts = self.merged([Value(texts=value.texts), Value(texts=old.texts)]).texts
+                value = value._replace(texts=texts)
+        else:
+            return
+        names = [name, *(alias for alias, own in self._aliases.items() if own == name)]
+        self.variables |= dict.fromkeys(names, value)
+
+    def _return(self, value: Value) -> None:
+        self.changed |= value.changed
+        wanted = self._running.returns or self._running.outputs
+        if value.row and value.form == "row" and (self._running.returns or wanted[1:]):
+            self.copy(value.row, wanted, Fit.EXACT)
+        elif not self._running.is_trigger:
+            self.use(value)
 
 
-def _without_into(some: Tokens) -> tuple[list[Tokens], Tokens]:
+def _find(tokens: Tokens, keys: Collection[str], start: int = 0) -> int:
+    """The index of the first of these words or symbols outside brackets and CASE, or the length."""
+    depth = 0
+    for index in range(start, len(tokens)):
+        key = tokens[index].key
+        if index and tokens[index - 1].key in (".", "as") and tokens[index].name:
+            continue  # any word can be a name there
+        if key in keys and (key == ";" or not depth):
+            return index
+        depth += (key in ("(", "[", "case")) - (key in (")", "]", "end"))
+    return len(tokens)
+
+
+def _without_into(tokens: Tokens) -> tuple[Tokens, Tokens]:
     """The variables of a statement's INTO clause, and the statement without that clause."""
-    start = find(some, {"into"})
-    while at(some, start - 1).key in ("insert", "merge") and start < len(some):
-        start = find(some, {"into"}, start + 1)
-    first = end = start + 1 + (at(some, start + 1).key == "strict")
-    while at(some, end := dotted(some, end)[1]).key == ",":
-        end += 1
-    return split(some[first:end], ","), some[:start] + some[end:]
+    start = _find(tokens, ["into"], 1)
+    while start < len(tokens) and tokens[start - 1].key in ("insert", "merge"):
+        start = _find(tokens, ["into"], start + 1)
+    first = start + 1 + any(each.key == "strict" for each in tokens[start + 1 : start + 2])
+    end = first + 1
+    while end < len(tokens) and tokens[end].key in (",", "."):
+        end += 2
+    return tokens[first:end], [*tokens[:start], *tokens[end:]]

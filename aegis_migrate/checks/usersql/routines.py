@@ -1,14 +1,15 @@
-"""What the user's functions, triggers and rules do with some tables, by their source text."""
+"""What the user's functions, triggers, rules and views do with some tables."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from aegis_migrate.checks.usersql import sqltext, until_the_drop
-from aegis_migrate.checks.usersql.plpgsql import Body, Function
-from aegis_migrate.checks.usersql.table_names import TableNames
-from aegis_migrate.checks.usersql.usage import Column, Copy, Fit, Row, Usage, Value
+from aegis_migrate.checks.usersql import syntax, until_the_drop
+from aegis_migrate.checks.usersql.expressions import RUNS_SQL
+from aegis_migrate.checks.usersql.plpgsql import NUMBER, Body, Function
+from aegis_migrate.checks.usersql.tables import ROW_OF_TYPE, Tables
+from aegis_migrate.checks.usersql.usage import Column, Copy, Fit, Usage, Value, tables_of
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
@@ -21,19 +22,21 @@ _DEPENDS = """IN (SELECT d.objid FROM pg_depend d JOIN pg_class c ON c.oid = d.r
     WHERE d.classid = '{}'::regclass AND d.refclassid = 'pg_class'::regclass
       AND c.relname = ANY ($1::text[]))"""
 _SOURCE = f"""CASE WHEN p.prosqlbody IS NOT NULL AND p.oid {_DEPENDS.format("pg_proc")}
-    THEN pg_get_function_sqlbody(p.oid) ELSE p.prosrc END"""
+    THEN 'CREATE FUNCTION f() ' || pg_get_function_sqlbody(p.oid) ELSE p.prosrc END"""
 # Readers and matchers are left out: they are ours, and each phase replaces them.
 _FUNCTIONS = f"""
     SELECT p.oid, n.nspname, p.proname, p.oid::regprocedure::text, p.prokind = 'p', l.lanname,
         p.prosqlbody IS NOT NULL,
         {catalog.utf8_bytes_sql(_SOURCE)},
         (SELECT substr(s, 13) FROM unnest(p.proconfig) s WHERE s LIKE 'search\\_path=%'),
-        p.proargnames, p.proargmodes::text[], r.typrelid,
-        ARRAY(SELECT t.typrelid
-              FROM unnest(coalesce(p.proallargtypes, p.proargtypes::oid[])) WITH ORDINALITY a(id, n)
-              JOIN pg_type t ON t.oid = a.id ORDER BY a.n)
+        p.proargnames, p.proargmodes::text[],
+        ARRAY(SELECT CASE t.typcategory WHEN 'N' THEN NULL ELSE {ROW_OF_TYPE} END
+              FROM unnest(p.prorettype || coalesce(p.proallargtypes, p.proargtypes::oid[]))
+              WITH ORDINALITY a(id, n) JOIN pg_type t ON t.oid = a.id ORDER BY a.n),
+        p.prorettype = 'trigger'::regtype, EXISTS (SELECT FROM pg_depend
+            WHERE classid = p.tableoid AND objid = p.oid AND deptype = 'e')
     FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
-    JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_type r ON r.oid = p.prorettype
+    JOIN pg_namespace n ON n.oid = p.pronamespace
     WHERE l.lanname NOT IN ('c', 'internal')
       AND NOT (l.lanname = 'sql'
           AND p.prosrc ~ '^SELECT .*aegis_(decrypt|legacy_decrypt|legacy_value).*[(][$]1[.]')
@@ -54,8 +57,9 @@ _TRIGGERS = f"""
 _RULES = f"""
     SELECT r.rulename, r.ev_class, {catalog.utf8_bytes_sql("pg_get_ruledef(r.oid)")}
     FROM pg_rewrite r
-    WHERE r.ev_type <> '1' AND r.ev_enabled <> 'D' AND r.oid {_DEPENDS.format("pg_rewrite")}
+    WHERE r.ev_enabled <> 'D' AND r.oid {_DEPENDS.format("pg_rewrite")}
     ORDER BY 1"""
+_DYNAMIC = re.compile(rf"\b(execute|{'|'.join(RUNS_SQL)})\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -75,120 +79,124 @@ class Trigger:
 
 @dataclass
 class Routine:
-    """A function, a trigger or a rule. The last two include the functions that they call."""
+    """A function, a view, a trigger or a rule. The last two include the functions they call."""
 
     label: str
     usage: Usage
     trigger: Trigger | None = None
     assigned: set[Column] = field(default_factory=set)  # in the row that a trigger returns
-    encrypted: set[Column] = field(default_factory=set)  # by an UPDATE
     copies_of_new: list[Copy] = field(default_factory=list)  # of a trigger's NEW row
 
 
-def scan(db: Database, names: TableNames) -> list[Routine]:
-    """Every routine that may have to do with `names.tables`."""
-    by_oid = _functions(db, names)
+def scan(db: Database, tables: Tables) -> list[Routine]:
+    """Every routine that may have to do with `tables.ours`."""
+    by_oid = _functions(db, tables)
     by_name: dict[str, list[Function]] = {}
     for each in by_oid.values():
         by_name.setdefault(each.name, []).append(each)
     found, has_trigger, is_called = [], set(), set()
-    for trigger in _triggers(db, names):
-        function = by_oid.get(trigger.function_oid)
-        text = " ".join([function.source if function else "", *trigger.arguments])
-        if trigger.table in names.tables or names.may_be_in(text):
-            body, other = (Body(names, by_name, [trigger.table.schema]) for _ in range(2))
-            routine = _read_trigger(body, trigger, function, ("new", "old"))
-            without_new = _read_trigger(other, trigger, function, ("old",)).usage.copies
-            routine.copies_of_new = list(Counter(routine.usage.copies) - Counter(without_new))
-            found.append(routine)
+    for trigger in _triggers(db, tables):
+        function = by_oid.get(trigger.function_oid, Function("", "c"))
+        text = " ".join([function.source, *trigger.arguments])
+        if trigger.table in tables.ours or _may_matter(tables, function, text):
+            body = _read_trigger(Body(tables, functions=by_name), trigger, function, "new", "old")
+            other = _read_trigger(Body(tables, functions=by_name), trigger, function, "old")
+            of_new = list(Counter(body.usage.copies) - Counter(other.usage.copies))
+            label = f"trigger {shown(trigger.name)} on {trigger.table}"
+            label += f" (function {trigger.function}())"
+            found.append(Routine(label, body.usage, trigger, body.changed, of_new))
             has_trigger.add(trigger.function_oid)
             is_called |= {call[0] for call in body.followed}
-    found += _rules(db, names, by_name)
+    found += _rules(db, tables, by_name)
     for oid, function in by_oid.items():
-        rows = [function.returns, *(row for _, row in function.parameters)]
-        has_row = any(row and row[0] in names.tables for row in rows)
-        if oid not in has_trigger and (has_row or names.may_be_in(function.source)):
-            body = Body(names, {}, [])
-            body.run(function)
+        if oid not in has_trigger and _may_matter(tables, function, function.source):
+            usage = Body(tables).analyse(function).usage
             if function.label in is_called:  # it was already read as part of its trigger
-                body.usage.copies = [each for each in body.usage.copies if None not in each.source]
-            found.append(Routine(function.label, body.usage))
+                usage.copies = [each for each in usage.copies if None not in each.source]
+            if function.is_trigger or function.is_extensions:
+                usage.doubts.clear()  # no trigger runs it, or it is not the application's
+            found.append(Routine(function.label, usage))
     return found
 
 
-def _triggers(db: Database, names: TableNames) -> Iterator[Trigger]:
-    wanted = [table.name for table in names.tables]
+def _may_matter(tables: Tables, function: Function, text: str) -> bool:
+    """A quick test that spares the parser most functions."""
+    values = [*(value for _, value in function.parameters), *tables.values(function.outputs)]
+    rows = function.returns + tuple(item for each in values for item in each.row)
+    is_dynamic = not function.is_extensions and _DYNAMIC.search(text)
+    return bool(is_dynamic or tables.mentioned_in(text) or tables.ours & {*tables_of(rows)})
+
+
+def _triggers(db: Database, tables: Tables) -> Iterator[Trigger]:
+    wanted = [table.name for table in tables.ours]
     for oid, raw_arguments, raw_definition, *facts in db.rows(_TRIGGERS, wanted):
-        if table := names.by_oid(oid):
+        if table := tables.by_oid.get(oid):
             arguments = [
                 catalog.decode_text(each) for each in bytes(raw_arguments).split(b"\0")[:-1]
             ]
             yield Trigger(table, arguments, catalog.decode_text(raw_definition), *facts)
 
 
-def _read_trigger(
-    body: Body, trigger: Trigger, function: Function | None, rows: tuple[str, ...]
-) -> Routine:
-    table, names = trigger.table, body.names
-    body.variables |= dict.fromkeys(rows, (table,))
-    body.queries |= dict.fromkeys(trigger.transition_tables, (table,))
-    body.texts |= {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
-    body.texts |= {"tg_table_name": table.name, "tg_relname": table.name}
-    body.texts |= {"tg_table_schema": table.schema, "tg_relid": str(table)}
-    body.texts |= {"new": "new", "old": "old"}
-    if function:
-        body.run(function)
-    # A generic history trigger, such as that of temporal_tables, gets its table as an argument.
+def _read_trigger(body: Body, trigger: Trigger, function: Function, *rows: str) -> Body:
+    table, tables = trigger.table, body.tables
+    texts = {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
+    texts |= {"tg_table_name": table.name, "tg_relname": table.name, "tg_relid": str(table)}
+    texts |= {"tg_table_schema": table.schema}
+    body.variables = {name: Value(texts=(text,)) for name, text in texts.items()}
+    body.variables["tg_argv"] = Value(texts=tuple(trigger.arguments))
+    body.variables |= {name: Value(row=(table,), texts=(name,)) for name in rows}
+    body.queries = dict.fromkeys(trigger.transition_tables, (table,))
+    body.schemas = [table.schema]
+    if function.source:
+        body.analyse(function)
     for argument in trigger.arguments:
-        name = sqltext.dotted(sqltext.tokens(argument))[0]
-        other = names.find(name, [table.schema]) or names.find((argument,))
+        body.doubt([table], argument)
+        # A generic history trigger, such as that of temporal_tables, gets its table that way.
+        name = [each.name for each in syntax.tokens(argument) if each.name]
+        other = tables.find(name, [table.schema]) or tables.find([argument])
         is_known = any(each.into == (other,) for each in body.usage.copies)
-        if other and not is_known and names.columns(table).keys() <= names.columns(other).keys():
+        if other and not is_known and tables.columns(table).keys() <= tables.columns(other).keys():
             body.usage.copies.append(Copy((table,), (other,), Fit.BY_NAME))
-    label = f"trigger {shown(trigger.name)} on {table} (function {trigger.function}())"
-    return Routine(label, body.usage, trigger, body.assigned, body.encrypted)
+    return body
 
 
-def _rules(
-    db: Database, names: TableNames, functions: dict[str, list[Function]]
-) -> Iterator[Routine]:
-    for name, oid, raw in db.rows(_RULES, [table.name for table in names.tables]):
-        if table := names.by_oid(oid):
-            body = Body(names, functions, [], variables={"new": (table,), "old": (table,)})
-            rule = sqltext.tokens(catalog.decode_text(raw))
-            actions = rule[sqltext.find(rule, {"do"}) + 1 : -1]
-            actions = actions[sqltext.at(actions, 0).key == "instead" :]
-            for action in sqltext.split(actions[0].inner if len(actions) == 1 else actions, ";"):
-                body.statement(action)
-            yield Routine(f"rule {shown(name)} on {table}", body.usage)
+def _rules(db: Database, tables: Tables, functions: dict[str, list[Function]]) -> Iterator[Routine]:
+    for name, oid, raw in db.rows(_RULES, [table.name for table in tables.ours]):
+        if table := tables.by_oid.get(oid):
+            rule = Function(catalog.decode_text(raw))
+            if name == "_RETURN":  # PostgreSQL knows the columns that a view names, and no more
+                used = Body(tables).analyse(rule).usage
+                unnamed = Usage(reached=used.reached - used.columns, rows=used.rows)
+                yield Routine(f"view {table}", unnamed)
+            else:
+                rows = dict.fromkeys(("new", "old"), Value(row=(table,)))
+                body = Body(tables, variables=rows, functions=functions).analyse(rule)
+                yield Routine(f"rule {shown(name)} on {table}", body.usage)
 
 
-def _functions(db: Database, names: TableNames) -> dict[int, Function]:
-    def row(oid: int) -> Row | None:
-        return (table,) if (table := names.by_oid(oid)) else None
-
+def _functions(db: Database, tables: Tables) -> dict[int, Function]:
     found = {}
     for oid, schema, name, signature, is_procedure, language, is_parsed, raw, *more in db.rows(
-        _FUNCTIONS, [table.name for table in names.tables]
+        _FUNCTIONS, [table.name for table in tables.ours]
     ):
-        path, labels, modes, returns, types = more
-        source = until_the_drop.left_out(catalog.decode_text(raw))
-        if language not in ("sql", "plpgsql"):  # its SQL is in its strings
-            source = re.sub(r"""['"`]""", ";", source)
+        path, labels, modes, types, is_trigger, is_extensions = more
+        returns, *values = (NUMBER if of is None else Value(row=tables.row_of(of)) for of in types)
         listed = list(
-            zip(labels or [""] * len(types), modes or "i" * len(types), types, strict=True)
+            zip(labels or [""] * len(values), modes or "i" * len(values), values, strict=True)
         )
-        outputs = tuple(Value(label) for label, mode, _ in listed if mode in "obt")
-        schemas = [each.name for each in sqltext.tokens(path or "") if each.name]
+        schemas = [each.name for each in syntax.tokens(path or "") if each.name]
         found[oid] = Function(
+            source=until_the_drop.left_out(catalog.decode_text(raw)),
+            language=language,
             name=name,
             label=f"{'procedure' if is_procedure else 'function'} {signature}",
-            source=source,
             # PostgreSQL prints a parsed body for our own search_path.
             schemas=[] if is_parsed else schemas or [schema],
             has_path=bool(schemas),
-            is_sql=language == "sql",
-            parameters=[(label, row(of)) for label, mode, of in listed if mode in "ibv"],
-            returns=row(returns) or (outputs if len(outputs) > 1 else None),
+            parameters=[(label, value) for label, mode, value in listed if mode in "ibv"],
+            outputs=tuple(v._replace(name=label) for label, mode, v in listed if mode in "obt"),
+            returns=returns.row,
+            is_trigger=is_trigger,
+            is_extensions=is_extensions,
         )
     return found

@@ -17,13 +17,14 @@ WITH overrides AS (
     LEFT JOIN LATERAL (
         SELECT * FROM overrides o WHERE o.name = s.name AND o.setrole IN (0, r.oid)
         ORDER BY o.setrole = 0, o.setdatabase = 0 LIMIT 1) o ON true
-    WHERE s.name IN ('pg_stat_statements.track', 'compute_query_id')
+    WHERE s.name IN ('pg_stat_statements.track', 'pg_stat_statements.track_utility',
+                     'compute_query_id')
       AND r.rolcanlogin AND has_database_privilege(r.oid, current_database(), 'CONNECT')
 )
 SELECT DISTINCT e.name, e.value, nullif(e.setrole, 0)::regrole::text,
        CASE WHEN e.setdatabase <> 0 THEN quote_ident(current_database()) END, e.setrole IS NULL
 FROM effective e
-WHERE CASE WHEN e.value IS NULL OR e.value IN ('none', 'off', 'false', 'no', '0') THEN EXISTS (
+WHERE CASE WHEN e.value IS NULL OR e.value ~ '^(n|of|f|0)' THEN EXISTS (
     SELECT FROM pg_roles member, tables t
     WHERE pg_has_role(e.role, member.oid, 'MEMBER')
       AND has_any_column_privilege(member.oid, t.oid, 'SELECT')) END

@@ -1,20 +1,26 @@
-"""What a piece of the user's SQL does with tables, as the scanner reports it."""
+"""What a piece of the user's SQL does with tables, as the analyser reports it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from aegis_migrate.database.quoting import Relation
 
+UNKNOWN = "__unknown__"  # stands for a part of dynamic SQL that is known only at run time
 Column = tuple[Relation, str]
 
 
 class Value(NamedTuple):
-    """One named position of a row, and the column whose stored bytes it passes on, if any."""
+    """What an expression gives, or one position of a row."""
 
-    name: str
-    column: Column | None = None
+    name: str = ""
+    column: Column | None = None  # whose stored bytes it passes on
+    row: "Row" = ()  # the row that it holds, or an array of which
+    form: Literal["row", "text", "document"] = "row"  # a document is JSON or hstore
+    texts: tuple[str, ...] = (UNKNOWN,)  # each text that it may be
+    changed: frozenset[Column] = frozenset()  # the fields of its row that were assigned
+    opened: tuple[Column, bool] | None = None  # whose plaintext it is, and if its case is folded
 
 
 # A Relation stands for all its columns at run time, and None for columns that we can't tell.
@@ -29,6 +35,7 @@ class Fit(Enum):
     UNION = "as many as the other query has, and nothing is stored"
     ANY = "any number"
     BY_NAME = "columns are matched by name"
+    DOCUMENT = "one column gets them all, under their names"
 
 
 class Copy(NamedTuple):
@@ -37,12 +44,40 @@ class Copy(NamedTuple):
     fit: Fit
 
 
+class Answer(Enum):
+    """Whether SQL uses a column. Every answer but the last counts as a use."""
+
+    BY_NAME = "names it"
+    BY_ROW = "uses the whole row, or the order of its columns"
+    CANT_TELL = "may use it"
+    DOES_NOT = "does not use it"
+
+
 @dataclass
 class Usage:
-    columns: set[Column] = field(default_factory=set)  # may hold words that are not columns
-    updated: set[Column] = field(default_factory=set)
+    columns: set[Column] = field(default_factory=set)  # named; may hold functions of a row
+    reached: set[Column] = field(default_factory=set)  # by any means, such as a position
+    rows: set[Relation] = field(default_factory=set)  # used whole
+    doubts: set[Column] = field(default_factory=set)
     copies: list[Copy] = field(default_factory=list)
+    encrypted: set[Column] = field(default_factory=set)  # by an UPDATE
+    searches: set[tuple[Column, bool]] = field(default_factory=set)  # as in `Value.opened`
+    aliases: set[tuple[Relation, str]] = field(default_factory=set)  # each table's name in FROM
+    operands: set[Column] = field(default_factory=set)  # whose type chose an operator or function
+    is_ambiguous: bool = False  # a table's name could also mean one that we ask about
+
+    def answer(self, column: Column) -> Answer:
+        if column in self.columns:
+            return Answer.BY_NAME
+        if column in self.reached or column[0] in self.rows:
+            return Answer.BY_ROW
+        return Answer.CANT_TELL if column in self.doubts else Answer.DOES_NOT
 
 
 def tables_of(row: Row) -> Iterator[Relation]:
     return (each for each in row if isinstance(each, Relation))
+
+
+def single(row: Row) -> Value:
+    """A row of one value is that value."""
+    return row[0] if len(row) == 1 and isinstance(row[0], Value) else Value(row=row)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from aegis_migrate.checks.usersql import sqltext, until_the_drop
+from aegis_migrate.checks.usersql import until_the_drop
 from aegis_migrate.database import catalog, quoting
 from aegis_migrate.database.quoting import literal, shown
 from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS, USERS_FUNCTION
@@ -156,7 +156,7 @@ def _rewrite(
     whole = Source(db.value(f"SELECT {printed}", function.oid).rstrip())
     header = syntax.parse(whole.text)
     source = whole if function.is_parsed else Source(function.body)
-    path = [each.name for each in sqltext.tokens(function.path or "") if each.name]
+    path = [each.name for each in syntax.scan((function.path or "").encode()) if each.name]
     queries = Queries(source, names, variables, path=path)
     body = Body()
     if function.language == "plpgsql":

@@ -4,53 +4,13 @@ All positions count bytes of UTF-8, as the parser does. The parser takes a while
 function that needs it imports it.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from aegis_migrate.checks.usersql import sqltext
+from aegis_migrate.checks.usersql.syntax import Node, Token, Unparsable, parse, token, walk
 
+__all__ = ["Doubt", "Node", "Source", "Span", "Token", "Unparsable", "parse", "scan", "walk"]
 Span = tuple[int, int]
-_POSITIONS = ("location", "list_start", "list_end", "stmt_len")
 _OPENERS, _CLOSERS = ("(", "["), (")", "]")
-
-
-class Unparsable(Exception):
-    """It has no message, since the parser's own quotes the text, which may be a passphrase."""
-
-
-class Token(NamedTuple):
-    start: int
-    end: int
-    key: str  # an unquoted word in lower case, a symbol, a quote mark, or -- for a comment
-    name: str = ""  # the identifier that it could be
-    string: str = ""  # the text of a string or a comment
-
-
-@dataclass
-class Node:
-    """A node of the parse tree, under PostgreSQL's names. A field that is not set is ()."""
-
-    kind: str
-    fields: dict[str, Any] = field(repr=False)
-    at: int = field(default=-1, compare=False)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.fields.get(name, ())
-
-    @property
-    def string(self) -> str | None:
-        """The value, if this is a string constant."""
-        return self.fields.get("sval") if self.kind == "A_Const" else None
-
-
-def walk(tree: Any) -> Iterator[Node]:
-    if isinstance(tree, Node):
-        yield tree
-        tree = list(tree.fields.values())
-    if isinstance(tree, list):
-        for each in tree:
-            yield from walk(each)
 
 
 def scan(text: bytes) -> list[Token]:
@@ -60,52 +20,7 @@ def scan(text: bytes) -> list[Token]:
         found = postgast.scan(text.decode()).tokens
     except (postgast.PgQueryError, UnicodeDecodeError):
         raise Unparsable from None
-    return [_token(each.start, each.end, text[each.start : each.end].decode()) for each in found]
-
-
-def _token(start: int, end: int, text: str) -> Token:
-    if text.startswith(("--", "/*")):
-        return Token(start, end, "--", string=text)
-    first = sqltext.at(sqltext.tokens(text), 0)
-    if first.key == "'" or first.name.isidentifier() or first.key == '"' or "$" in first.name[1:]:
-        return Token(start, end, first.key, first.name, first.string)
-    return Token(start, end, text, "" if text.isascii() else first.name)
-
-
-def parse(text: bytes, shift: int = 0) -> list[Node]:
-    """The statements, with `shift` added to each position."""
-    import postgast
-    from google.protobuf.message import DecodeError
-
-    try:
-        # The tree can't tell position 0 from none.
-        statements = postgast.parse(" " + text.decode()).stmts
-        return [_convert(each.stmt, shift - 1) for each in statements]
-    except (postgast.PgQueryError, DecodeError, RecursionError, UnicodeDecodeError):
-        raise Unparsable from None
-
-
-def _convert(message: Any, shift: int) -> Any:
-    kind, fields = message.DESCRIPTOR.name, message.ListFields()
-    if kind == "Node" and fields:
-        return _convert(fields[0][1], shift)
-    if kind == "String":
-        return message.sval
-    node = Node(kind, {})
-    for about, value in fields:
-        if about.name == "location" and value > 0:
-            node.at = value + shift
-        elif about.name.endswith(_POSITIONS):
-            continue
-        elif about.message_type and hasattr(value, "DESCRIPTOR"):
-            node.fields[about.name] = _convert(value, shift)
-        elif about.message_type:
-            node.fields[about.name] = [_convert(each, shift) for each in value]
-        elif about.enum_type:
-            node.fields[about.name] = about.enum_type.values_by_number[value].name
-        else:
-            node.fields[about.name] = value
-    return node["items"] if kind == "List" else node
+    return [token(each.start, each.end, text[each.start : each.end].decode()) for each in found]
 
 
 class Doubt(NamedTuple):

@@ -17,7 +17,7 @@ def forward(session: Session, state: State) -> list[Step]:
     def check() -> None:
         session.overrides.enforce(gates.converted(session.db, session.state))
         verification.require_clean(session)
-        modes.of(state).observe_reads(session.db, session.state, afresh=True)
+        modes.of(state).observe_reads(session, afresh=True)
 
     return [
         *indexing.require(session, state),

@@ -69,7 +69,7 @@ def _not_handed_over(state: State) -> list[Target]:
 def _check_soak(session: Session) -> None:
     db, state, mode = session.db, session.state, modes.of(session.state)
     soak = watching.soak_gates(db, state, session.playbook)
-    mode.observe_reads(db, state)
+    mode.observe_reads(session)
     session.overrides.enforce(*soak, gates.unique(db, state))
     session.overrides.enforce(gates.converted(db, state))
     verification.require_clean(session)
@@ -162,6 +162,6 @@ def _rebuild(session: Session, state: State) -> list[Step]:
         detached.restore_names(session, state.targets),
         Task(
             "Starting the soak anew.",
-            lambda: mode.observe_reads(session.db, session.state, afresh=True),
+            lambda: mode.observe_reads(session, afresh=True),
         ),
     ]

@@ -12,7 +12,7 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks.usersql import sqltext
+from aegis_migrate.checks.usersql import syntax
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import sql_file
@@ -61,7 +61,7 @@ class PrivateSql:
 
 
 def _returns_rows(sql: str) -> bool:
-    keys = [token.key for token in sqltext.tokens(sql)]
+    keys = syntax.outer_keys(sql)
     if keys[0] not in {*_QUERIES, *_WRITES, "with"}:
         return False
     is_write = keys[0] not in _QUERIES and not _WRITES.isdisjoint(keys)
@@ -93,7 +93,7 @@ class Wording:
         """The innermost of the user's functions that the error arose in, if any."""
         for found in _IN_FUNCTION.finditer(error.diag.context or ""):
             name = found[1] or found[3] or ""
-            bare = found[3] or "".join(token.name for token in sqltext.tokens(name)[-1:])
+            bare = found[3] or "".join(token.name for token in syntax.tokens(name)[-1:])
             if bare in self.names and bare != "trial_run":
                 return f"function {name}" + (f", line {found[2]}" if found[2] else "")
         return ""

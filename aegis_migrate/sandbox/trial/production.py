@@ -10,7 +10,7 @@ from pathlib import Path
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from aegis_migrate.checks.usersql import statements
-from aegis_migrate.checks.usersql.table_names import TableNames
+from aegis_migrate.checks.usersql.tables import Tables
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
@@ -130,7 +130,7 @@ def _pg_dump(db: Database) -> str | Path:
 def recent_statements(
     db: Database, tables: Collection[Relation], report: Report
 ) -> list[statements.Statement]:
-    seen = statements.application_statements(db, TableNames(db, tables))
+    seen = statements.application_statements(db, Tables(db, tables))
     for spot in seen.blind_spots:
         report.not_exercise("some or all of the application's statements", spot.cause)
     return seen.statements

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aegis_migrate import files
-from aegis_migrate.checks.usersql import sqltext
+from aegis_migrate.checks.usersql import syntax
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import UsageError
 
@@ -32,7 +32,7 @@ class Statement:
 
     @property
     def words(self) -> list[str]:
-        return [token.key for token in sqltext.tokens(self.sql[:2000])] or [""]
+        return syntax.outer_keys(self.sql[:2000]) or [""]
 
     @property
     def is_code(self) -> bool:
@@ -42,23 +42,23 @@ class Statement:
     @property
     def subject(self) -> str:
         """A definition's beginning, as far as its name. The rest can hold a password."""
-        ends = (start for token, start, _ in sqltext.spans(self.sql) if token.key in _AFTER_NAME)
+        ends = (token.start for token in syntax.tokens(self.sql) if token.key in _AFTER_NAME)
         return " ".join(self.sql[: next(ends, None)].split())
 
     @property
     def has_parameters(self) -> bool:
-        return any(re.fullmatch(r"\$\d+", token.key) for token, _, _ in sqltext.spans(self.sql))
+        return any(re.fullmatch(r"\$\d+", token.key) for token in syntax.tokens(self.sql))
 
     def with_roles(self, stand_ins: Mapping[str, str]) -> str:
         """Its text for the copy, where roles have other names and all runs in a transaction."""
-        spans, edits = list(sqltext.spans(self.sql)), []
-        keys = [token.key for token, _, _ in spans]
+        tokens, edits = syntax.tokens(self.sql), []
+        keys = [token.key for token in tokens]
         has_roles = keys[0] in ("grant", "revoke") or keys[1:2] in (["policy"], ["default"])
         expects_role = False
-        for index, (token, start, end) in enumerate(spans):
+        for index, token in enumerate(tokens):
             before = tuple(keys[max(0, index - 2) : index])
             if token.key == "concurrently" and index < 5:
-                edits.append((start, end, ""))
+                edits.append((token.start, token.end, ""))
             expects_role = (
                 before[-1:] == ("authorization",)
                 or before in (("owner", "to"), ("set", "role"), ("local", "role"))
@@ -66,7 +66,7 @@ class Statement:
                 or (expects_role and "," in (token.key, keys[index - 1]))
             ) and before != ("rename", "to")
             if expects_role and token.name in stand_ins:
-                edits.append((start, end, ident(stand_ins[token.name])))
+                edits.append((token.start, token.end, ident(stand_ins[token.name])))
         text = self.sql
         for start, end, replacement in reversed(edits):
             text = text[:start] + replacement + text[end:]
@@ -78,8 +78,7 @@ def split(text: str) -> Iterator[Statement]:
     first = last = ""
     begun = depth = skip_to = counted = 0
     line = 1
-    for token, start, _ in (*sqltext.spans(text), (sqltext.Token(""), len(text), len(text))):
-        key = token.key
+    for start, _, key, *_ in (*syntax.tokens(text), syntax.Token(len(text), len(text), "")):
         if key and start < skip_to:
             continue
         if key == "\\" and not first:
@@ -137,7 +136,7 @@ def read(paths: Sequence[Path]) -> UserFiles:
         text = _text(path)
         if not (statements := list(split(text))):
             raise UsageError(f"{path} has no statement to try.", "Give --sql a file of SQL.")
-        leading = text[: next((start for _, start, _ in sqltext.spans(text)), len(text))]
+        leading = text[: next((token.start for token in syntax.tokens(text)), len(text))]
         if header := _HEADER.search(leading):
             if not (when := _WHEN.fullmatch(header[1].strip())):
                 raise UsageError(
