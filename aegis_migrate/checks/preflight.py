@@ -144,7 +144,7 @@ def _of_columns(
     known_roles = roles.existing(db, {r for each in columns.values() for r in each.roles or ()})
     can_alter = cache(lambda table: list(server.can_alter(db, table)))
     of_table = cache(lambda table: list(_of_table(db, playbook, state, by_table(columns)[table])))
-    calls = cache(lambda: cipher_calls.CipherCalls(db))
+    calls = cache(lambda: cipher_calls.CipherCalls(db, by_table(columns)))
     depended_on = cache(lambda table: dependents.depended_on(db, table))
     for target, column in _with_progress(columns):
         yield from server.keys(keyring, target, column, known_roles)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import psycopg
 
-from aegis_migrate.checks.cipher_calls import Call, CipherCalls
+from aegis_migrate.checks.cipher_calls import CipherCalls
+from aegis_migrate.checks.usersql.usage import Call
 from aegis_migrate.ciphers import recognition
 from aegis_migrate.database import catalog, hosting
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
@@ -100,8 +101,9 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
         for target in state.targets
         for name in (target.legacy_column, target.new_column)
     }
-    progress, calls = Progress(), CipherCalls(db)
-    for table in _tables(db, patterns):
+    tables = list(_tables(db, patterns))
+    progress, calls = Progress(), CipherCalls(db, [each.relation for each in tables])
+    for table in tables:
         result.tables += 1
         progress.say(f"Sampling {table.relation} (table {result.tables}).")
         where, wanted, hidden = table.relation, [], []

@@ -123,6 +123,7 @@ STATEMENTS = {
         "SELECT x.n FROM t, JSON_TABLE(to_jsonb(v), '$' COLUMNS (n int)) x",
         "COPY (SELECT v FROM t) TO STDOUT",
         "COPY t (id, v) FROM STDIN",
+        "COPY public.t (id, a, v, b) TO stdout",
         "DECLARE c CURSOR FOR SELECT v FROM t",
         "CREATE TEMP TABLE c AS SELECT v FROM t",
         "EXPLAIN ANALYZE SELECT v FROM t",
@@ -167,6 +168,7 @@ STATEMENTS = {
         "INSERT INTO t (id) SELECT id FROM json_populate_recordset($1::t, $2)",
         "SELECT v FROM other SYNTAX OF A LATER RELEASE",
         "ALTER TABLE t ALTER v SET STATISTICS 0",
+        "COPY public.t (id, a, v, b, v_aegis) TO stdout",
         "SELECT id /* v */, 'v' FROM t",
     ],
 }

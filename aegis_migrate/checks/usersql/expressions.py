@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from aegis_migrate.checks.usersql import ciphers
 from aegis_migrate.checks.usersql.syntax import Node
 from aegis_migrate.checks.usersql.tables import Tables, may_be
 from aegis_migrate.checks.usersql.usage import (
@@ -74,6 +75,7 @@ class Expressions:
         if None in source or None in into:
             self.use(*source, *into)
         for a, b in zip(sources, intos, strict=False):
+            self._encrypts(a, b)
             if (a.column in self.tables.moving) != (b.column in self.tables.moving):
                 self.usage.reached.update(each.column for each in (a, b) if each.column)
             if a.row and a.form == "document" and b.column:  # the new column is in it too
@@ -82,6 +84,11 @@ class Expressions:
                 self.use(*a.row)
         if fit is not Fit.ANY:
             self.use(*sources[len(intos) :])
+
+    def _encrypts(self, value: Value, stored: Value) -> None:
+        """The value is put in a column, or compared with one."""
+        if stored.column:
+            self.usage.ciphers.update(itertools.product(stored.columns, value.made_by))
 
     def table(self, name: Sequence[str]) -> Row:
         found, others = self.tables.find(name, self.schemas), self.tables.candidates(name)
@@ -103,7 +110,7 @@ class Expressions:
         """What is one of several values."""
         first = next((each for each in values if each.row), values[0])
         self.use(*(item for each in values if each.row != first.row for item in each.row))
-        return first._replace(
+        return first.computed_from(values)._replace(
             column=next((each.column for each in values if each.column), None),
             texts=_capped(text for each in values for text in each.texts),
             changed=frozenset().union(*(each.changed for each in values)),
@@ -236,6 +243,8 @@ class Expressions:
         self.usage.operands.update(each.column for each in (left, right) if each.column)
         if symbol == "=":
             self.usage.searches.update(each.opened for each in (left, right) if each.opened)
+            self._encrypts(left, right)
+            self._encrypts(right, left)
         if symbol in ("=", "<>", "*=", "*<>") and all(each.row == left.row for each in rights):
             return Value()  # the new column differs where the legacy one does
         if symbol == "#=":
@@ -250,7 +259,9 @@ class Expressions:
         if symbol == "||" and "document" in (left.form, right.form):
             return Value(row=(left.row or (None,)) + (right.row or (None,)), form="document")
         self.use(left, *rights)
-        return _formatted([Value(texts=("%s%s",)), left, right]) if symbol == "||" else Value()
+        if symbol == "||":
+            return _formatted([Value(texts=("%s%s",)), left, right]).computed_from([left, right])
+        return Value()
 
     def _call(self, node: Node, scope: Scope) -> Value:
         name = node["funcname"]
@@ -300,16 +311,20 @@ class Expressions:
             return (result or Value())._replace(row=(self.tables.results[name],))
         if name in RUNS_SQL:
             self.use(*self.dynamic(RUNS_SQL[name] + text for text in first.texts))
-        elif re.fullmatch(r"(pgp_..._)?decrypt(_bytea|_iv)?", name) and first.column:
-            return Value(opened=(first.column, False))
+        elif (call := ciphers.call(name, values)) and call.encrypts:
+            return Value(made_by=frozenset([call]))
+        elif call:
+            self.usage.ciphers.update((column, call) for column in first.columns)
+            return Value(opened=(first.column, False) if first.column else None)
         elif name in ("lower", "upper", "convert_from", "encode") and first.opened:
             return Value(opened=(first.opened[0], first.opened[1] or name in ("lower", "upper")))
-        elif name in ("decode", "dearmor"):
-            return Value(column=first.column)
+        elif name in ("decode", "dearmor", "convert_to") and values:
+            return ciphers.as_bytes(name, values).computed_from([first])
         elif name in ("format", "concat", *_TEMPLATES) and values:
             template = Value(texts=(_TEMPLATES.get(name, "%s" * len(values)),))
-            return _formatted(values if name == "format" else [template, *values])
-        return result or Value()
+            text = _formatted(values if name == "format" else [template, *values])
+            return text.computed_from(values)
+        return result or Value().computed_from(values)
 
     def _populate(self, base: Value, document: Value) -> Value:
         """A row whose fields are taken from a document, by their names."""

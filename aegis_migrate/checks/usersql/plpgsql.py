@@ -60,6 +60,7 @@ class Body(Queries):
     depth: int = 0
     changed: set[Column] = field(default_factory=set, init=False)  # in a row that is returned
     result: Row = field(default=(), init=False)  # of the last statement, if it is SQL
+    _returned: Value = field(default=Value(), init=False)  # only what it is computed from
     _running: Function = field(init=False)
     # The row that a variable's type is: () for a scalar. A record has no entry.
     _types: dict[str, Row] = field(default_factory=dict, init=False)
@@ -138,7 +139,7 @@ class Body(Queries):
                 if call not in self.followed:
                     self.followed[call] = Value()
                     callee.run(function)
-                    self.followed[call] = Value(changed=frozenset(callee.changed))
+                    self.followed[call] = callee._returned._replace(changed=frozenset(callee.changed))
                 result = self.followed[call]._replace(row=function.returns)
         return result
 
@@ -302,6 +303,7 @@ class Body(Queries):
 
     def _return(self, value: Value) -> None:
         self.changed |= value.changed
+        self._returned = self._returned.computed_from([value])
         wanted = self._running.returns or self._running.outputs
         if value.row and value.form == "row" and (self._running.returns or wanted[1:]):
             self.copy(value.row, wanted, Fit.EXACT)

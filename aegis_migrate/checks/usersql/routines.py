@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from aegis_migrate.checks.usersql import syntax, until_the_drop
@@ -17,11 +17,13 @@ from aegis_migrate.schema import bypass
 from aegis_migrate.schema.target import TRIGGER_PREFIX
 
 # Printing a parsed body, a WHEN clause or a rule locks its tables. So we print only those that
-# depend on the tables in question, whose names are $1.
+# depend on the tables in question, whose names are $1, or on none.
 _DEPENDS = """IN (SELECT d.objid FROM pg_depend d JOIN pg_class c ON c.oid = d.refobjid
     WHERE d.classid = '{}'::regclass AND d.refclassid = 'pg_class'::regclass
       AND c.relname = ANY ($1::text[]))"""
-_SOURCE = f"""CASE WHEN p.prosqlbody IS NOT NULL AND p.oid {_DEPENDS.format("pg_proc")}
+_SOURCE = f"""CASE WHEN p.prosqlbody IS NOT NULL AND (p.oid {_DEPENDS.format("pg_proc")}
+        OR NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = p.tableoid AND d.objid = p.oid
+                       AND d.refclassid = 'pg_class'::regclass))
     THEN 'CREATE FUNCTION f() ' || pg_get_function_sqlbody(p.oid) ELSE p.prosrc END"""
 # Readers and matchers are left out: they are ours, and each phase replaces them.
 _FUNCTIONS = f"""
@@ -90,17 +92,15 @@ class Routine:
 
 def scan(db: Database, tables: Tables) -> list[Routine]:
     """Every routine that may have to do with `tables.ours`."""
-    by_oid = _functions(db, tables)
-    by_name: dict[str, list[Function]] = {}
-    for each in by_oid.values():
-        by_name.setdefault(each.name, []).append(each)
+    by_oid = functions(db, tables)
+    by_name = named(by_oid.values())
     found, has_trigger, is_called = [], set(), set()
-    for trigger in _triggers(db, tables):
+    for trigger in triggers(db, tables, tables.ours):
         function = by_oid.get(trigger.function_oid, Function("", "c"))
         text = " ".join([function.source, *trigger.arguments])
         if trigger.table in tables.ours or _may_matter(tables, function, text):
-            body = _read_trigger(Body(tables, functions=by_name), trigger, function, "new", "old")
-            other = _read_trigger(Body(tables, functions=by_name), trigger, function, "old")
+            body = read_trigger(Body(tables, functions=by_name), trigger, function, "new", "old")
+            other = read_trigger(Body(tables, functions=by_name), trigger, function, "old")
             of_new = list(Counter(body.usage.copies) - Counter(other.usage.copies))
             label = f"trigger {shown(trigger.name)} on {trigger.table}"
             label += f" (function {trigger.function}())"
@@ -111,8 +111,8 @@ def scan(db: Database, tables: Tables) -> list[Routine]:
     for oid, function in by_oid.items():
         if oid not in has_trigger and _may_matter(tables, function, function.source):
             usage = Body(tables).analyse(function).usage
-            if function.label in is_called:  # it was already read as part of its trigger
-                usage.copies = [each for each in usage.copies if None not in each.source]
+            if function.label in is_called and any(None in each.source for each in usage.copies):
+                continue  # it takes any row, and was read with its trigger's
             if function.is_trigger or function.is_extensions:
                 usage.doubts.clear()  # no trigger runs it, or it is not the application's
             found.append(Routine(function.label, usage))
@@ -127,8 +127,15 @@ def _may_matter(tables: Tables, function: Function, text: str) -> bool:
     return bool(is_dynamic or tables.mentioned_in(text) or tables.ours & {*tables_of(rows)})
 
 
-def _triggers(db: Database, tables: Tables) -> Iterator[Trigger]:
-    wanted = [table.name for table in tables.ours]
+def named(some: Iterable[Function]) -> dict[str, list[Function]]:
+    by_name: dict[str, list[Function]] = {}
+    for each in some:
+        by_name.setdefault(each.name, []).append(each)
+    return by_name
+
+
+def triggers(db: Database, tables: Tables, with_when: Iterable[Relation] = ()) -> Iterator[Trigger]:
+    wanted = [table.name for table in with_when]
     for oid, raw_arguments, raw_definition, *facts in db.rows(_TRIGGERS, wanted):
         if table := tables.by_oid.get(oid):
             arguments = [
@@ -137,7 +144,7 @@ def _triggers(db: Database, tables: Tables) -> Iterator[Trigger]:
             yield Trigger(table, arguments, catalog.decode_text(raw_definition), *facts)
 
 
-def _read_trigger(body: Body, trigger: Trigger, function: Function, *rows: str) -> Body:
+def read_trigger(body: Body, trigger: Trigger, function: Function, *rows: str) -> Body:
     table, tables = trigger.table, body.tables
     texts = {f"tg_argv[{n}]": each for n, each in enumerate(trigger.arguments)}
     texts |= {"tg_table_name": table.name, "tg_relname": table.name, "tg_relid": str(table)}
@@ -160,7 +167,7 @@ def _read_trigger(body: Body, trigger: Trigger, function: Function, *rows: str) 
     return body
 
 
-def _rules(db: Database, tables: Tables, functions: dict[str, list[Function]]) -> Iterator[Routine]:
+def _rules(db: Database, tables: Tables, by_name: dict[str, list[Function]]) -> Iterator[Routine]:
     for name, oid, raw in db.rows(_RULES, [table.name for table in tables.ours]):
         if table := tables.by_oid.get(oid):
             rule = Function(catalog.decode_text(raw))
@@ -170,11 +177,11 @@ def _rules(db: Database, tables: Tables, functions: dict[str, list[Function]]) -
                 yield Routine(f"view {table}", unnamed)
             else:
                 rows = dict.fromkeys(("new", "old"), Value(row=(table,)))
-                body = Body(tables, variables=rows, functions=functions).analyse(rule)
+                body = Body(tables, variables=rows, functions=by_name).analyse(rule)
                 yield Routine(f"rule {shown(name)} on {table}", body.usage)
 
 
-def _functions(db: Database, tables: Tables) -> dict[int, Function]:
+def functions(db: Database, tables: Tables) -> dict[int, Function]:
     found = {}
     for oid, schema, name, signature, is_procedure, language, is_parsed, raw, *more in db.rows(
         _FUNCTIONS, [table.name for table in tables.ours]

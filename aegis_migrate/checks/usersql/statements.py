@@ -26,6 +26,7 @@ _RUNS_SQL = re.compile(rf"\b(execute|{'|'.join(RUNS_SQL)})\b", re.IGNORECASE)
 _AT_WORK = re.compile(
     "(Select|Insert|Update|Delete|Merge|Copy|Call|Do|Explain|Prepare|DeclareCursor|CreateTableAs)Stmt"
 )
+_DUMP = re.compile(r"COPY .+\) TO stdout;?|DECLARE _pg_dump_cursor .+", re.DOTALL)
 _UNTRACKED = sql_file(__file__, "untracked.sql")
 _CREATE = "CREATE EXTENSION IF NOT EXISTS pg_stat_statements;"
 _HAS_AGE = "SELECT true FROM pg_attribute WHERE attrelid = $1::regclass AND attname = 'stats_since'"
@@ -166,6 +167,10 @@ def read(tables: Tables, text: str, is_top: bool = True) -> tuple[Usage, Row]:
     if not is_top:  # a piece of a function, which keeps its row
         return Body(tables).analyse(Function(text, "plpgsql")).usage, ()
     body = Body(tables).analyse(Function(text))
+    # pg_dump takes its columns from the catalog each time, so it lists the new one too.
+    new_columns = {(table, new) for (table, _), new in tables.moving.items()}
+    if _DUMP.fullmatch(text) and new_columns & body.usage.columns:
+        return Usage(), ()
     return body.usage, body.result
 
 

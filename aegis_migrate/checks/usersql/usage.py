@@ -1,14 +1,28 @@
 """What a piece of the user's SQL does with tables, as the analyser reports it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, NamedTuple
 
+from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.quoting import Relation
 
 UNKNOWN = "__unknown__"  # stands for a part of dynamic SQL that is known only at run time
 Column = tuple[Relation, str]
+
+
+class Call(NamedTuple):
+    """Of a cipher of pgcrypto's. pg_stat_statements hides all constants."""
+
+    is_raw: bool
+    encrypts: bool
+    iv: bytes | None  # None if it is not a constant, and empty if the function takes none
+    options: str | None  # None if they are not a constant
+
+    @property
+    def converts_crlf(self) -> bool:
+        return LegacyForm(options=self.options or "").converts_crlf
 
 
 class Value(NamedTuple):
@@ -21,6 +35,22 @@ class Value(NamedTuple):
     texts: tuple[str, ...] = (UNKNOWN,)  # each text that it may be
     changed: frozenset[Column] = frozenset()  # the fields of its row that were assigned
     opened: tuple[Column, bool] | None = None  # whose plaintext it is, and if its case is folded
+    inputs: frozenset[Column] = frozenset()  # the columns that it is computed from
+    made_by: frozenset[Call] = frozenset()  # the calls that encrypted it
+
+    @property
+    def columns(self) -> frozenset[Column]:
+        return self.inputs | {self.column} if self.column else self.inputs
+
+    @property
+    def constant(self) -> str | None:
+        return self.texts[0] if len(self.texts) == 1 and UNKNOWN not in self.texts[0] else None
+
+    def computed_from(self, values: Sequence["Value"]) -> "Value":
+        return self._replace(
+            inputs=self.inputs.union(*(each.columns for each in values)),
+            made_by=self.made_by.union(*(each.made_by for each in values)),
+        )
 
 
 # A Relation stands for all its columns at run time, and None for columns that we can't tell.
@@ -61,6 +91,7 @@ class Usage:
     doubts: set[Column] = field(default_factory=set)
     copies: list[Copy] = field(default_factory=list)
     encrypted: set[Column] = field(default_factory=set)  # by an UPDATE
+    ciphers: set[tuple[Column, Call]] = field(default_factory=set)  # that read or write a column
     searches: set[tuple[Column, bool]] = field(default_factory=set)  # as in `Value.opened`
     aliases: set[tuple[Relation, str]] = field(default_factory=set)  # each table's name in FROM
     operands: set[Column] = field(default_factory=set)  # whose type chose an operator or function
