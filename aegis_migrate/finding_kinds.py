@@ -97,6 +97,7 @@ KINDS = {
     "pending-grant": Kind(Harm.COST),
     "plaintext-copy": Kind(Harm.LEAK, can_accept=True),
     "plaintext-remains": Kind(Harm.NONE),
+    "positional-seed": Kind(Harm.NONE),
     "positional-sql": Kind(Harm.WRONG, can_accept=True),
     "prepared-select-star": Kind(Harm.NONE),
     "privilege": Kind(Harm.FAILURE),

@@ -129,23 +129,59 @@ def _positional(
         for copy in each.usage.copies
         if layouts.is_unknown(copy) and not layouts.is_unchecked(copy)
     ]
-    copies += [(str(e), copy) for e in seen if not _is_seed(e, quiet) for copy in e.usage.copies]
+    copies += [(str(e), copy) for e in seen for copy in e.usage.copies]
     users: dict[tuple[Relation, int], dict[str, None]] = {}
     for name, copy in copies:
         stage = Stage.ADDED if layouts.is_unknown(copy) else layouts.misfit(copy)
         for table in layouts.moved(copy.source + copy.into) if stage else ():
             phase = layouts.next_change(table) if stage is Stage.ADDED else 5
             users.setdefault((table, phase), {})[name] = None
-    for (table, phase), each in users.items():
-        yield Finding.of(
-            "positional-sql",
-            table,
-            f"These rely on the order or number of {table}'s columns, through * or a missing "
-            f"column list: {_some(list(each))}. Once those change, they fail or put values in the "
-            "wrong columns.",
-            _name_the_columns(db),
-            phase=phase,
-        )
+    seeds = {str(each) for each in seen if _is_seed(each, quiet)}
+    for (table, phase), names in users.items():
+        if in_use := [name for name in names if name not in seeds]:
+            yield _by_position(db, table, in_use, "Once those change", phase)
+        if once := [name for name in names if name in seeds]:
+            yield Finding.of(
+                "positional-seed",
+                table,
+                f"These ran once, and rely on the order of {table}'s columns: {_some(once)}.",
+                "Name the columns there before you run one again.",
+            )
+
+
+def against_rollback(
+    db: Database, targets: Collection[Target], quiet: float, to: int
+) -> Iterator[Finding]:
+    """PostgreSQL can only add a column last, so a rebuilt one never gets its old place back."""
+    layouts = Layouts.of(Tables.of(db, targets), targets)
+    stages = [Stage.REBUILT] * any(map(layouts.lacks_legacy, layouts.moves))
+    stages += [Stage.UNDONE] * (to == 0 and any(map(layouts.is_reordered, layouts.moves)))
+    if not stages:
+        return
+    seen = statements.application_statements(db, layouts.names).statements
+    users = [(str(each), each.usage) for each in seen if not _is_seed(each, quiet)]
+    if to == 0:  # the rebuild has a check of its own for these
+        users += [(each.label, each.usage) for each in routines.scan(db, layouts.names)]
+    for table in layouts.moves:
+        if names := [
+            name
+            for name, usage in users
+            for copy in usage.copies
+            if table in copy.source + copy.into and layouts.is_shifted(copy, stages)
+        ]:
+            when = "A rebuilt column comes last in the table, so after this rollback"
+            yield _by_position(db, table, list(dict.fromkeys(names)), when, 5)
+
+
+def _by_position(db: Database, table: Relation, users: list[str], when: str, phase: int) -> Finding:
+    return Finding.of(
+        "positional-sql",
+        table,
+        f"These rely on the order or number of {table}'s columns, through * or a missing column "
+        f"list: {_some(users)}. {when}, they fail or put values in the wrong columns.",
+        _name_the_columns(db),
+        phase=phase,
+    )
 
 
 def _is_seed(statement: Statement, quiet: float) -> bool:

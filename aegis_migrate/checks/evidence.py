@@ -6,8 +6,8 @@ The evidence for those is what the plaintexts look like, and how the application
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from aegis_migrate.checks.usersql.usage import Call
 from aegis_migrate.checks.finding import Finding, Remedy
+from aegis_migrate.checks.usersql.usage import Call
 from aegis_migrate.ciphers.legacy import IV_PREFIX, LegacyForm, LegacySecrets
 from aegis_migrate.database.connection import Database
 from aegis_migrate.schema.target import Target

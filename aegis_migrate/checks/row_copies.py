@@ -1,6 +1,6 @@
 """Copies of rows by position, which must fit in every phase, and the keys that copies need."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -51,6 +51,17 @@ class Layouts:
         """The next phase that adds or drops a column."""
         return 5 if set(self.moves[table].values()) <= self.names.columns(table).keys() else 1
 
+    def lacks_legacy(self, table: Relation) -> bool:
+        now = self.names.columns(table)
+        return any(new in now and legacy not in now for legacy, new in self.moves[table].items())
+
+    def is_reordered(self, table: Relation) -> bool:
+        """True once a legacy column has been dropped, even if it was then rebuilt."""
+        order = {name: each.number for name, each in self.names.columns(table).items()}
+        return self.lacks_legacy(table) or any(
+            order[legacy] > order[new] for legacy, new in self.moves[table].items() if new in order
+        )
+
     def columns(self, table: Relation, stage: Stage) -> list[str]:
         now, moves = self.names.columns(table), self.moves.get(table, {})
         if stage is Stage.NOW:
@@ -73,7 +84,21 @@ class Layouts:
         is_plain = bool(self.moved(copy.source)) and None not in copy.source
         return self.is_unknown(copy) and is_plain and copy.fit is not Fit.ANY
 
-    def misfit(self, copy: Copy) -> Stage | None:
+    def is_shifted(self, copy: Copy, stages: Sequence[Stage]) -> bool:
+        """True if a rollback through these stages moves a column that the copy relies on."""
+        if self.is_unknown(copy) or self.misfit(copy, [Stage.NOW, *stages]):
+            return True
+        if Stage.UNDONE not in stages or copy.fit in _BY_NAMES or any(tables_of(copy.source)):
+            return False
+        # A list of values that passes a dropped column may be meant for the order before the drop.
+        return any(
+            each.number != position
+            for table in self.moved(copy.into)
+            for position, each in enumerate(self.names.columns(table).values(), start=1)
+            if position <= len(copy.source)
+        )
+
+    def misfit(self, copy: Copy, stages: Iterable[Stage] = Stage) -> Stage | None:
         """The first stage in which a copy fails, or puts a value in another column than it did."""
         if copy.fit in _BY_NAMES or self.is_unknown(copy):
             return None
@@ -83,7 +108,7 @@ class Layouts:
             return None  # it is broken whether or not the table is migrated
         went: dict[_Slot, _Slot] = {}
         came: dict[_Slot, _Slot] = {}
-        for stage in Stage:
+        for stage in stages:
             pairs = zip(
                 self._slots(copy.source, stage), self._slots(copy.into, stage), strict=False
             )

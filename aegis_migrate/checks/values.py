@@ -7,8 +7,8 @@ from dataclasses import replace
 from statistics import median_low
 
 from aegis_migrate.checks import evidence
-from aegis_migrate.checks.usersql.usage import Call
 from aegis_migrate.checks.finding import Finding, Remedy, run
+from aegis_migrate.checks.usersql.usage import Call
 from aegis_migrate.ciphers import openpgp, recognition, storage
 from aegis_migrate.ciphers.legacy import (
     Cause,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from aegis_migrate.database import catalog, hosting
 from aegis_migrate.database.connection import READ_SETTINGS, Database
-from aegis_migrate.database.quoting import Relation
-from aegis_migrate.discovery import callers, copies, drafting, proposal, search
+from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.discovery import callers, clear_copies, copies, drafting, proposal, search
 from aegis_migrate.errors import SecretUnavailable
 from aegis_migrate.keys import providers, rows
 from aegis_migrate.playbook.model import Playbook, SecretSource
@@ -54,6 +54,7 @@ def find(db: Database, playbook: Playbook | None, every_row: bool) -> Leftovers:
         result.left += (Item(*each, "it calls pgcrypto", remedy) for each in callers.objects(db))
         elsewhere = db.column(_OUT_OF_REACH)
     _statements(db, states, result)
+    result.left += (each for state in states for each in _in_the_clear(db, state))
     result.left += (each for state in states for each in _not_reclaimed(db, state))
     remedy = "Once you will not roll `drop` back, run `aegis-migrate keys forget-legacy`."
     result.left += (
@@ -164,6 +165,14 @@ def _statements(db: Database, states: Sequence[State], result: Leftovers) -> Non
         )
         result.left.append(Item("statement", first.label, detail, remedy))
     result.limits += (Item("place", "recent statements", *spot) for spot in seen.blind_spots)
+
+
+def _in_the_clear(db: Database, state: State) -> Iterator[Item]:
+    for each in clear_copies.find(db, state):
+        name = f"{Relation(each.schema, each.table)}.{shown(each.column)}"
+        what = f"Remove the key {shown(each.key)} from its documents" if each.key else "Erase it"
+        remedy = f"{what}, or seal the column: `aegis-migrate init --plain` writes the playbook."
+        yield Item("column", name, f"plaintext was copied there from {each.source}", remedy)
 
 
 def _not_reclaimed(db: Database, state: State) -> Iterator[Item]:

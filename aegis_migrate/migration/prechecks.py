@@ -2,13 +2,23 @@
 
 import logging
 
-from aegis_migrate.checks import drift, finding, locks, preflight, trial, worker_access
+from aegis_migrate.checks import (
+    applications,
+    drift,
+    finding,
+    locks,
+    preflight,
+    trial,
+    worker_access,
+)
+from aegis_migrate.checks.usersql import copies
 from aegis_migrate.errors import GateError
 from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.migration import gates, key_setup, modes, orphans, upgrade, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
 from aegis_migrate.schema import columns, state_store
+from aegis_migrate.schema.facts import CLEAR_COPIES
 from aegis_migrate.schema.position import PHASE_NAMES, Position
 from aegis_migrate.schema.state import State
 
@@ -60,8 +70,17 @@ def before_work(session: Session, phase: int) -> None:
     state_store.create(session.db)
     key_setup.apply(session, inspection.secrets)
     way_back.remember(session, inspection.write_back)
+    _remember_clear_copies(session)
     modes.of(session.state).observe_copies(session.db, session.state)
     upgrade.run(session)
+
+
+def _remember_clear_copies(session: Session) -> None:
+    """For `leftovers`: by then, the SQL that made them may have been changed."""
+    db, state = session.db, session.state
+    known = state.fact(CLEAR_COPIES)
+    if state.phase and (found := copies.in_the_clear(db, state.targets) - known):
+        state_store.remember(db, state, CLEAR_COPIES.to(known | found))
 
 
 def _preflight(session: Session, phase: int) -> preflight.Inspection:
@@ -97,6 +116,8 @@ def before_rollback(session: Session, to: int) -> None:
         elif not state.unfinished and columns.legacy_facts(db, state, target) is None:
             # Without the legacy column, the new one may be all that is left of the data.
             finding.enforce(drift.missing_parts(db, state, target), 5)
+    shifted = applications.against_rollback(db, targets, session.playbook.cutover.quiet, to)
+    finding.enforce(finding.judged(shifted, session.playbook), 5)
     if to < 2:
         orphans.refuse(db, state, targets, readers_too=to == 0)
         broken = orphans.routines_that_would_fail(db, state, targets, readers_too=to == 0)

@@ -55,6 +55,10 @@ def check(session: Session) -> Task:
         finding.enforce(preflight.for_workers(db, session.playbook, state.targets), 5)
         way_back.check(session)
         key_setup.follow_renames(session)
+        session.warn_once(
+            "A rebuilt column comes last in its table. Before you deploy an older version of the "
+            "application, make sure that its INSERT and COPY statements name their columns."
+        )
 
     return Task("Checking that the legacy columns can be rebuilt.", run, [locks.Lock.SETUP])
 

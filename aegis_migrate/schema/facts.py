@@ -91,6 +91,16 @@ class WriteBack:
     differences: Mapping[str, int]  # the number of values, by the kinds in checks/write_back.py
 
 
+class ClearCopy(NamedTuple):
+    """A column that the user's SQL has copied a plain column's values into."""
+
+    source: str
+    schema: str
+    table: str
+    column: str
+    key: str  # under which its documents hold them; empty if it holds the values themselves
+
+
 _load_write_back, _dump_write_back = _record(
     WriteBack, sampled="sampled", differences="differences"
 )
@@ -181,6 +191,9 @@ DECLARED_DROPPED = Fact[Mapping[str, int]]("declared_dropped", {})
 # The slugs of the columns that the user's triggers or functions copy migrated rows into. The
 # trigger of application mode reads this, and does not count such a copy as the application's write.
 COPIED_INTO = Fact[list[str]]("copied_into", [])
+CLEAR_COPIES = Fact[frozenset[ClearCopy]](
+    "clear_copies", frozenset(), lambda stored: frozenset(ClearCopy(*e) for e in stored), sorted
+)
 # Whether the application is kept from writing the new columns. Earlier releases never closed them.
 IS_CLOSED = Fact("closed", False)
 # The version of the state's schema for which the readers and the trigger's code were last made.

@@ -212,7 +212,7 @@ ROUTINES = {
         function("NULL; EXCEPTION WHEN OTHERS THEN DELETE FROM t WHERE v = 1"),
         function("<<l>> DECLARE r t; BEGIN RETURN l.r.v; END"),
         function("IF n > 0 THEN x := 'SELECT v FROM t'; ELSE x := 'SELECT 1'; END IF; EXECUTE x"),
-        function("EXECUTE format('SELECT %I FROM %I', 'v', CASE n WHEN 1 THEN 'other' ELSE 't' END)"),
+        function("EXECUTE format('SELECT %I FROM %I', 'v', CASE n WHEN 1 THEN 'u' ELSE 't' END)"),
         function("EXECUTE 'SELECT ($1).v' INTO n USING r", "r t;"),
         function("RETURN query_to_xml('SELECT v FROM t', true, true, '')"),
         trigger("PERFORM o.v", "o ALIAS FOR old;"),

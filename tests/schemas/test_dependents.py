@@ -153,7 +153,7 @@ def test_what_depends_on_the_column_is_announced_at_once_and_blocks_only_the_dro
     finish_and_rebuild(project)
 
 
-def test_sql_that_relies_on_column_order_is_warned_of_and_cannot_shift_values(project):
+def test_sql_that_ran_once_is_only_mentioned_and_cannot_fill_the_new_column(project):
     db = project.db
     db.track_statements()
     db.conn.execute("""
@@ -172,14 +172,14 @@ def test_sql_that_relies_on_column_order_is_warned_of_and_cannot_shift_values(pr
         " datname = current_database() AND query ~ '^(INSERT INTO player|SELECT . FROM player)'",
     )
     assert len(ids) == 2
-    result = project.run("add-columns")
+    result = project.run("plan", "--json")
+    found = {each["name"]: each["message"] for each in result.json["findings"]}
     project.to(4)
-    positional, star, using = (
-        next(line for line in result.text.splitlines() if words in line)
-        for words in ("rely on the order", "return all of", "will fail after the drop")
+    positional, star, using = map(
+        found.get, ("positional-seed", "select-star-seen", "legacy-users")
     )
     assert all(str(each) in positional + star for each in ids)
-    assert "function peek()" in using
+    assert "function peek()" in found["legacy-users"]
     assert "harmless" not in result.text
     db.conn.execute("DROP FUNCTION peek")
     project.to(5)

@@ -139,7 +139,9 @@ class Body(Queries):
                 if call not in self.followed:
                     self.followed[call] = Value()
                     callee.run(function)
-                    self.followed[call] = callee._returned._replace(changed=frozenset(callee.changed))
+                    self.followed[call] = callee._returned._replace(
+                        changed=frozenset(callee.changed)
+                    )
                 result = self.followed[call]._replace(row=function.returns)
         return result
 
