@@ -175,9 +175,7 @@ def test_sql_that_ran_once_is_only_mentioned_and_cannot_fill_the_new_column(proj
     result = project.run("plan", "--json")
     found = {each["name"]: each["message"] for each in result.json["findings"]}
     project.to(4)
-    positional, star, using = map(
-        found.get, ("positional-seed", "select-star-seen", "legacy-users")
-    )
+    positional, star = found["positional-seed"], found["select-star-seen"]
     assert all(str(each) in positional + star for each in ids)
     assert "function peek()" in found["legacy-users"]
     assert "harmless" not in result.text

@@ -82,8 +82,8 @@ def test_an_archive_keeps_getting_the_value_and_its_plaintext_is_a_leftover(proj
     db.conn.execute(f"""CREATE TABLE t_archive (at date, LIKE t); CREATE TABLE log (entry jsonb);
         CREATE TABLE gone (social text);
         {archiving(*whole, "INSERT INTO gone VALUES (OLD.ssn)")}; DELETE FROM t WHERE id = 1""")
-    assert blocking(project) == {"copy-by-name", "dependent"}
-    project.to(4)
+    assert blocking(project) == {"copy-by-name", "dependent", "plaintext-copy"}
+    project.write(SSN, accept=["plaintext-copy"]).to(4)
     db.conn.execute(archiving(*whole))
     for rehearse in (["--rehearse"], []):
         assert_says(project.run("drop", "--yes", *rehearse, expect=BLOCKED), "copy-by-name")
