@@ -37,11 +37,11 @@ def prepare_server(server):
         conn.execute(f"CREATE ROLE {ROLE} LOGIN PASSWORD '{server.password}'")
 
 
-def write_playbook(project, mode, version=1, **backfill):
+def write_playbook(project, mode, version=1, accept=(), **backfill):
     shared = {"roles": [ROLE], "legacy.options": "s2k-count=1024"}
     email = {"column": "email", "key": "email", "cipher": "aegis-256"}
     return project.write(
-        shared, shared | email, version=version, dual_write=mode, backfill=backfill
+        shared, shared | email, version=version, accept=accept, dual_write=mode, backfill=backfill
     )
 
 
@@ -84,7 +84,8 @@ class Application:
                 ways = [(writes != "aegis", client if writes != "legacy" else None)]
             else:
                 has_legacy = status["phase"] < 5 and status["activity"] != "rehearsal"
-                ways = [(True, None)] * has_legacy + [(False, "server")] * (status["phase"] >= 2)
+                is_open = status["new_column"] == "open"
+                ways = [(True, None)] * has_legacy + [(False, "server")] * is_open
             for legacy, new in ways:
                 self._writes += 1
                 n = self._writes

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -18,20 +19,20 @@ from support.servers import Database, need_embedded, running_server
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
-RELEASE = "ad50135"
+RELEASES = {"ad50135": 1, "70bf42c": 2}  # with the newest playbook version that each reads
 _OLD_CLIENT = """import os
 from aegis_migrate.integrations import Client
 client = Client.from_playbook("old.toml", os.environ["AEGIS_MIGRATE_DSN"])
 print(client.flags().writes, client.decrypt(client.encrypt("opened", "pii"), "pii"))"""
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture
+def release(commit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    git = [need("git"), "-C", Path(__file__).parents[2], "archive", RELEASE]
+    git = [need("git"), "-C", Path(__file__).parents[2], "archive", commit]
     archive = subprocess.run(git, capture_output=True, check=False)
     if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}")
+        pytest.skip(f"this checkout lacks the commit {commit}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(build, cwd=folder, check=True)
@@ -51,7 +52,7 @@ def db(server, monkeypatch):
             yield Database(own)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("commit", "version"), RELEASES.items())
 def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
     release, project, db, version
 ):
@@ -69,8 +70,9 @@ def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
     db.conn.execute("SELECT pg_reload_conf()")
     db.track_statements()
     scenario.create_table(db)
-    scenario.write_playbook(project, "trigger")
-    shutil.copy(project.playbook, project.folder / "old.toml")  # the release reads only version 1
+    with mock.patch.object(project, "always_accepted", []):  # The release knows neither risk.
+        scenario.write_playbook(project, "trigger", version)
+    shutil.copy(project.playbook, project.folder / "old.toml")
     old("-m", "aegis_migrate", "run", "--to", "2", "--yes")
     application, stop, written = scenario.Application(project, "trigger"), threading.Event(), {}
     application.write()  # its connection holds the old library from here to the end
@@ -90,13 +92,13 @@ def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
             wait_until(lambda: written or writer.done(), "the first write")
             project.run(*install)
             db.connect().execute("ALTER EXTENSION pg_aegis UPDATE")
-            scenario.write_playbook(project, "trigger", version)
+            scenario.write_playbook(project, "trigger", version, accept=["old-sessions"])
             project.to(5)
             assert "Upgrade aegis-migrate" in old(
                 "-m", "aegis_migrate", "status", "-p", "old.toml", expect=3
             )
             assert old("-c", _OLD_CLIENT).split() == ["aegis", "opened"]
-            project.back_to(2)
+            project.back_to(3)
         finally:
             stop.set()
         writer.result()

@@ -77,10 +77,25 @@ def test_one_with_lookups_and_other_sources_is_finished_and_undone(project, dump
     sources.check_undone(project)
 
 
-def test_a_drop_is_undone_before_the_extension_is_updated(project):
+def test_a_drop_is_undone_only_after_the_extension_is_updated(project):
     application = restore(project, "0.1.0/trigger.drop.sql.gz", update_extension=False)
+    refused = project.run("rollback", "--to", 0, "--yes", expect=3)
+    assert "ALTER EXTENSION pg_aegis UPDATE" in refused.text
+    application.check_finished()
+    project.db.conn.execute("ALTER EXTENSION pg_aegis UPDATE")
     project.back_to(0)
     application.check_undone()
+
+
+@pytest.mark.parametrize("position", ["dual-write", "backfill-under-way"])
+def test_an_application_deployed_in_phase_2_keeps_working(project, position):
+    application = restore(project, f"0.2.0/trigger.{position}.sql.gz")
+    for command in (["pause"], ["resume"], ["backfill"], ["flip"]):
+        project.run(*command)
+        assert project.status()["new_column"] == "open"
+        application.write()
+    project.to(5)
+    application.check_finished()
 
 
 def test_a_bypass_that_was_left_open_is_closed(project):
