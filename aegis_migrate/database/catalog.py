@@ -70,6 +70,17 @@ def leaves(db: Database, table: Relation) -> list[Leaf]:
     return [Leaf(Relation(s, name), oid, pages or 0, file) for s, name, oid, file, pages in found]
 
 
+def partitioned_upwards(db: Database, table: Relation) -> list[Relation]:
+    """The partitioned tables of a tree, each before its parent."""
+    found = db.rows(
+        """SELECT n.nspname, c.relname FROM pg_partition_tree($1::regclass) tree
+        JOIN pg_class c ON c.oid = tree.relid JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE NOT tree.isleaf ORDER BY tree.level DESC, 1, 2""",
+        table.sql,
+    )
+    return [Relation(*row) for row in found]
+
+
 def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
     found = db.rows(_COLUMN, table.schema, table.name, name)
     if not found:

@@ -108,9 +108,12 @@ class Builder:
             if not indexes.has_constraint(db, leaf.relation, name):
                 add = f"ADD CONSTRAINT {ident(name)} UNIQUE USING INDEX {ident(name)}"
                 statements.append(f"ALTER TABLE {leaf.relation.sql} {add}")
-        if table not in (leaf.relation for leaf in leaves):
-            add = f"ALTER TABLE {table.sql} ADD CONSTRAINT {ident(index.name)} {index.constraint}"
-            statements.append(add if index.constraint else index.create_sql(table))
+        # PostgreSQL would name the indexes in between after a column's private name.
+        names = {**index.partition_names, str(table): index.name}
+        for parent in catalog.partitioned_upwards(db, table):
+            if (own := names.get(str(parent))) and indexes.validity(db, parent, own) is None:
+                add = f"ALTER TABLE {parent.sql} ADD CONSTRAINT {ident(own)} {index.constraint}"
+                statements.append(add if index.constraint else index.create_sql(parent, own))
 
         def recheck() -> None:
             """A partition with no index of its own would be indexed under the exclusive lock."""

@@ -17,7 +17,7 @@ SELECT (pg_identify_object(coalesce(k.tableoid, c.tableoid), coalesce(k.oid, c.o
              FROM pg_partition_tree(c.oid) tree JOIN pg_class part ON part.oid = tree.relid
              JOIN pg_index p ON p.indexrelid = part.oid JOIN pg_class t ON t.oid = p.indrelid
              JOIN pg_namespace n ON n.oid = t.relnamespace
-             WHERE tree.isleaf ORDER BY part.oid) AS partitions,
+             WHERE tree.level > 0 ORDER BY part.oid) AS partitions,
        y.typname = 'citext' AS is_citext,
        CASE WHEN i.indisprimary THEN 'it is the primary key'
             WHEN i.indisreplident THEN 'it is the replica identity'
