@@ -2,6 +2,7 @@
 
 import pytest
 
+from aegis_migrate.ciphers.envelope import MARKER_LEN
 from extension.helpers import Pair, add_trigger, notices, one, pgp, refusal
 
 DENIED = '42501: permission denied for key "pii"'
@@ -106,20 +107,19 @@ def test_the_owners_policies_are_not_run(db, keys):
     assert one(db.connect(role), ENCRYPT)
 
 
-@pytest.mark.parametrize("mode", ["forward", "rebuild"])
+@pytest.mark.parametrize("mode", ["open", "rebuild"])
 def test_the_trigger_opens_nothing_for_a_writer_without_a_grant(db, keys, mode):
     pair, role = Pair(keys, mode), db.create_role()
     db.conn.execute(f"GRANT ALL ON t TO {role}")
     conn = db.connect(role)
-    conn.execute(f"INSERT INTO t (id, legacy) VALUES (3, {pgp('x')})")
-    assert pair.read(3) == ("x", "x")
-
-    copied_in = ("UPDATE t SET sealed = %s WHERE id = 3", [pair.key.seal(b"another table's")])
-    if mode == "forward":
+    copied_in = ("UPDATE t SET sealed = %s WHERE id = 1", [pair.key.seal(b"another table's")])
+    if mode == "open":
+        conn.execute(f"INSERT INTO t (id, legacy) VALUES (3, {pgp('x')})")
+        assert pair.read(3) == ("x", "x")
         assert DENIED in refusal(conn, *copied_in)
     else:
         conn.execute(*copied_in)
-        assert one(conn, "SELECT legacy FROM t WHERE id = 3") is None
+        assert one(conn, "SELECT legacy FROM t WHERE id = 1") is None
 
 
 @pytest.mark.parametrize("kind", ["TABLE mine", "TEMPORARY TABLE t"])
@@ -134,7 +134,8 @@ def test_the_trigger_cannot_be_borrowed(db, keys, kind):
     conn.execute(f"CREATE {kind} (legacy bytea, sealed bytea)")
     add_trigger(conn, table=table)
 
-    assert one(conn, f"INSERT INTO {table} VALUES ({pgp('x')}) RETURNING sealed") is None
+    sealed = one(conn, f"INSERT INTO {table} VALUES ({pgp('x')}) RETURNING sealed")
+    assert len(sealed) == MARKER_LEN
     assert "belongs to another table" in warnings[0]
     insert = f"INSERT INTO {table} (sealed) VALUES (%s)"
     assert "belongs to another table" in refusal(conn, insert, [pair.key.seal(b"a")])

@@ -25,7 +25,8 @@ def test_nothing_seals_a_value_past_the_limit(db, keys):
         assert refusal(db.conn, statement).startswith(TOO_LARGE), statement
     assert pair.read(1) == ("old", "old")
 
-    assert db.one("UPDATE t SET legacy = bytes FROM large WHERE id = 1 RETURNING sealed IS NULL")
+    written = db.one("UPDATE t SET legacy = bytes FROM large WHERE id = 1 RETURNING length(sealed)")
+    assert written == envelope.MARKER_LEN
     assert "larger than the 128 MB limit" in warnings[0]
 
     key = envelope.SealingKey(1, envelope.FORMATS[1], bytes(16))

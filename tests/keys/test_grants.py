@@ -23,6 +23,7 @@ def test_a_grant_and_a_revocation_reach_an_open_session(migrated):
 
 
 def test_a_role_with_no_grant_gets_nothing(migrated):
+    migrated.to(3)
     db = migrated.db
     granted, other, pool = reader_role(db), reader_role(db, "ALL"), db.create_role()
     db.conn.execute(f"ALTER ROLE {pool} NOINHERIT; GRANT {granted}, {other} TO {pool}")

@@ -17,9 +17,9 @@ WRITE = "INSERT INTO player (id, pii_aegis) VALUES (99, %s)"
 
 @pytest.fixture
 def ready(project):
-    """Dual-write on an empty table."""
+    """An open column in an empty table."""
     create_player(project.db, 0)
-    project.to(2)
+    project.to(3)
     return project
 
 
@@ -31,7 +31,7 @@ def sealed(db):
 def test_a_write_that_is_not_committed_yet(make_server, make_db, make_project, prepared):
     project = make_project(make_db(server=make_server(settings={"max_prepared_transactions": 1})))
     create_player(project.db, 0)
-    project.to(2)
+    project.to(3)
     writer = project.db.connect()
     writer.execute("BEGIN")
     writer.execute("INSERT INTO player (id, pii_aegis) VALUES (1, aegis_encrypt('late', 'pii'))")
@@ -93,7 +93,7 @@ def test_a_second_run_reports_values_but_revives_nothing(ready):
 def test_a_backfill_from_before_the_rotation_starts_afresh(project):
     db = project.db
     create_player(db)
-    project.to(2)
+    project.to(3)
     project.run("pause")
     backfill = project.start("backfill")
     old_run = wait_until(lambda: db.one("SELECT run FROM aegis_migrate.workers"), "a worker")

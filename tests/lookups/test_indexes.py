@@ -84,7 +84,7 @@ def test_a_unique_raw_column_stays_unique_and_indexed_there_and_back(project, dd
     project.run("doctor")
     check("rollback", "--to", 4)
     assert users_indexes(db) == before
-    check("rollback", "--to", 2)
+    check("rollback", "--to", 2, new=False)
     assert db.one(OURS.format("true")) == 0
     project.back_to(0)
     assert users_indexes(db) == before

@@ -92,7 +92,7 @@ def test_a_reader_off_the_search_path_is_named_for_each_role(project, monkeypatc
         GRANT USAGE ON SCHEMA clinic TO {lost}, {set_up}, {group};
         GRANT ALL ON clinic.player TO {lost}, {set_up}, {group}""")
     project.write({"table": "clinic.player", "roles": [lost, set_up, group]})
-    project.to(2)
+    project.to(3)
     found = named(project, "reader-path")
     said = " ".join(each["message"] for each in found)
     assert [role for role in (lost, set_up, member) if role in said] == [lost, member]

@@ -89,8 +89,9 @@ class Application:
             for legacy, new in ways:
                 self._writes += 1
                 n = self._writes
-                # An update in the first partition, an erasure in the second, and an insert.
-                for id, email in ((n, f"{n}@example.org"), (25 - n, None), (100 + n, "new")):
+                # An update in one partition, an update and an erasure in the other, and an insert.
+                changes = (n, f"{n}@example.org"), (25 - n, "old"), (25 - n, None), (100 + n, "new")
+                for id, email in changes:
                     self.rows[id] = (f"write {n} to {id}", email)
                     upsert(self.conn, id, self.rows[id], legacy, new)
         if self.mode == "trigger" and status["phase"]:

@@ -186,8 +186,9 @@ def reports(project):
         "CREATE VIEW opened AS SELECT pgp_sym_decrypt(pii, current_setting('app.key')) FROM player"
     )
     yield from run("a view", "rewrite", "--json")
+    db.conn.execute("CREATE VIEW failing AS SELECT 1 / (id - id) FROM player")
     yield from run("a view", "trial", "--json")
-    db.conn.execute("DROP VIEW opened")
+    db.conn.execute("DROP VIEW opened, failing")
     project.to(2)
     yield from run("already done", "add-columns")
     yield from _while_filling(project)

@@ -104,6 +104,7 @@ def test_the_tool_and_the_extension_are_upgraded_under_an_open_connection(
         writer.result()
     application.rows |= written
     application.write()
+    project.see_old_readers_stop()
     project.to(5)
     application.check_finished()
     project.back_to(0)

@@ -7,6 +7,7 @@ import gzip
 import subprocess
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from releases import scenario, sources
@@ -90,10 +91,14 @@ def test_a_drop_is_undone_only_after_the_extension_is_updated(project):
 @pytest.mark.parametrize("position", ["dual-write", "backfill-under-way"])
 def test_an_application_deployed_in_phase_2_keeps_working(project, position):
     application = restore(project, f"0.2.0/trigger.{position}.sql.gz")
-    for command in (["pause"], ["resume"], ["backfill"], ["flip"]):
-        project.run(*command)
+    unfilled = project.db.one("SELECT min(id) FROM player WHERE email_aegis IS NULL AND email > ''")
+    with pytest.raises(psycopg.errors.TriggeredActionException):
+        application.conn.execute("UPDATE player SET email_aegis = NULL WHERE id = %s", (unfilled,))
+    for command in ("pause", "resume", "backfill", "flip"):
+        project.run(command)
         assert project.status()["new_column"] == "open"
         application.write()
+    project.see_old_readers_stop()
     project.to(5)
     application.check_finished()
 

@@ -6,9 +6,10 @@ import pytest
 from support import need
 
 
-def test_a_database_has_pgcrypto_and_no_other_extension(db):
+def test_a_database_has_only_a_users_extensions(db):
     assert db.one("SELECT pgp_sym_decrypt(pgp_sym_encrypt('hi', 'k'), 'k')") == "hi"
-    assert db.one("SELECT count(*) FROM pg_extension WHERE extname <> 'plpgsql'") == 1
+    extensions = db.one("SELECT array_agg(extname::text ORDER BY extname) FROM pg_extension")
+    assert extensions == ["pg_stat_statements", "pgcrypto", "plpgsql"]
     assert db.server.key_file.read_text() == db.server.root_key.hex() + "\n"
 
 

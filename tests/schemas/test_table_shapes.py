@@ -199,20 +199,18 @@ def test_tables_that_cannot_be_migrated_are_refused_before_anything_changes(proj
     assert project.dump("--schema-only") == before
 
 
-def test_generated_default_and_typed_columns_go_on_after_the_printed_remedies(project):
+def test_generated_and_typed_columns_go_on_after_the_printed_remedies(project):
     db = project.db
     db.conn.execute(f"""
         CREATE TABLE generated (note bytea,
             pii bytea GENERATED ALWAYS AS (encrypt(note, '{PASSPHRASE}', 'aes')) STORED);
-        CREATE TABLE defaulted ("user" bytea DEFAULT '');
         CREATE TYPE shape AS (pii bytea); CREATE TABLE typed OF shape""")
     project.write(
         {"table": "generated", "legacy.form": "raw"},
-        {"table": "defaulted", "column": "user"},
         {"table": "typed"},
     )
     refusal = project.run("add-columns", expect=BLOCKED)
-    assert_says(refusal, "is a generated column", "has a DEFAULT", "is a typed table")
+    assert_says(refusal, "is a generated column", "is a typed table")
     follow_remedies(db, refusal.text)
     assert_says(project.run("add-columns"), "public.generated.pii is deterministic", "lookup =")
 

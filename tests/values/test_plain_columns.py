@@ -118,7 +118,7 @@ def test_a_write_that_the_type_refuses_fails_without_showing_itself(project):
         CREATE TABLE player (id int PRIMARY KEY, born date, code varchar(3), doc jsonb, pin digits);
         INSERT INTO player VALUES (1, '1990-03-04', 'abc', '1', '1')"""
     )
-    project.write(*map(plain, ["born", "code", "doc", "pin"])).to(2)
+    project.write(*map(plain, ["born", "code", "doc", "pin"])).to(3)
     for column, text in [
         *((name, "hush hush") for name in ("born", "code", "doc", "pin")),
         ("born", "03/04/1990"),

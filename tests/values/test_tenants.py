@@ -8,7 +8,7 @@ import pytest
 from aegis_migrate.engine.jobs.rebuild import FirstRebuild
 from aegis_migrate.engine.reading import TableReader
 from aegis_migrate.migration import proof
-from schemas.helpers import BLOCKED, assert_says, column, encrypted, follow_remedies, rejected, rows
+from schemas.helpers import BLOCKED, assert_says, column, encrypted, rejected, rows
 
 BY_TENANT = {"legacy.secret_by": "tenant", "legacy.secret": {"file": "tenants.json"}}
 OLD_READ = "SELECT pgp_sym_decrypt(pii, 'pw-' || coalesce(tenant, '')) FROM player ORDER BY id"
@@ -51,7 +51,7 @@ def test_a_row_that_changes_tenant_stays_readable_for_both_applications(tenants)
     db = tenants.db
     rewritten = encrypted("pgp_sym_decrypt(pii, 'pw-a')", "pw-b")
     assert_says(tenants.run("plan", "--json"), "share one AEGIS key")
-    tenants.to(2)
+    tenants.to(3)
     db.conn.execute(f"""
         UPDATE player SET tenant = 'b' WHERE id = 1;
         UPDATE player SET tenant = 'b', pii = {rewritten} WHERE id = 2;
@@ -127,7 +127,7 @@ def test_a_tenant_that_appears_mid_way(tenants):
 def test_a_statement_reads_only_its_own_tenants_secret(tenants):
     db = tenants.db
     list_tenants(tenants, "a", "b", "é", "", *map(str, range(3000)))
-    tenants.to(2)
+    tenants.to(3)
     assert db.one("SELECT max(length(wrapped)) FROM aegis.keys") < 1000
     with db.conn.transaction():
         new_insert(db, 7, "2999")
@@ -178,14 +178,6 @@ def test_in_application_mode_a_row_moves_only_together_with_its_value(tenants):
     assert column(db, OLD_READ) == secrets(6)
 
 
-def test_an_older_extension_is_refused_under_either_version(tenants):
-    tenants.db.conn.execute("CREATE EXTENSION pg_aegis VERSION '1.0'")
-    result = tenants.run("add-columns", expect=BLOCKED)
-    assert_says(result, "legacy.secret_by of public.player.pii needs pg_aegis 1.1")
-    follow_remedies(tenants.db, result.text)
-    tenants.to(1)
-
-
 @pytest.mark.parametrize("cipher", ["aes", "aes/pad:none"])
 def test_a_raw_value_moves_only_in_the_statement_that_changes_its_tenant(project, cipher):
     db, key = project.db, "('pw-' || tenant)::bytea"
@@ -197,7 +189,7 @@ def test_a_raw_value_moves_only_in_the_statement_that_changes_its_tenant(project
     list_tenants(project, "a", "b")
     project.write(BY_TENANT | {"legacy.form": "raw", "legacy.options": cipher})
     assert_says(project.run("plan", "--json"), "must change tenant and pii in one statement")
-    project.to(2)
+    project.to(3)
     with pytest.raises(psycopg.errors.TriggeredActionException, match="in one statement"):
         db.conn.execute("UPDATE player SET tenant = 'b' WHERE id = 1")
     rewritten = f"encrypt(decrypt(pii, 'pw-a', '{cipher}'), 'pw-b', '{cipher}')"
