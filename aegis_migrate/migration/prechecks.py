@@ -64,7 +64,7 @@ def before_bypass(session: Session) -> None:
         finding.enforce(finding.judged(locks.unreachable_standbys(playbook), playbook), 5)
 
 
-def before_work(session: Session, phase: int) -> None:
+def before_work(session: Session, phase: int) -> preflight.Inspection:
     """The preflight of a later phase. Once it passes, the playbook's edits are applied."""
     inspection = _preflight(session, phase)
     state_store.create(session.db)
@@ -73,6 +73,13 @@ def before_work(session: Session, phase: int) -> None:
     _remember_clear_copies(session)
     modes.of(session.state).observe_copies(session.db, session.state)
     upgrade.run(session)
+    return inspection
+
+
+def before_rehearsal(session: Session) -> None:
+    """A copy by name does not fail when the column is renamed. It stores NULL."""
+    found = before_work(session, 4).findings
+    finding.enforce([each for each in found if each.name == "copy-by-name"], 5)
 
 
 def _remember_clear_copies(session: Session) -> None:

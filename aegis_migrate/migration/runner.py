@@ -88,7 +88,7 @@ def rehearse(session: Session) -> None:
         if session.state.unfinished:
             steps.execute(session, _rest_of_step(session, session.state))
         if session.state.new_is_master or not session.state.renamed:
-            prechecks.before_work(session, 4)
+            prechecks.before_rehearsal(session)
             steps.execute(session, rehearsal(session))
 
     prechecks.before_bypass(session)

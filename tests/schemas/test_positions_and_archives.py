@@ -90,7 +90,7 @@ def test_an_archive_keeps_getting_the_value_and_its_plaintext_is_a_leftover(proj
     db.conn.execute("ALTER TABLE t_archive ADD ssn_aegis bytea")
     project.to(5)
     db.conn.execute("DELETE FROM t WHERE id = 2")
-    archived = "SELECT coalesce(ssn, aegis_decrypt(ssn_aegis)) FROM t_archive ORDER BY id"
+    archived = "SELECT coalesce(ssn, aegis_decrypt(ssn_aegis, 'pii')) FROM t_archive ORDER BY id"
     assert column(db, archived) == ["111-11-1111", "222-22-2222"]
 
     assert columns_left(project) == {"t_archive.ssn", "log.entry", "gone.social"}
