@@ -2,14 +2,15 @@
 
 import os
 import re
+import select
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, Self
 
 import psycopg
-from psycopg import errors
+from psycopg import errors, pq
 from psycopg.adapt import Dumper
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.string import BytesBinaryDumper
@@ -42,6 +43,9 @@ _OUR_SETTINGS = (
     " -c DateStyle=ISO -c IntervalStyle=postgres"  # psycopg reads no other styles
     " -c quote_all_identifiers=off"  # we compare the names and definitions that the server prints
 )
+# The server then ends the statement of a client that was killed. One on Windows can't.
+_WATCH_CLIENT = """DO 'BEGIN SET client_connection_check_interval = 100;
+    EXCEPTION WHEN invalid_parameter_value THEN END'"""
 # An error at connection time has no SQLSTATE. The last of these is PgBouncer's.
 _NO_FREE_SLOT = re.compile("too many c(lients|onnections)|connection slots|no more connections")
 
@@ -84,9 +88,9 @@ class Database:
 
     def cancel(self) -> None:
         """Stops the running statement; for another thread to call."""
-        if self._connection is not None:
+        if (connection := self._connection) is not None:
             with suppress(psycopg.Error):
-                self._connection.cancel_safe(timeout=5)
+                connection.cancel_safe(timeout=5)
 
     def reconnect(self) -> None:
         """Waits out a restart, a failover or a full server, and says what is in the way."""
@@ -130,10 +134,9 @@ class Database:
         self, *, undo: bool = False, isolation: str = "READ COMMITTED", **settings: str
     ) -> Iterator[None]:
         """A transaction, or a savepoint inside one, that a frozen client can't hold open."""
-        statements = set_local(settings)
         with self.in_use:
-            connection = self.connection
-            if connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+            connection, statements = self.connection, set_local(self._unlimited | settings)
+            if connection.info.transaction_status != pq.TransactionStatus.IDLE:
                 with connection.transaction(force_rollback=undo):
                     self.execute(statements)
                     yield
@@ -159,13 +162,48 @@ class Database:
         """A read of a user's table in one round trip. The statements can have no parameters."""
         # Only a cursor gives binary rows to a message of several statements.
         message = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-            {set_local(READ_SETTINGS | settings)}; {before};
+            {set_local(self._unlimited | READ_SETTINGS | settings)}; {before};
             DECLARE batch BINARY NO SCROLL CURSOR FOR {query}; FETCH ALL FROM batch"""
         with self.in_use:
             cursor = self.connection.execute(message)
             while cursor.nextset():
                 pass
             return cursor.fetchall()
+
+    def execute_alone(self, statement: str, **settings: str) -> None:
+        """For VACUUM and CONCURRENTLY, which are no transactions, so that SET LOCAL can't serve.
+
+        The settings are the session's, and the session ends with the statement. We send no Sync,
+        so a pooler never sees its server idle, and closes it instead of handing it on.
+        """
+        with self.in_use, closing(self):
+            pgconn, chosen = (
+                self.connection.pgconn,
+                self._unlimited | {"lock_timeout": "0"} | settings,
+            )
+            setting = [f"SET {name} = {literal(value)}" for name, value in chosen.items()]
+            # Without a Sync, only a COMMIT ends the statement's last transaction.
+            statements = ["BEGIN", *setting, _WATCH_CLIENT, "COMMIT", statement, "BEGIN", "COMMIT"]
+            pgconn.enter_pipeline_mode()
+            for each in statements:
+                pgconn.send_query_params(each.encode(), None)
+            pgconn.send_flush_request()
+            while pgconn.flush():
+                select.select([], [pgconn.socket], [])
+            for _ in statements:
+                while pgconn.is_busy():
+                    select.select([pgconn.socket], [], [])
+                    pgconn.consume_input()
+                result = pgconn.get_result()
+                if result and result.status != pq.ExecStatus.COMMAND_OK:
+                    raise errors.error_from_result(result)
+                pgconn.get_result()  # the None that ends each statement's results
+
+    @property
+    def _unlimited(self) -> dict[str, str]:
+        """Lifts a role's or a database's time limits, which stand behind a pooler."""
+        has_both = self.connection.info.server_version >= 170000
+        return {"statement_timeout": "0"} | ({"transaction_timeout": "0"} if has_both else {})
 
 
 def set_local(settings: dict[str, str]) -> str:

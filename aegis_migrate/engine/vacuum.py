@@ -22,7 +22,7 @@ FEWEST_ROWS = 10_000
 def vacuum(db: Database, table: Relation) -> None:
     """It does not truncate, which takes the lock that blocks the application."""
     with giving_way.to_ddl(db) as marker:
-        db.execute(f"{marker} VACUUM (SKIP_LOCKED, TRUNCATE false, PARALLEL 0) {table.sql}")
+        db.execute_alone(f"{marker} VACUUM (SKIP_LOCKED, TRUNCATE false, PARALLEL 0) {table.sql}")
 
 
 class PacedVacuum:
