@@ -49,8 +49,6 @@ _BY_KIND = {
     "make it an ordinary column that the application writes.",
     "partition key of": "A partition key can't be changed. Run `aegis-migrate rollback --to 0`, "
     "copy the rows to a table that is partitioned by another column, and migrate that one.",
-    "publication relation": "Before the drop, take the column out of the publication's column "
-    "list and row filter, with ALTER PUBLICATION ... SET TABLE.",
 }
 
 
@@ -61,6 +59,7 @@ def depended_on(db: Database, table: Relation) -> set[str]:
 
 def findings(db: Database, target: Target) -> Iterator[Finding]:
     found = our_dependents.of_column(db, target, target.legacy_column)
+    found = [each for each in found if each.kind != "publication relation"]  # see publications.py
     removals = db.rows(_KEYS_AND_INDEXES, target.table.sql) if found else []
     remedies = {name: run(_BY_ROLE[role], sql) for name, role, sql in removals}
     for index in user_indexes.of_column(db, target.table, target.legacy_column) if found else ():

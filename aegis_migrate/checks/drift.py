@@ -71,6 +71,16 @@ def unusable_type(db: Database, target: Target) -> Iterator[Finding]:
         yield Finding.of("drift", target, message, "Undo that ALTER DOMAIN.")
 
 
+def missing_tables(db: Database, state: State) -> dict[str, Finding]:
+    """By their last known names."""
+    return {
+        str(target.table): next(missing_parts(db, state, target))
+        for target in (state.targets if state.phase else ())
+        if not tracking.has_table(db, target)
+        and not (state.phase == 5 and tracking.is_declared_dropped(state, target))
+    }
+
+
 def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
     for name, function in triggers.expected(target, state).items():
         for table, exists in db.rows(

@@ -20,7 +20,7 @@ from aegis_migrate.checks import (
     locks,
     lookups,
     modes,
-    replication,
+    publications,
     server,
     sources,
     tables,
@@ -111,7 +111,8 @@ def _of_table(
     if state.has_legacy_column:
         yield from tables.shape(db, table)
         yield from worker_access.row_security(db, playbook, table)
-        yield from replication.logical(db, table)
+        yield from publications.for_updates(db, targets)
+        yield from publications.against_drop(db, targets)
         if state.phase < 3:  # after the back-fill, the user may put the triggers back as they were
             yield from worker_access.fired_by_workers(db, playbook, targets)
         yield from user_triggers.fired_after_ours(db, table)
@@ -175,7 +176,7 @@ def for_workers(db: Database, playbook: Playbook, targets: tuple[Target, ...]) -
     for table, of_table in by_table(targets).items():
         found += worker_access.row_security(db, playbook, table)
         found += worker_access.fired_by_workers(db, playbook, of_table)
-        found += replication.logical(db, table)
+        found += publications.for_updates(db, of_table)
     return judged(found, playbook)
 
 

@@ -1,4 +1,4 @@
-"""Logical replication of the table, and the standbys that will serve its reads."""
+"""The replication slots that keep our WAL, and the standbys that will serve the table's reads."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,71 +7,39 @@ import psycopg
 from aegis_migrate.checks.finding import Finding, run
 from aegis_migrate.checks.server import missing_root_key
 from aegis_migrate.database import catalog, monitoring
-from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, Unreachable
-from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.database.quoting import shown
+from aegis_migrate.locking import replication_slots
 from aegis_migrate.locking.standbys import replica_name
+from aegis_migrate.playbook import sizes
 from aegis_migrate.playbook.model import Playbook
 
 
-def logical(db: Database, table: Relation) -> Iterator[Finding]:
-    publications = db.rows(
-        f"""SELECT DISTINCT p.pubname, p.pubupdate, p.puballtables
-        FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
-        JOIN pg_namespace n ON n.nspname = t.schemaname
-        JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
-        WHERE c.oid IN {TREE} ORDER BY 1""",
-        table.sql,
-    )
-    for name, _, all_tables in publications:
-        ours = (
-            " Being FOR ALL TABLES, it also publishes ours, in aegis and aegis_migrate: a "
-            "subscriber that lacks those stops too, so list your tables by name instead."
-        ) * all_tables
-        yield Finding.of(
-            "publication",
-            table,
-            f"{table} is in the publication {shown(name)}. A subscriber without the new column "
-            f"stops, and each one receives every row once more.{ours}",
-            "First add the new column (bytea, with no trigger) on every subscriber, and drop the "
-            "legacy column there last. A subscriber needs aegis.keys and the root key to read it.",
-        )
-    if any(publishes_updates for _, publishes_updates, _ in publications):
-        yield from _replica_identity(db, table)
-    if db.value(f"SELECT count(*) FROM pg_subscription_rel WHERE srrelid IN {TREE}", table.sql):
-        yield Finding.of(
-            "subscription",
-            table,
-            f"{table} is filled by a subscription, which stops when a published column is dropped.",
-            "Migrate the publisher instead: dual-write on both sides can lose updates.",
-        )
-
-
-def _replica_identity(db: Database, table: Relation) -> Iterator[Finding]:
-    for identity, leaf in db.rows(
-        f"""SELECT c.relreplident::text, min(c.oid::regclass::text) FROM pg_class c
-        WHERE c.oid IN {TREE} AND c.relkind = 'r' AND pg_get_replica_identity_index(c.oid) IS NULL
-        GROUP BY 1""",
-        table.sql,
-    ):
-        remedy = run(
-            "Give it a primary key, and run:", f"ALTER TABLE {leaf} REPLICA IDENTITY DEFAULT;"
-        )
-        if identity == "f":
+def slots(db: Database, wal_bytes: int) -> Iterator[Finding]:
+    """What the WAL that is still to be written does to each replication slot."""
+    writes = f"The back-fill writes about {sizes.show(wal_bytes)} of WAL"
+    for slot in replication_slots.limited(db):
+        if not slot.has_room(wal_bytes):
+            is_read = slot.is_active and slot.has_room()
+            waits = "whenever it is that far behind" if is_read else "until that is mended"
             yield Finding.of(
-                "replica-identity-full",
-                leaf,
-                f"{leaf} is published with REPLICA IDENTITY FULL. A subscriber finds rows by all "
-                "their columns, and so silently skips updates after a rollback of dual-write.",
-                remedy,
+                "slot-waits" if is_read else "replication-slot",
+                slot.name,
+                f"{writes}, and the replication slot {slot}. The workers stop at half of that "
+                f"limit, and wait {waits}.",
+                slot.remedy(db, wal_bytes),
+                phase=3,
             )
-        else:
-            yield Finding.of(
-                "replica-identity",
-                leaf,
-                f"{leaf} is published with no replica identity, so it can't be updated.",
-                remedy,
-            )
+    for name in replication_slots.idle_and_unlimited(db):
+        yield Finding.of(
+            "idle-slot",
+            name,
+            f"{writes}. The server keeps it for the slot {shown(name)}, which nothing reads.",
+            run(
+                "Start its consumer. If it has none any more, run:",
+                f"{replication_slots.drop_sql(name)};",
+            ),
+        )
 
 
 def unlisted_standbys(db: Database, playbook: Playbook, also: str) -> Iterator[Finding]:

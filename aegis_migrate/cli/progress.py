@@ -98,6 +98,13 @@ class _Display:
                 f"Waiting: {controls.hold}. The work goes on when the archiver catches up, or when "
                 "this command is run again with a higher max_archive_lag."
             )
+        elif Reason.SLOT.explains(controls.hold):
+            self._held.say(
+                f"Waiting: {controls.hold}. The work goes on when its consumer catches up, the "
+                "slot is dropped, or max_slot_wal_keep_size is raised."
+            )
+        elif Reason.PUBLICATION.explains(controls.hold):
+            self._held.say(f"Waiting: {controls.hold}. {self._command('plan')} has the remedy.")
         elif controls.hold:
             self._held.say(
                 f"Waiting: {controls.hold}. The work goes on when the replica catches up, or when "

@@ -8,6 +8,7 @@ from rich.filesize import decimal as size
 from aegis_migrate.cli import output
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, DryRun, Dsn, LogJson, PlaybookPath, Yes
 from aegis_migrate.database.connection import Database
+from aegis_migrate.errors import GateError
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook import durations, parse
 from aegis_migrate.playbook.model import Playbook
@@ -84,16 +85,15 @@ def _clear_statistics(db: Database, playbook: Playbook, state: State) -> None:
     try:
         is_clear = rewriting.clear_statistics(db, playbook, state)
     except statistics.NotCleared as why:
-        output.say(f"{_REMAIN} {why} Then {again}.")
-        return
-    if is_clear:
-        output.say("The statistics catalogs hold none of it either.")
-        return
-    budget = max(1, round(playbook.cutover.lock_timeout * 1000))
-    output.say(f"{_REMAIN} {_NOT_PERMITTED} Have that role run this, in this database:")
-    output.say(f"    SET lock_timeout = '{budget}ms';")
-    output.say(f"    {statistics.SCRIPT}")
-    output.say(f"It holds up the planning of queries while it runs. To check the result, {again}.")
+        raise GateError(f"{_REMAIN} {why}", f"Then {again}.") from None
+    if not is_clear:
+        budget = max(1, round(playbook.cutover.lock_timeout * 1000))
+        raise GateError(
+            f"{_REMAIN} {_NOT_PERMITTED}",
+            "Have that role run this in this database. It holds up the planning of queries.\n"
+            f"    SET lock_timeout = '{budget}ms';\n    {statistics.SCRIPT}\nThen {again}.",
+        )
+    output.say("The statistics catalogs hold none of it either.")
 
 
 def _describe_statistics(playbook: Playbook) -> str:

@@ -18,12 +18,17 @@ _REFUSALS = ("42", "0A", "55", "XX")
 # Each refusal is a line in the server's log, and the watches ask twice a second.
 _ASK_AGAIN_SECONDS = 60
 # Neon's walproposer ships WAL to its storage, and is no replica. The state is NULL for a role
-# without pg_read_all_stats. A client that reports no replay, such as a backup, has no lag.
+# without pg_read_all_stats. A consumer that replays nothing, such as pg_recvlogical, is as far as
+# it has written. One that reports nothing is where its slot is, and a backup is nowhere.
 _STREAMS = """SELECT concat_ws(' at ', nullif(r.application_name, ''), host(r.client_addr)),
-        CASE WHEN r.state IS NULL THEN NULL WHEN replay_lsn < sent_lsn OR r.state = 'catchup'
-            THEN coalesce(extract(epoch FROM replay_lag), 0) ELSE 0 END::float8,
-        a.datid IS NULL, replay_lsn IS NOT NULL OR r.state IS NULL
+        CASE WHEN r.state IS NULL THEN NULL WHEN reached < sent_lsn OR r.state = 'catchup'
+            THEN coalesce(extract(epoch FROM coalesce(replay_lag, write_lag,
+                CASE r.state WHEN 'catchup' THEN now() - r.backend_start END)), 0)
+            ELSE 0 END::float8,
+        a.datid IS NULL, reached IS NOT NULL OR r.state IS NULL, (reached - '0/0')::int8
     FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid)
+    LEFT JOIN pg_replication_slots s ON s.active_pid = r.pid,
+        coalesce(replay_lsn, write_lsn, flush_lsn, s.confirmed_flush_lsn, s.restart_lsn) reached
     WHERE r.application_name <> 'walproposer'"""
 # These share the writer's storage, and stream no WAL. A deleted one stays listed for a while.
 _AURORA_READERS = """SELECT server_id::text, replica_lag_in_msec::float8 / 1000, true, true
@@ -44,7 +49,8 @@ class Replica:
     name: str
     lag: float | None  # in seconds; None if this role can't see it
     is_physical: bool  # a logical subscriber replays no lock
-    replays: bool
+    follows: bool  # it has a place in the WAL, or this role can't tell
+    position: int | None = None
 
 
 _refused: WeakKeyDictionary[Database, dict[str, tuple[float, psycopg.Error]]] = WeakKeyDictionary()

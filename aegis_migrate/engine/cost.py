@@ -96,6 +96,8 @@ def _between_checkpoints(work: Work, method: Method, rows: float) -> float:
     old, new = shape.row_bytes, shape.row_bytes + work.growth
     # An update on its own page logs only the bytes that differ.
     records = _LOCK_RECORD + _UPDATE_RECORD + moving * new + (1 - moving) * work.growth
+    if shape.wal.is_logical:  # but not for decoding, which also gets a FULL identity's old row
+        records += (1 - moving) * old + shape.full_identity_bytes / max(1, shape.rows)
     records += work.toast_bytes * (1 + _CHUNK_RECORDS / _TOAST_CHUNK)
     prunes = passes.MOST_PASSES if method is Method.PASSES else 2
     records += prunes * _PRUNE_RECORD * old / PAGE_BYTES

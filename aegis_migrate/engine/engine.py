@@ -21,9 +21,9 @@ from aegis_migrate.engine.pool import WorkerPool
 from aegis_migrate.engine.pool_size import PoolSizer
 from aegis_migrate.engine.vacuum import PacedVacuum
 from aegis_migrate.errors import Stale
-from aegis_migrate.locking import retries
+from aegis_migrate.locking import replication_slots, retries
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.schema import state_store
+from aegis_migrate.schema import publications, state_store
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import by_table
 
@@ -159,6 +159,8 @@ class _Supervisor:
     def _check_throttles(self, now: float) -> None:
         self._lag.check(self._db, self._run)
         self._archive.check(self._db, self._run)
+        if self._job.writes:
+            self._check_consumers()
         controls = throttle.read_controls(self._db, self._run)
         self._hold = controls.hold
         self._show(controls)
@@ -170,6 +172,13 @@ class _Supervisor:
             self._next_sample = now + 0.9
             forecast.take_sample(self._db, self._run)
             self._count_wal()
+
+    def _check_consumers(self) -> None:
+        for entry, targets in publications.carrying(self._db, self._job.targets):
+            if gap := publications.gap(entry, map(self._job.destination.column, targets)):
+                throttle.hold(self._db, self._run, throttle.Reason.PUBLICATION, gap)
+        if slot := replication_slots.in_the_way(self._db):
+            throttle.hold(self._db, self._run, throttle.Reason.SLOT, str(slot))
 
     def _count_wal(self) -> None:
         if self._counts_wal:

@@ -2,8 +2,11 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from uuid import UUID
 
 import psycopg
@@ -21,6 +24,7 @@ log = logging.getLogger(__name__)
 _RETRY_REPLICA_SECONDS = 15
 _POSITION = """SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
     ELSE pg_current_wal_flush_lsn() END::text"""
+_FLUSHED = "SELECT (pg_current_wal_flush_lsn() - '0/0')::int8"
 # Against the primary's position, so that a replica that receives nothing counts too.
 _OWN_LAG = """SELECT CASE WHEN pg_is_in_recovery() AND pg_last_wal_replay_lsn() < $1
     THEN greatest(0, extract(epoch FROM now()
@@ -42,16 +46,18 @@ class Replicas:
         self._listed = [standbys.connect(dsn) for dsn in dsns]
         self._down_until = [0.0] * len(dsns)
         self._reminders = [Reminder() for _ in dsns]
+        self._marks: deque[tuple[int, float]] = deque()  # the primary's position, and when
 
     def lags(self, db: Database) -> Lags:
         """The two sources can't be matched up by name, so their counts say what is missing."""
         seconds, refusals = self._ask_listed(db)
         try:
-            known = [each for each in monitoring.replicas(db) if each.replays]
+            known = [each for each in monitoring.replicas(db) if each.follows]
         except Unavailable as why:
             is_covered = self._listed and not refusals
             return Lags(seconds, None if is_covered else _unmeasured(str(why), _WATCH_IT))
-        shown = [(each.name, each.lag) for each in known if each.lag is not None]
+        self._mark(db, known)
+        shown = [(r.name, max(r.lag, self._seen_lag(r))) for r in known if r.lag is not None]
         seconds |= sorted(shown, key=lambda each: each[1])  # of two with one name, the worse
         measured = max(len(shown), len(self._listed) - len(refusals))
         if measured < len(known) and hosting.service(db) is not hosting.AURORA:
@@ -69,6 +75,19 @@ class Replicas:
     def close(self) -> None:
         for replica in self._listed:
             replica.close()
+
+    def _mark(self, db: Database, known: Sequence[monitoring.Replica]) -> None:
+        positions = [each.position for each in known if each.position is not None]
+        while self._marks and self._marks[0][0] <= min(positions, default=inf):
+            self._marks.popleft()
+        with suppress(Unavailable):
+            for (position,) in monitoring.ask(db, _FLUSHED) if positions else ():
+                self._marks.append((position, time.monotonic()))
+
+    def _seen_lag(self, replica: monitoring.Replica) -> float:
+        """By our own looks. The server's figure is NULL or stale once a consumer stops moving."""
+        position = inf if replica.position is None else replica.position
+        return next((time.monotonic() - at for mark, at in self._marks if mark > position), 0.0)
 
     def _ask_listed(self, db: Database) -> tuple[dict[str, float], list[Unavailable]]:
         """The lags, and a refusal for each replica that is up and can't be measured."""

@@ -18,11 +18,14 @@ _SERVER = """SELECT pg_size_bytes(current_setting('max_wal_size')),
     extract(epoch FROM current_setting('checkpoint_timeout')::interval)::float8,
     current_setting('full_page_writes')::bool,
     current_setting('data_checksums') = 'on' OR current_setting('wal_log_hints')::bool,
-    current_setting('wal_compression') <> 'off'"""
+    current_setting('wal_compression') <> 'off', current_setting('wal_level') = 'logical'"""
 _LEAVES = f"""SELECT oid, pg_relation_size(oid) / {PAGE_BYTES}, coalesce((
         SELECT option_value::int FROM pg_options_to_table(reloptions)
         WHERE option_name = 'fillfactor'), 100)
     FROM pg_class WHERE oid IN {TREE} AND relkind = 'r' ORDER BY 2 DESC NULLS LAST"""
+_FULL_IDENTITY = f"""SELECT coalesce(sum(pg_relation_size(oid)
+        + coalesce(pg_relation_size(nullif(reltoastrelid, 0)), 0)), 0)::int8
+    FROM pg_class WHERE oid IN {TREE} AND relkind = 'r' AND relreplident = 'f'"""
 # A BRIN index has no entry for each row. An index without statistics counts as scattered.
 _INDEXES = f"""SELECT pg_relation_size(i.indexrelid) / {PAGE_BYTES},
         CASE WHEN m.amname = 'btree' THEN 1 - coalesce(s.correlation, 0) ^ 2 ELSE 1 END::float8,
@@ -51,6 +54,7 @@ class WalSettings:
     logs_pages: bool  # full_page_writes
     logs_hints: bool  # with checksums, even setting a hint bit logs the page
     compresses: bool
+    is_logical: bool
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -78,6 +82,7 @@ class Shape:
     fillfactor: int
     indexes: tuple[Index, ...]
     wal: WalSettings
+    full_identity_bytes: int  # the partitions with REPLICA IDENTITY FULL, with their TOAST tables
 
     @property
     def row_bytes(self) -> float:
@@ -103,4 +108,5 @@ def read(db: Database, table: Relation, written: Sequence[str], rows: float | No
     found = db.rows(_INDEXES, largest, list(written))
     indexes = tuple(Index(*row) for row in found if row[0] is not None)
     settings = WalSettings(*db.rows(_SERVER)[0])
-    return Shape(rows, pages, largest_pages or 0, fillfactor, indexes, settings)
+    full = db.value(_FULL_IDENTITY, table.sql)
+    return Shape(rows, pages, largest_pages or 0, fillfactor, indexes, settings, full)

@@ -13,6 +13,8 @@ class Reason(StrEnum):
 
     REPLICA = "replica lag"
     ARCHIVER = "WAL archiver"
+    PUBLICATION = "publication"
+    SLOT = "replication slot"
 
     def explains(self, hold: str | None) -> bool:
         return bool(hold and hold.startswith(self))
@@ -44,6 +46,7 @@ class Controls:
     rate_limit: float | None = None
     workers: int = 1
     wal_limit: float | None = None  # in bytes a second
+    slot_limit: int | None = None  # max_slot_wal_keep_size
     is_over: bool = False  # finished, or rolled back
 
 
@@ -52,7 +55,9 @@ def read_controls(db: Database, run: UUID) -> Controls:
         """SELECT CASE WHEN c.paused THEN 'paused' WHEN r.hold_until > now() THEN r.hold END,
                c.rate_limit, greatest(1, (SELECT count(*) FROM aegis_migrate.workers w
                    WHERE w.run = r.id AND w.seen_at > now() - interval '3 seconds')),
-               (SELECT bytes_per_second FROM aegis_migrate.wal WHERE run = r.id)
+               (SELECT bytes_per_second FROM aegis_migrate.wal WHERE run = r.id),
+               CASE WHEN current_setting('max_slot_wal_keep_size') <> '-1'
+                   THEN pg_size_bytes(current_setting('max_slot_wal_keep_size')) END
         FROM aegis_migrate.runs r JOIN aegis_migrate.controls c USING (migration)
         WHERE r.id = $1 AND r.finished_at IS NULL""",
         run,

@@ -34,12 +34,14 @@ from aegis_migrate.engine.context import Assignment, WorkerContext
 from aegis_migrate.engine.reading import BATCH_BYTES, Batch, tid_text
 from aegis_migrate.errors import AegisMigrateError, Stale
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.locking import retries
+from aegis_migrate.locking import replication_slots, retries
 
 HEARTBEAT_SECONDS = 0.5
 # A heartbeat takes four round trips, so a distant worker sends fewer.
 _ROUND_TRIPS_A_HEARTBEAT, _LONGEST_HEARTBEAT_SECONDS = 25, 1.25
 _FEWEST_ROWS_UNDER_A_WAL_LIMIT = 64
+# The batches of all workers that are under way write at most this share of what a slot may keep.
+_SHARE_OF_SLOT_LIMIT, _FIRST_ROWS_UNDER_A_SLOT_LIMIT = 1 / 16, 8
 # Small partitions are converted together, since each call of pgcrypto costs milliseconds.
 _GATHERED_CHUNKS, _GATHERING_SECONDS = 64, 0.25
 _LONGEST_MESSAGE = 600  # so that it crosses the pipe in one piece
@@ -119,6 +121,10 @@ class Worker:
     def _is_ending(self) -> bool:
         return self._stop.is_set() or self._abort.is_set() or self._controls.is_over
 
+    @property
+    def _keeps_slots(self) -> bool:
+        return self._controls.slot_limit is not None and self._assignment.job.writes
+
     def _next_batches(self, context: WorkerContext) -> list[Batch]:
         idle_seconds = 0.01
         while not self._is_ending():
@@ -142,6 +148,10 @@ class Worker:
             share = self._controls.wal_limit * wal.BURST_SECONDS / self._controls.workers
             fitting = share / self._wal_per_row if self._wal_per_row else 0
             limit = min(limit, max(_FEWEST_ROWS_UNDER_A_WAL_LIMIT, int(fitting)))
+        if self._keeps_slots:
+            share = (self._controls.slot_limit or 0) * _SHARE_OF_SLOT_LIMIT / self._controls.workers
+            known = self._wal_per_row
+            limit = min(limit, int(share / known) + 1 if known else _FIRST_ROWS_UNDER_A_SLOT_LIMIT)
         batches: list[Batch] = []
         rows = size = 0
         deadline = time.monotonic() + _GATHERING_SECONDS
@@ -189,6 +199,7 @@ class Worker:
     def _write(self, context: WorkerContext, converted: results.Results) -> None:
         writer = context.writers[converted.chunk.table_name]
         try:
+            self._wait_for_slots(context.writing)
             with self._keeping_to_wal_limit(context.writing, converted.rows):
                 self._rows_done += writer.write(converted)
         except BaseException:
@@ -198,10 +209,17 @@ class Worker:
         if converted.is_last and self._doing == "idle" and converted.chunk.id == self._claimed[-1]:
             self._on_idle()
 
+    def _wait_for_slots(self, db: Database) -> None:
+        """Before each write, since a hold takes a second to reach us."""
+        while self._keeps_slots and replication_slots.without_room(db):
+            if self._is_ending():
+                raise retries.Stopped
+            self._abort.wait(0.1)
+
     @contextmanager
     def _keeping_to_wal_limit(self, db: Database, rows: int) -> Iterator[None]:
         """Waits until the limit allows a write, and learns from that write what a row costs."""
-        if not (self._controls.wal_limit and rows):
+        if not ((self._controls.wal_limit or self._keeps_slots) and rows):
             yield
             return
         run = self._assignment.run

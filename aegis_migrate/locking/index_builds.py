@@ -1,25 +1,22 @@
 """Builds an index concurrently, one partition at a time. Reads and writes pass throughout."""
 
 import logging
-import os
 import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from psycopg import errors
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from aegis_migrate.database import catalog, indexes
+from aegis_migrate.database import catalog, indexes, row_security
 from aegis_migrate.database.catalog import TREE, Leaf
-from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.connection import Database, explain
 from aegis_migrate.database.indexes import Index
 from aegis_migrate.database.quoting import Relation, ident, shown
 from aegis_migrate.errors import GateError, Stale
-from aegis_migrate.locking import ddl, giving_way, waiting
+from aegis_migrate.locking import ddl, giving_way, replication_slots, waiting
 from aegis_migrate.locking.blockers import SESSION_FACTS, Blocker
 from aegis_migrate.locking.waiting import Obstacle
 from aegis_migrate.playbook.model import Playbook
@@ -28,9 +25,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_INTERRUPTIONS = 10
-# A concurrent build is no transaction, so SET LOCAL can't reach it. With the second setting, the
-# server ends the build of a client that was killed, and that can't give way.
-_OPTIONS = "-c lock_timeout=0 -c client_connection_check_interval=100"
+_SAMPLE_PAGES = 1000
 # Autovacuum has no role. It yields once we queue behind it.
 _MAINTAINER = f"""SELECT a.pid IN (SELECT pid FROM pg_stat_progress_create_index),
         a.pid, {SESSION_FACTS}
@@ -50,9 +45,8 @@ class Builder:
     def build(self, index: Index) -> None:
         """Goes on from wherever an earlier build was stopped. May raise UniqueViolation."""
         leaves = catalog.leaves(self.db, self.table)
-        with _for_long_statements(self.db) as own:
-            for leaf in leaves:
-                self._patiently(partial(self._build_leaf, own, index, leaf))
+        for leaf in leaves:
+            self._patiently(partial(self._build_leaf, index, leaf))
         if not indexes.stands(self.db, self.table, index):
             self._join(index, leaves)
         for statement in index.comment_sql(self.table):
@@ -60,8 +54,12 @@ class Builder:
 
     def analyze(self) -> None:
         """The planner passes over an index on an expression that it has no statistics for."""
-        with _for_long_statements(self.db) as own:
-            self._patiently(lambda: _yielding(own, f"ANALYZE {self.table.sql}"))
+
+        def run(marker: str) -> None:
+            with self.db.transaction(lock_timeout="0"):
+                self.db.execute(f"ANALYZE {marker} {self.table.sql}")
+
+        self.scan(run)
 
     def scan(self, read: Callable[[str], T]) -> T:
         """Runs a long query, which must hold the comment that it is given."""
@@ -77,7 +75,7 @@ class Builder:
         if self.db.value(query, self.playbook.name) != self.revision:
             raise Stale
 
-    def _build_leaf(self, own: Database, index: Index, leaf: Leaf) -> None:
+    def _build_leaf(self, index: Index, leaf: Leaf) -> None:
         relation, name = leaf.relation, index.name_on(self.table, leaf)
         drop = f"DROP INDEX CONCURRENTLY IF EXISTS {ident(relation.schema, name)}"
         is_valid = indexes.validity(self.db, relation, name)
@@ -85,12 +83,15 @@ class Builder:
             return
         if is_valid is not None:
             log.info("Removing the half-built index %s.", shown(name))
-            _yielding(own, drop)
+            _yielding(self.db, drop)
+        what, size = f"the index {shown(name)}", partial(self._size, index, leaf)
+        replication_slots.wait_for_room(self.db, what, size, self.playbook.cutover.lock_wait)
+        self.require_same_state()
         log.info("Building the index %s on %s.", shown(name), relation)
         try:
-            _yielding(own, index.create_sql(relation, name, concurrently=True))
+            _yielding(self.db, index.create_sql(relation, name, concurrently=True))
         except errors.UniqueViolation:
-            _yielding(own, drop)  # an invalid index still slows writes, and may refuse some
+            _yielding(self.db, drop)  # an invalid index still slows writes, and may refuse some
             raise
         except errors.DuplicateTable:
             if indexes.validity(self.db, relation, name) is not None:
@@ -99,6 +100,17 @@ class Builder:
                 f"The name {shown(name)}, which an index of {relation} needs, is taken.",
                 "Rename what has it, and run the command again.",
             ) from None
+
+    def _size(self, index: Index, leaf: Leaf) -> float:
+        """From a sample. A row's header stands in for an entry's, and for the pages' free space."""
+        share = min(1.0, _SAMPLE_PAGES / max(1, leaf.pages))
+        with self.db.table_read():
+            row_security.see_all_rows(self.db, leaf.relation)
+            sampled: int = self.db.value(
+                f"SELECT coalesce(sum(pg_column_size(ROW({', '.join(index.keys)}))), 0)"
+                f" FROM ONLY {leaf.relation.sql} TABLESAMPLE SYSTEM ({100 * share})"
+            )
+        return sampled / share
 
     def _join(self, index: Index, leaves: list[Leaf]) -> None:
         """Makes the constraint, or the partitioned table's index, from those that are built."""
@@ -133,11 +145,13 @@ class Builder:
             self.require_same_state()
             try:
                 return action()
-            except _INTERRUPTED:
+            except _INTERRUPTED as error:
+                last = explain(error).cause
                 time.sleep(random.uniform(0.1, 0.5))
         raise GateError(
-            f"Indexing {self.table} gave way to other DDL or a vacuum {_MOST_INTERRUPTIONS} times.",
-            "Run the command again when the table is left alone for one whole build.",
+            f"Indexing {self.table} was interrupted {_MOST_INTERRUPTIONS} times. {last}",
+            "A build gives way to other DDL and to vacuums, and anyone may cancel it. Run the "
+            "command again when the table is left alone for one whole build.",
         )
 
     def _maintainer(self) -> Obstacle | None:
@@ -154,16 +168,4 @@ class Builder:
 
 def _yielding(db: Database, statement: str) -> None:
     with giving_way.to_ddl(db) as marker:
-        db.execute(statement.replace(" ", f" {marker} ", 1))
-
-
-@contextmanager
-def _for_long_statements(db: Database) -> Iterator[Database]:
-    """Start-up options are not session state. A pooler refuses them, and then we do without."""
-    given = conninfo_to_dict(db.dsn).get("options") or os.environ.get("PGOPTIONS", "")
-    with Database(make_conninfo(db.dsn, options=f"{given} {_OPTIONS}".strip())) as own:
-        try:
-            chosen = own if own.connection else db
-        except Unreachable:
-            chosen = db
-        yield chosen
+        db.execute_alone(statement.replace(" ", f" {marker} ", 1))

@@ -6,7 +6,7 @@ from aegis_migrate.engine import engine
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.mark import Mark
-from aegis_migrate.migration import bypass
+from aegis_migrate.migration import bypass, publishing
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import durations
 from aegis_migrate.wording import counted
@@ -40,4 +40,7 @@ def run(session: Session, kind: type[Job] = Fill) -> engine.Outcome:
 
 def _run_job(session: Session, kind: type[Job]) -> engine.Outcome:
     job = kind(session.state.name, session.targets)
-    return bypass.run_job(session.db, session.state, job, session.playbook, session.keys.roots)
+    publishing.catch_up(session, job.destination)
+    outcome = bypass.run_job(session.db, session.state, job, session.playbook, session.keys.roots)
+    publishing.catch_up(session, job.destination)
+    return outcome

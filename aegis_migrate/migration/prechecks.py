@@ -8,13 +8,14 @@ from aegis_migrate.checks import (
     finding,
     locks,
     preflight,
+    publications,
     trial,
     worker_access,
 )
 from aegis_migrate.checks.usersql import copies
 from aegis_migrate.errors import GateError
 from aegis_migrate.finding_kinds import Severity
-from aegis_migrate.migration import gates, key_setup, modes, orphans, upgrade, way_back
+from aegis_migrate.migration import gates, key_setup, modes, orphans, publishing, upgrade, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
 from aegis_migrate.schema import columns, state_store
@@ -36,6 +37,11 @@ def require_phase(state: State, phase: int, command: str) -> None:
 
 def require_no_unfinished_step(state: State) -> None:
     finding.enforce(locks.unfinished_step(state), 1)
+
+
+def require_tables(session: Session) -> None:
+    """For a command that has no preflight."""
+    finding.enforce(drift.missing_tables(session.db, session.state).values(), 5)
 
 
 def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Inspection:
@@ -73,6 +79,8 @@ def before_work(session: Session, phase: int) -> preflight.Inspection:
     _remember_clear_copies(session)
     modes.of(session.state).observe_copies(session.db, session.state)
     upgrade.run(session)
+    if phase == 2:
+        publishing.before_dual_write(session)
     return inspection
 
 
@@ -80,6 +88,8 @@ def before_rehearsal(session: Session) -> None:
     """A copy by name does not fail when the column is renamed. It stores NULL."""
     found = before_work(session, 4).findings
     finding.enforce([each for each in found if each.name == "copy-by-name"], 5)
+    renamed = publications.private_column(session.db, session.targets, is_rebuild=False)
+    finding.enforce(finding.judged(renamed, session.playbook), 5)
 
 
 def _remember_clear_copies(session: Session) -> None:
@@ -125,6 +135,8 @@ def before_rollback(session: Session, to: int) -> None:
             finding.enforce(drift.missing_parts(db, state, target), 5)
     shifted = applications.against_rollback(db, targets, session.playbook.cutover.quiet, to)
     finding.enforce(finding.judged(shifted, session.playbook), 5)
+    if to < 2 and not state.new_is_master:
+        finding.enforce(publications.against_rollback(db, targets), 1)
     if to < 2:
         orphans.refuse(db, state, targets, readers_too=to == 0)
         broken = orphans.routines_that_would_fail(db, state, targets, readers_too=to == 0)

@@ -10,7 +10,7 @@ from functools import partial
 
 import psycopg
 
-from aegis_migrate.checks import drift, finding, preflight, row_copies
+from aegis_migrate.checks import drift, finding, preflight, publications, row_copies
 from aegis_migrate.database import catalog, connection
 from aegis_migrate.engine.jobs.rebuild import FirstRebuild, Rebuild
 from aegis_migrate.errors import GateError
@@ -53,6 +53,9 @@ def check(session: Session) -> Task:
             _require_objects(session)
         db, state = session.db, session.state
         finding.enforce(preflight.for_workers(db, session.playbook, state.targets), 5)
+        if state.activity is not Activity.REBUILD and while_filling(state).renamed:
+            found = publications.private_column(db, state.targets, is_rebuild=True)
+            finding.enforce(finding.judged(found, session.playbook), 5)
         way_back.check(session)
         key_setup.follow_renames(session)
         session.warn_once(

@@ -98,6 +98,7 @@ def rehearse(session: Session) -> None:
 def rehearsal(session: Session) -> list[Step]:
     state = session.state
     prechecks.require_phase(state, 4, "drop --rehearse")
+    prechecks.require_tables(session)
     if state.new_is_master or not state.mode.uses_extension:
         raise GateError(
             "A drop can be rehearsed only before it is done, and not in application mode, where "

@@ -1,20 +1,18 @@
 """After the drop: rewrites each table, since DROP COLUMN leaves the old ciphertext in its files."""
 
 import logging
-import os
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from aegis_migrate.checks import drift, finding
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import Database, Unreachable, is_contention
+from aegis_migrate.database.connection import Database, is_contention
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.errors import AegisMigrateError, GateError, Superseded
-from aegis_migrate.locking import ddl
+from aegis_migrate.locking import ddl, replication_slots
 from aegis_migrate.locking.waiting import Obstacle, Pace, until_clear
 from aegis_migrate.migration import prechecks
 from aegis_migrate.playbook.model import Playbook
@@ -29,6 +27,7 @@ from aegis_migrate.schema.target import by_table
 log = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 32 << 20
+_REPACK_WAL = 2  # times the new files: it logs each row, and then each page for its hint bits
 # A logical slot that is being read moves on about every 15 seconds.
 _SNAPSHOT_WAIT_SECONDS = 40
 
@@ -71,7 +70,7 @@ class Plan:
 
 
 def is_done(state: State) -> bool:
-    return _progress(state).is_complete
+    return _progress(state).are_statistics_clear
 
 
 def _progress(state: State) -> Reclaimed:
@@ -165,6 +164,7 @@ def run(db: Database, playbook: Playbook, planned: Plan) -> tuple[int, State]:
         state = _load_state(db, playbook)
         if state.epoch != planned.state.epoch:
             raise Superseded("Another command rolled the drop back.", "This one has stopped.")
+        _wait_for_slots(db, playbook, rewrite)
         relation, began = rewrite.relation, time.monotonic()
         method = "VACUUM FULL" if rewrite.offline_because else "pg_repack"
         log.info("Rewriting %s with %s.", relation, method)
@@ -192,6 +192,12 @@ def run(db: Database, playbook: Playbook, planned: Plan) -> tuple[int, State]:
     return freed, state
 
 
+def _wait_for_slots(db: Database, playbook: Playbook, rewrite: Rewrite) -> None:
+    wal_bytes = rewrite.bytes_after * (1 if rewrite.offline_because else _REPACK_WAL)
+    what = f"rewriting {rewrite.relation}"
+    replication_slots.wait_for_room(db, what, lambda: wal_bytes, playbook.cutover.lock_wait)
+
+
 def statistics_are_clear(db: Database, state: State) -> bool:
     """Also true once someone else has rewritten the catalogs that an earlier run left to them."""
     progress = _progress(state)
@@ -210,13 +216,12 @@ def clear_statistics(db: Database, playbook: Playbook, state: State) -> bool:
         if not statistics.may_rewrite(db):
             # No snapshot keeps the old rows any more, so a new file will prove them gone.
             left = _progress(state).statistics_files or statistics.files(db)
-            _remember(db, state, statistics_files=left, is_complete=True)
+            _remember(db, state, statistics_files=left)
             return False
         log.info("Rewriting the statistics catalogs.")
-        with _with_lock_timeout(db.dsn, cutover.lock_timeout) as direct:
-            statistics.rewrite(db, direct, drop, cutover.lock_timeout)
+        statistics.rewrite(db, drop, cutover.lock_timeout)
         History(db, playbook).record("reclaim statistics", statistics.SCRIPT)
-    _remember(db, state, are_statistics_clear=True, is_complete=True)
+    _remember(db, state, are_statistics_clear=True)
     return True
 
 
@@ -229,7 +234,7 @@ def _vacuum_full(db: Database, playbook: Playbook, relation: Relation) -> str:
         # Makes autovacuum yield, and waits for a long transaction, naming it.
         ddl.run(db, playbook, ddl.Transaction([relation]))
         try:
-            direct.execute(f"VACUUM (FULL) {relation.sql}")
+            db.execute_alone(f"VACUUM (FULL) {relation.sql}", lock_timeout=timeout)
             return None
         except psycopg.Error as error:
             if not is_contention(error) or isinstance(error, psycopg.errors.QueryCanceled):
@@ -238,25 +243,6 @@ def _vacuum_full(db: Database, playbook: Playbook, relation: Relation) -> str:
         return Obstacle(f"a lock on {relation}", remedy)
 
     pause = max(0.25, playbook.cutover.lock_timeout)
-    with _with_lock_timeout(db.dsn, playbook.cutover.lock_timeout) as direct:
-        until_clear(attempt, playbook.cutover.lock_wait, pace=Pace(pause, pause))
+    timeout = str(max(1, round(playbook.cutover.lock_timeout * 1000)))
+    until_clear(attempt, playbook.cutover.lock_wait, pace=Pace(pause, pause))
     return ""
-
-
-def _with_lock_timeout(dsn: str, seconds: float) -> Database:
-    """VACUUM can't run in a transaction, so SET LOCAL won't do: this is a start-up option."""
-    milliseconds = max(1, round(seconds * 1000))
-    given = conninfo_to_dict(dsn).get("options") or os.environ.get("PGOPTIONS", "")
-    db = Database(make_conninfo(dsn, options=f"{given} -c lock_timeout={milliseconds}"))
-    query = "SELECT setting::int FROM pg_settings WHERE name = 'lock_timeout'"
-    try:
-        if db.value(query) == milliseconds:
-            return db
-    except Unreachable:
-        pass
-    db.close()
-    raise GateError(
-        "This connection does not take a lock_timeout at start-up, so queries could queue behind "
-        "VACUUM FULL's wait.",
-        "Connect to PostgreSQL directly, not through a pooler.",
-    )

@@ -13,6 +13,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database, is_contention
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.errors import GateError
+from aegis_migrate.locking import replication_slots
 from aegis_migrate.locking.waiting import Obstacle, Pace, until_clear
 from aegis_migrate.playbook import durations
 
@@ -37,6 +38,9 @@ _HOLDERS = """
     UNION ALL
     SELECT 'the prepared transaction ' || quote_literal(gid) FROM pg_prepared_xacts
     WHERE age(transaction) >= age($1::xid)"""
+
+_IDLE_SLOTS = """SELECT slot_name FROM pg_replication_slots
+    WHERE NOT active AND greatest(age(xmin), age(catalog_xmin)) >= age($1::xid)"""
 
 
 class NotCleared(Exception):
@@ -67,6 +71,8 @@ def wait_until_removable(db: Database, drop: str | None, limit: float) -> None:
     def look() -> Obstacle | None:
         holders = " and ".join(db.column(_HOLDERS, drop)[:3])
         remedy = "Wait until that has ended or caught up."
+        for idle in db.column(_IDLE_SLOTS, drop):
+            remedy += f" Nothing reads {idle}. {replication_slots.start_or_drop(idle)}"
         return Obstacle(f"{holders}, from before the drop", remedy, holders) if holders else None
 
     try:
@@ -75,13 +81,9 @@ def wait_until_removable(db: Database, drop: str | None, limit: float) -> None:
         raise NotCleared(str(error)) from None
 
 
-def rewrite(db: Database, direct: Database, drop: str | None, budget: float) -> None:
-    """`direct` is a separate connection, since VACUUM can't use SET LOCAL."""
-    # One timeout covers the wait and the rewrite, and the commit waits for no standby.
-    milliseconds = max(1, round(budget * 1000))
-    direct.execute(f"SET synchronous_commit = local; SET statement_timeout = {milliseconds}")
+def rewrite(db: Database, drop: str | None, budget: float) -> None:
     for name, before in zip(CATALOGS, files(db), strict=True):
-        _vacuum_full(direct, name, budget)
+        _vacuum_full(db, name, budget)
         # VACUUM FULL leaves in relfrozenxid the oldest transaction whose deleted rows it kept.
         if not db.value(
             """SELECT relfilenode <> $2 AND coalesce(age(relfrozenxid) < age($3::xid), true)
@@ -98,11 +100,16 @@ def rewrite(db: Database, direct: Database, drop: str | None, budget: float) -> 
 
 def _vacuum_full(db: Database, name: str, budget: float) -> None:
     failures, pause = 0, max(0.25, budget)
+    # One timeout covers the wait and the rewrite, and the commit waits for no standby.
+    settings = {
+        "statement_timeout": str(max(1, round(budget * 1000))),
+        "synchronous_commit": "local",
+    }
 
     def attempt() -> Obstacle | None:
         nonlocal failures
         try:
-            db.execute(f"VACUUM (FULL) {name}")
+            db.execute_alone(f"VACUUM (FULL) {name}", **settings)
             return None
         except psycopg.Error as error:
             if not is_contention(error):

@@ -30,7 +30,8 @@ GAUGES = {
     "workers": ((), "Live workers on all hosts."),
     "throttled": (
         ("reason",),
-        "1 while `paused`, `replica_lag`, `archiver`, `rate_limit` or `wal_limit` applies.",
+        "1 while `paused`, `replica_lag`, `archiver`, `replication_slot`, `publication`, "
+        "`rate_limit` or `wal_limit` applies.",
     ),
     "rate_limit_rows_per_second": ((), "The rate limit. Absent if there is none."),
     "wal_limit_bytes_per_second": ((), "`max_wal_per_second`. Absent if there is none."),
@@ -66,6 +67,8 @@ def _readings(seen: Snapshot | None) -> Iterator[Reading]:
     yield "throttled", ("paused",), now.paused
     yield "throttled", ("replica_lag",), Reason.REPLICA.explains(now.hold)
     yield "throttled", ("archiver",), Reason.ARCHIVER.explains(now.hold)
+    yield "throttled", ("replication_slot",), Reason.SLOT.explains(now.hold)
+    yield "throttled", ("publication",), Reason.PUBLICATION.explains(now.hold)
     yield "throttled", ("wal_limit",), now.wal_limit is not None
     yield "wal_limit_bytes_per_second", (), now.wal_limit
     yield "throttled", ("rate_limit",), now.rate_limit is not None

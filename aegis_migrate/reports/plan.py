@@ -7,8 +7,16 @@ from functools import partial
 
 import psycopg
 
-from aegis_migrate.checks import access, modes, preflight, reader_path, trial, worker_access
-from aegis_migrate.checks.finding import Finding, by_kind
+from aegis_migrate.checks import (
+    access,
+    modes,
+    preflight,
+    reader_path,
+    replication,
+    trial,
+    worker_access,
+)
+from aegis_migrate.checks.finding import Finding, by_kind, judged
 from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.connection import Database, is_lost
@@ -91,6 +99,9 @@ def build(session: Session) -> Plan:
     """It takes a session only because the phases plan their steps with one. Nothing is changed."""
     db, state, playbook = session.db, session.state, session.playbook
     seen = _inspect(session)
+    estimated = estimates.of(db, state, playbook, session.targets, seen)
+    if wal_bytes := sum(table.wal_bytes for table in estimated.tables):
+        seen.findings = judged([*seen.findings, *replication.slots(db, wal_bytes)], playbook)
     blocking = [each for each in seen.findings if each.blocks]
     mode = modes.of_playbook(playbook)
     usage = mode.usage(db, session.columns)
@@ -115,7 +126,7 @@ def build(session: Session) -> Plan:
             )
             for t in session.targets
         ],
-        estimates=estimates.of(db, state, playbook, session.targets, seen),
+        estimates=estimated,
         phases=_phases(session, may_fail=bool(blocking)),
         access=mode.plaintext_access(db, state, session.columns),
         grants=list(dict.fromkeys(grant for each in blocking for grant in each.grants)),

@@ -78,7 +78,6 @@ class Reclaimed:
 
     epoch: int = -1
     tables: list[str] = field(default_factory=list)
-    is_complete: bool = False
     statistics_files: Any = None  # the catalogs' files that may still hold old values
     are_statistics_clear: bool = False
 
@@ -156,7 +155,6 @@ RECLAIMED = Fact(
         Reclaimed,
         epoch="epoch",
         tables="tables",
-        is_complete="complete",
         statistics_files="statistics_files",
         are_statistics_clear="statistics_clear",
     ),
@@ -182,6 +180,8 @@ REPLACED_INDEXES = Fact[Mapping[str, list[Index]]](
     lambda stored: {slug: [*map(_load_index, each)] for slug, each in stored.items()},
     lambda indexes: {slug: [*map(_dump_index, each)] for slug, each in indexes.items()},
 )
+# The publications, each as it was then, that are known to have sent every value of a column.
+PUBLISHED = Fact[list[str]]("published", [])
 # By key: the roles that the playbook listed when it was last applied.
 LISTED_ROLES = Fact[Mapping[str, list[str]]]("roles", {})
 # Whether the new columns were given the markers that follow a rename.

@@ -126,7 +126,7 @@ def test_it_says_what_keeps_old_values_in_the_statistics_and_clears_them_later(p
         if in_the_way == "lock":
             other.execute("BEGIN; SELECT count(*) FROM pg_stats")
         project.write(lock_wait="1s", lock_timeout="50ms")
-        said = project.run("reclaim", "--vacuum-full", "--yes").out
+        said = project.run("reclaim", "--vacuum-full", "--yes", expect=3).err
         cause = {
             "snapshot": f"pid {other.info.backend_pid}",
             "slot": "slot behind",
@@ -134,10 +134,10 @@ def test_it_says_what_keeps_old_values_in_the_statistics_and_clears_them_later(p
         }
         assert "remain in pg_statistic" in said and cause[in_the_way] in said
         if in_the_way != "lock":  # a rewrite that did not wait is found out afterwards
-            with Database(db.dsn) as ours, Database(db.dsn) as direct:
+            with Database(db.dsn) as ours:
                 drop = statistics.last_drop(ours, [Relation("public", "player")])
                 with pytest.raises(statistics.NotCleared, match="kept rows"):
-                    statistics.rewrite(ours, direct, drop, 5)
+                    statistics.rewrite(ours, drop, 5)
         assert found_on_disk(db, pieces) > 0
         assert project.status()["next_command"] == "aegis-migrate reclaim"
     project.write(lock_timeout="5s")
@@ -152,8 +152,9 @@ def test_a_plain_owner_is_told_what_a_superuser_must_run(project):
         GRANT ALL ON ALL TABLES IN SCHEMA aegis_migrate TO {owner}""")
     as_owner = ("reclaim", "--vacuum-full", "--yes", "--dsn", db.dsn_as(owner))
     assert "takes the database's owner" in project.run(*as_owner, "--dry-run").out
-    project.run(*as_owner)
-    said = project.run(*as_owner).out
+    project.run(*as_owner, expect=3)
+    said = project.run(*as_owner, expect=3).err
+    assert project.status()["next_command"] == "aegis-migrate reclaim"
     assert "remain in pg_statistic" in said and found_on_disk(db, pieces) > 0
     for statement in re.findall(r"^    (.*;)$", said, re.MULTILINE):
         db.conn.execute(statement)

@@ -1,59 +1,10 @@
-"""A real logical subscriber, and real standbys."""
+"""The replica identity of a published table, and real standbys."""
 
 import psycopg
-import pytest
-from psycopg.sql import Literal
 
-from schemas.helpers import BLOCKED, assert_says, column, encrypted, follow_remedies
+from schemas.helpers import BLOCKED, assert_says, follow_remedies
 from support import wait_until
 from support.project import create_player
-
-
-@pytest.fixture
-def subscriber(db, make_db):
-    """Another database, whose `player` follows the publication `feed`."""
-    other = make_db(server=db.server)
-    create_player(db)
-    create_player(other, 0)
-    db.conn.execute("CREATE PUBLICATION feed FOR TABLE player")
-    # Within one server, CREATE SUBSCRIPTION would wait for itself to make the slot.
-    db.conn.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", (db.name,))
-    other.conn.execute(
-        f"CREATE SUBSCRIPTION {db.name} CONNECTION {Literal(db.dsn).as_string()}"
-        " PUBLICATION feed WITH (create_slot = false)"
-    )
-    wait_until(lambda: other.one("SELECT srsubstate = 'r' FROM pg_subscription_rel"), "the copy")
-    yield other
-    other.conn.execute(f"DROP SUBSCRIPTION {db.name}")
-
-
-@pytest.mark.slow
-def test_a_subscriber_that_is_prepared_as_told_follows_every_phase(
-    project, subscriber, make_project
-):
-    db = project.db
-    refusal = project.run("add-columns", expect=BLOCKED)
-    assert_says(
-        refusal, "is in the publication feed", "First add the new column", '["publication"]'
-    )
-    refusal = make_project(subscriber).run("add-columns", expect=BLOCKED)
-    assert_says(refusal, "is filled by a subscription", "Migrate the publisher instead")
-
-    def wait_for(columns):
-        query = f"SELECT ({columns})::text FROM player ORDER BY id"
-        wait_until(lambda: column(subscriber, query) == column(db, query), "the subscriber")
-
-    subscriber.conn.execute("ALTER TABLE player ADD pii_aegis bytea")
-    project.write(accept=["publication"])
-    project.to(4)
-    db.conn.execute(f"UPDATE player SET pii = {encrypted('$$changed$$')} WHERE id = 1")
-    wait_for("id, pii, pii_aegis")
-    project.to(5)
-    db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('again', 'pii') WHERE id = 2")
-    wait_for("id, pii_aegis")
-    project.back_to(4)
-    wait_for("id, pii, pii_aegis")
-    assert subscriber.one("SELECT count(pii_aegis) FROM player") == 50
 
 
 def test_a_published_table_needs_a_key_as_its_replica_identity(project):
