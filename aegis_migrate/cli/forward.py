@@ -14,6 +14,7 @@ from aegis_migrate.wording import counted
 
 def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None:
     if dry_run:
+        prechecks.require_tables(session)
         previewed = runner.preview(session, phase)
         output.print_steps(session, *(steps for number, steps in previewed if number == phase))
     elif session.state.position.has_completed(phase):
@@ -113,6 +114,7 @@ def run(
     """Go through the phases as far as the back-fill, and verify. Only --to goes further."""
     with options.open_session(playbook, dsn, workers, override, reason) as session:
         if dry_run:
+            prechecks.require_tables(session)
             output.print_steps(session, *(steps for _, steps in runner.preview(session, to)))
             return
         state = session.state

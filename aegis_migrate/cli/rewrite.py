@@ -10,6 +10,7 @@ from aegis_migrate.cli import options, output
 from aegis_migrate.discovery.rewrite import script
 from aegis_migrate.discovery.rewrite.script import FORWARD, UNDO, Rewrite
 from aegis_migrate.errors import GateError
+from aegis_migrate.migration import prechecks
 
 
 def rewrite(
@@ -28,6 +29,7 @@ def rewrite(
     """
     folder = out or playbook.parent / "rewrite"
     with options.open_session(playbook, dsn) as session:
+        prechecks.require_tables(session)
         result = script.prepare(session)
     if result.rewritten:
         result.write(folder)

@@ -9,6 +9,7 @@ from functools import partial
 from aegis_migrate.checks import finding
 from aegis_migrate.checks.locks import unfinished_step
 from aegis_migrate.database.connection import Database, Unreachable
+from aegis_migrate.database.quoting import Relation
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.keyadmin import columns, locate, waits
@@ -161,7 +162,16 @@ def legacy_records(db: Database, state: State) -> list[KeyRow]:
             "They can be forgotten after `aegis-migrate drop`.",
         )
     names = {target.record for target in state.targets}
-    return [row for row in rows.fetch(db) if row.name in names and not row.is_data_key]
+    # A table that was dropped mid-way has left its migration, but its record is still here.
+    in_use = {target.record for each in state_store.load_all(db) for target in each.targets}
+    tables = db.rows("SELECT schemaname, tablename FROM pg_tables")
+    standing = tuple(f"legacy:{Relation(*table)}." for table in tables)
+    return [
+        row
+        for row in rows.fetch(db)
+        if not row.is_data_key
+        and (row.name in names or not (row.name in in_use or row.name.startswith(standing)))
+    ]
 
 
 def forget_legacy(db: Database, history: History, name: str) -> None:

@@ -114,6 +114,7 @@ def rejected_rows(session: Session, limit: int | None) -> rejects.Listing:
     db, state = session.db, session.state
     if state.phase < 2 or not state.has_legacy_column:
         return rejects.Listing()
+    prechecks.require_tables(session)
     job = (Rebuild if state.new_is_master else Fill)(state.name, state.targets)
     # Until a back-fill has ended, a row that it has not reached is no reject.
     has_ended = state.position in (Position.BACKFILLED, Position.FLIPPED)

@@ -18,6 +18,7 @@ from aegis_migrate.wording import counted
 JOB_NAMES = {
     "fill": "back-fill",
     "mark": "marking rejects",
+    "resend": "sending again",
     "keep": "keeping rejects",
     "reencrypt": "re-encryption",
 }
@@ -213,7 +214,7 @@ def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
 
 def _gates(seen: Snapshot) -> list[Text]:
     if seen.gates is None:
-        why = "unknown: a table is locked, or this role may not use its schema"
+        why = "unknown: a table is locked or missing, or this role may not use its schema"
         return [Text.assemble(("Gates".ljust(_LABEL), "dim"), why)]
     return [
         Text.assemble(

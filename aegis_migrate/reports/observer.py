@@ -11,7 +11,6 @@ from typing import Self
 import psycopg
 
 from aegis_migrate.checks import drift, limits
-from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
 from aegis_migrate.database.reminder import Reminder
@@ -26,7 +25,7 @@ from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.reports import index_progress, next_step, progress
 from aegis_migrate.reports.progress import Progress
 from aegis_migrate.reports.snapshot import Snapshot
-from aegis_migrate.schema import state_store, tracking
+from aegis_migrate.schema import state_store
 from aegis_migrate.schema.bypass import Opening
 from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.resolve import resolve
@@ -94,7 +93,9 @@ class Observer:
         converting = progress.load(db, state.name, job, other_than=Verify.name)
         verifying = progress.load(db, state.name, Verify.name) if state.phase >= 3 else Progress()
         soak = gates.soak_seconds_left(db, state, playbook.cutover) if state.phase == 4 else None
-        words = next_step.words(db, state, converting.paused)
+        missing = drift.missing_tables(db, state)
+        is_stuck = bool(missing) and state.phase < 5  # every step refuses until that is mended
+        words = "doctor" if is_stuck else next_step.words(db, state, converting.paused)
         lags = self._replicas.lags(db)
         return Snapshot(
             at=datetime.now(UTC),
@@ -104,9 +105,9 @@ class Observer:
             replica_lags=lags.seconds,
             blocked=converting.waiting_for or _lock_wait(db),
             soak_seconds_left=soak,
-            gates=self._current_gates(state),
+            gates=None if is_stuck else self._current_gates(state),
             next_command=words and next_step.command(playbook.path, words),
-            missing_tables=_missing_tables(db, state),
+            missing_tables=missing,
             index_builds=index_progress.load(db, state),
             unmeasured=limits.unmeasured(db, playbook.backfill, lags),
             bypass=_open_bypass(db, state),
@@ -134,14 +135,6 @@ class Observer:
             # This connects, so the count of free connections for workers includes ours.
             self._look_for_metrics()
             yield
-
-
-def _missing_tables(db: Database, state: State) -> dict[str, Finding]:
-    return {
-        str(target.table): next(drift.missing_parts(db, state, target))
-        for target in state.targets
-        if target.lost and not tracking.is_declared_dropped(state, target)
-    }
 
 
 def _open_bypass(db: Database, state: State) -> list[Opening] | None:

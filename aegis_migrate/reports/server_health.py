@@ -1,6 +1,7 @@
 """`doctor`'s checks of the server, its replicas and our objects there. They change nothing."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +59,9 @@ def _migrations(db: Database, playbook: Playbook | None, states: list[State]) ->
     for each in access.missing_grants_of_others(db, playbook.name if playbook else None):
         yield replace(each, name="grants")
     for state in states:
+        if playbook and playbook.name == state.name:  # it may leave out tables that are gone
+            with suppress(AegisMigrateError):
+                state = replace(state, targets=tuple(resolve(db, playbook, state)))
         yield from _drift(db, state)
         yield from _lapsed_unique(db, playbook, state)
         if not state.new_is_master:

@@ -172,3 +172,31 @@ def test_it_names_the_lost_table_of_a_finished_migration(project):
     assert "public.player was renamed or dropped" in shown and "keys locate" in shown
     project.write({"table": "gamer", "new_column": "pii_aegis"}).run("keys", "locate", "--yes")
     assert project.status()["missing_tables"] == []
+
+
+@pytest.mark.slow
+def test_a_tenant_that_is_dropped_in_the_soak_is_named_and_can_be_left_out(project):
+    db, columns = project.db, [{"table": f"{schema}.player"} for schema in "ab"]
+    for schema in "ab":
+        db.conn.execute(f"CREATE SCHEMA {schema}")
+        create_player(db, 5, table=f"{schema}.player")
+    db.track_statements()
+    project.write(*columns).to(4)
+    db.conn.execute("DROP SCHEMA b CASCADE")
+    (missing,) = project.status()["missing_tables"]
+    assert missing["table"] == "b.player" and "out of the playbook" in missing["remedy"]
+    assert "b.player was renamed or dropped" in project.run("status").out
+    for command in (
+        *("plan", "doctor", "rejects", "rewrite", "verify", "drop --dry-run"),
+        *("drop --rehearse --dry-run", "run --to 5 --dry-run", "rejects keep --yes"),
+    ):
+        assert "b.player was renamed" in project.run(*command.split(), expect=3).text, command
+
+    project.write(columns[0])
+    assert project.status()["missing_tables"] == []
+    project.run("doctor")
+    project.to(5)
+    project.back_to(4)
+    project.to(5)
+    project.run("keys", "forget-legacy", "--yes")
+    assert db.one("SELECT array_agg(name) FROM aegis.keys") == ["pii"]
