@@ -130,7 +130,6 @@ KINDS = {
     "slot-waits": Kind(Harm.COST),
     "slow-values": Kind(Harm.COST),
     "stale-copy": Kind(Harm.WRONG),
-    "stale-legacy-write": Kind(Harm.NONE),
     "standby-readers": Kind(Harm.FAILURE),
     "standbys": Kind(Harm.COST),
     "statements": Kind(Harm.NONE),

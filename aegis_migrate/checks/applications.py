@@ -46,15 +46,6 @@ _GENERAL = (
         "Such transactions must retry on SQLSTATE 40001, as for any other writer.",
     ),
     Finding.of(
-        "stale-legacy-write",
-        "",
-        "A model that maps both columns can undo its own change. Its first save makes our "
-        "trigger update the legacy column. Its second writes the stale legacy value back, and "
-        "that column wins.",
-        'Unless dual_write is "application", the new version must not write the legacy column, '
-        "not even unchanged.",
-    ),
-    Finding.of(
         "old-ciphertext",
         "",
         "After the drop, each old value stays in the heap until a rewrite, and in WAL "

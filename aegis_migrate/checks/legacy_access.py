@@ -18,7 +18,7 @@ from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, is_plaintext
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.opener import Opener
-from aegis_migrate.database.quoting import Relation, ident, shown
+from aegis_migrate.database.quoting import ROW, Relation, ident, shown
 from aegis_migrate.keys import rows
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.model import Column, Playbook
@@ -180,7 +180,7 @@ def _sample(db: Database, place: Place, is_bytea: bool) -> list[bytes] | None:
     value = f"{ident(place[1])}::{'bytea' if is_bytea else 'text'}"
     as_bytes = "value" if is_bytea else "convert_to(value, getdatabaseencoding())"
     query = f"""SELECT {as_bytes} FROM (
-        SELECT {value} AS value FROM {place[0].sql} LIMIT {_ROWS_READ}) first_rows
+        SELECT {value} AS value FROM {place[0].sql} AS {ROW} LIMIT {_ROWS_READ}) first_rows
         WHERE octet_length(value) BETWEEN 8 AND 1000000 LIMIT {_VALUES_TRIED}"""
     try:
         with db.transaction(undo=True, **_SETTINGS):

@@ -157,7 +157,7 @@ def _why_not_in_index(db: Database, table: Relation, name: str) -> str:
     try:
         # Sorting needs the type's btree class, and its elements' too, which CREATE INDEX skips.
         with db.transaction(undo=True):
-            db.execute(f"SELECT (NULL::{table.sql}).{ident(name)} ORDER BY 1")
+            db.execute(f"SELECT (NULL::{table.sql}).{ident(name)} AS {ROW} ORDER BY 1")
     except psycopg.errors.UndefinedFunction:
         return f"has the type {kind}, whose values no unique index can compare"
     return "is virtual, and so can't be indexed" if is_virtual else ""
