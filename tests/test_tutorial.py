@@ -55,7 +55,7 @@ def test_the_tutorial_ends_with_every_value_sealed(project, db):
         if language == "sh":
             run_commands(project, text)
         elif language == "diff":
-            edit(project.playbook, text)
+            edit(project.playbook, text.replace('["app", "owner"]', str(list(roles.values()))))
         else:
             sessions[role].execute(re.sub(r"TO (owner|app);", lambda m: f"TO {roles[m[1]]};", text))
 

@@ -74,6 +74,16 @@ def table_users(db: Database, table: Relation, column: str) -> TableUsers:
     )
 
 
+def readers_among(db: Database, table: Relation, column: str, names: Collection[str]) -> list[str]:
+    """Those of these roles, named as in SQL, that may read the column and are no superusers."""
+    return roles.to_show(
+        db,
+        """r.oid::regrole::text = ANY ($1) AND NOT r.rolsuper
+        AND has_column_privilege(r.oid, $2::regclass, $3::text, 'SELECT')""",
+        *(list(names), table.sql, column),
+    )
+
+
 def to_plaintext(db: Database, state: State, columns: Mapping[Target, Column]) -> Access:
     stored = rows.fetch(db)
     others = [each for each in state_store.load_all(db) if each.name != state.name]

@@ -5,11 +5,12 @@ What is found here is evidence of a column's form. SQL that does not parse just 
 
 import re
 from collections.abc import Collection
+from functools import cached_property
 
 from aegis_migrate.checks.usersql import routines, statements
 from aegis_migrate.checks.usersql.plpgsql import Body, Function
 from aegis_migrate.checks.usersql.tables import Tables
-from aegis_migrate.checks.usersql.usage import Call, Usage
+from aegis_migrate.checks.usersql.usage import Call, Column, Usage
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
@@ -46,6 +47,24 @@ class CipherCalls:
         texts += map(catalog.decode_text, db.column(_VIEWS, pattern.pattern))
         for function in (*callers.values(), *map(Function, texts)):
             body().run(function)
+        self._tables, self._statements = tables, seen.statements
 
     def of(self, table: Relation, column: str) -> frozenset[Call]:
         return frozenset(call for each, call in self._usage.ciphers if each == (table, column))
+
+    def decrypting_roles(self, table: Relation, column: str) -> frozenset[str]:
+        """The roles that were seen to decrypt the column, with their names as SQL has them."""
+        return frozenset(role for each, role in self._decrypting if each == (table, column))
+
+    @cached_property
+    def _decrypting(self) -> set[tuple[Column, str]]:
+        """A function or a view may hide the secret from its caller, so neither is followed."""
+        found: set[tuple[Column, str]] = set()
+        for each in self._statements:
+            if each.rows:  # with no row, even a wrong secret gives no error
+                usage = Usage()
+                Body(self._tables, usage, is_guessing=True).run(Function(each.sql))
+                found |= {
+                    (column, each.role) for column, call in usage.ciphers if not call.encrypts
+                }
+        return found

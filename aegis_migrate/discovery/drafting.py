@@ -107,16 +107,22 @@ def _placeholder(
 def _propose_roles(db: Database, found: Sampled, section: Section) -> None:
     notes = section.role_notes
     users = access.table_users(db, found.table, found.column)
-    too_wide = exposure.open_roles(db, [*users.readers, *users.writers])
-    section.roles = [role for role in users.readers if role not in too_wide]
+    # SELECT on an encrypted column gives only ciphertext, so it is no reason to grant the key.
+    reading = users.readers
+    if not section.form.is_plain:
+        reading = access.readers_among(db, found.table, found.column, found.decrypting_roles)
+    too_wide = exposure.open_roles(db, [*reading, *users.readers, *users.writers])
+    section.roles = [role for role in reading if role not in too_wide]
+    if unseen := [role for role in users.readers if role not in (*reading, *too_wide)]:
+        notes.append(f"Left out, as they were not seen to decrypt it: {', '.join(unseen)}.")
     if too_wide:
         notes.append(f"Left out, as open to all users or to anonymous ones: {', '.join(too_wide)}.")
     if users.is_public:
         notes.append("PUBLIC may read it, but can't have a key: name the roles.")
     if writers := ", ".join(role for role in users.writers if role not in too_wide):
         notes.append(f"These only write it, and need the key to seal: {writers}.")
-    if users.read_all:
-        notes.append(f"Left out, though in pg_read_all_data: {', '.join(users.read_all)}.")
+    if read_all := [role for role in users.read_all if role not in section.roles]:
+        notes.append(f"Left out, though in pg_read_all_data: {', '.join(read_all)}.")
 
 
 def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> None:

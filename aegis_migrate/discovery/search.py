@@ -55,6 +55,7 @@ class Sampled:
     is_bytea: bool
     values: list[bytes] = field(repr=False)
     calls: frozenset[Call] = frozenset()  # of pgcrypto, that the user's SQL makes for it
+    decrypting_roles: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return f"{self.table}.{shown(self.column)}"
@@ -210,7 +211,8 @@ def _search(
             pages = sum(leaf.pages for leaf in catalog.leaves(db, where))
         for name, is_bytea in columns:
             starts = _sample(db, table, name, is_bytea, pages, recognition.START_BYTES)
-            found = Sampled(where, name, is_bytea, starts, calls.of(where, name))
+            roles = calls.decrypting_roles(where, name)
+            found = Sampled(where, name, is_bytea, starts, calls.of(where, name), roles)
             if recognition.is_promising(starts, is_bytea):
                 values = _sample(db, table, name, is_bytea, pages, 4 * _SAMPLE_BYTES)
                 result.sampled.append(replace(found, values=values))

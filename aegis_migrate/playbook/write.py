@@ -189,8 +189,7 @@ def _fields(section: Section, has_roles: bool) -> Iterator[str]:
 
 def _roles(section: Section) -> Iterator[str]:
     advice = (
-        "These can read the column today, and would read plaintext with no passphrase. Remove "
-        "any that should see only ciphertext."
+        "These read the column's plaintext today, and would read it with no passphrase."
         if section.roles
         else "Name the application's roles. By default, only the migrating role has the key."
     )

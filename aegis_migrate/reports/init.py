@@ -78,6 +78,12 @@ class Discovery:
             if self.how_to_get_extension:
                 yield f"pg_aegis is not on the database host yet. {self.how_to_get_extension}"
             yield "Check `roles` in it: they will read plaintext with no passphrase."
+            if unnamed := [str(each) for each in self.draft.sure if not each.roles]:
+                more = f" and {len(unnamed) - 3} more" * (len(unnamed) > 3)
+                yield (
+                    f"Name the application's roles for {', '.join(unnamed[:3])}{more}: none was "
+                    "seen to read the plaintext."
+                )
         if self.draft.bypass:
             yield f'Note bypass = "owner" in it. {self.draft.bypass.reason}'
         root_file = self.path.parent / write.ROOT_KEY_FILE

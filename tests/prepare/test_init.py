@@ -233,15 +233,30 @@ def test_odd_names_partitions_and_sparse_columns(blank):
     assert "name its parent" in blank.run("init", "-p", "x", "--table", "part", expect=2).err
 
 
-def test_roles_are_those_that_read_the_table_today(blank):
+def test_a_key_is_proposed_only_for_roles_that_read_the_plaintext_today(blank):
     db = blank.db
     create_player(db)
-    owner, app, by_column, writer, _ = (db.create_role(name) for name in "abcde")
-    db.conn.execute(f"""ALTER TABLE player OWNER TO {owner}; GRANT SELECT ON player TO {app};
-        GRANT SELECT (pii) ON player TO {by_column}; GRANT INSERT ON player TO {writer}""")
-    blank.run("init")
-    assert columns_of(blank)["pii"].roles == (owner, app, by_column)
-    assert writer in blank.playbook.read_text()
+    create_player(db, table="staff")
+    decrypt = f"SELECT pgp_sym_decrypt(pii, {KEY}) FROM"
+    statements = {
+        "app": f"{decrypt} player",
+        "report": "SELECT pii FROM player",
+        "guesser": f"{decrypt} player WHERE false",
+        "elsewhere": f"{decrypt} staff",
+        "masked": "SELECT initial(1)",
+        "intake": f"UPDATE player SET pii = pgp_sym_encrypt('a', {KEY})",
+    }
+    db.conn.execute(f"""CREATE FUNCTION initial(int) RETURNS text LANGUAGE sql SECURITY DEFINER
+        AS $$ SELECT left(pgp_sym_decrypt(pii, {KEY}), 1) FROM player WHERE id = $1 $$""")
+    db.track_statements()
+    roles = []
+    for name, statement in statements.items():
+        roles.append(role := db.create_role(name))
+        db.conn.execute(f"GRANT SELECT, UPDATE ON player, staff TO {role}")
+        db.connect(role).execute(statement)
+    blank.run("init", "--table", "player", "--plain", "player.note")
+    assert columns_of(blank)["pii"].roles == (roles[0],)
+    assert sorted(columns_of(blank)["note"].roles) == sorted(roles)
 
 
 @pytest.mark.slow
@@ -281,6 +296,9 @@ def test_no_key_is_proposed_for_a_role_that_stands_for_everyone(blank):
     app, anon, _, _, group, configured = roles = [db.create_role(name) for name in names]
     db.conn.execute(f"""GRANT SELECT ON player TO {", ".join(roles)}; GRANT {group} TO {anon};
         ALTER DATABASE {db.name} SET pgrst.db_anon_role = '{configured}'""")
+    db.track_statements()
+    for role in roles:
+        db.connect(role).execute(f"SELECT pgp_sym_decrypt(pii, {KEY}) FROM player")
     blank.run("init")
     assert columns_of(blank)["pii"].roles == (app,)
     assert anon in blank.playbook.read_text()
