@@ -123,6 +123,7 @@ def cross(project, old, deploy, after_each_step=lambda: None):
     assert "`readers` is shut" in project.run("drop", "--yes", expect=3).text
     new.served()
     new.served()
+    step("drop", "--rehearse", "--yes")  # On PostgreSQL 18, an alias can hide a reader.
     step("drop", "--yes")
     assert project.status()["phase"] == 5
     return new

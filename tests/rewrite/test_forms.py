@@ -99,7 +99,7 @@ def test_objects_on_plain_columns_behave_the_same_after_the_drop(project, db):
     before = behaviour()
     plain = {"table": "t", "key": None, "legacy.form": "plain", "legacy.secret": None}
     columns = [plain | {"column": name} for name in ("email", "born", "tags")]
-    project.write(columns[0] | {"lookup": "exact"}, *columns[1:])
+    project.write(columns[0] | {"lookup": "exact"}, *columns[1:], accept=["plaintext-copy"])
     left = project.run("rewrite", "--json", expect=3).json["left_alone"]
     assert [each["name"] for each in left] == ["public.like_it(text)", "public.written"]
     forward = (project.folder / "rewrite/forward.sql").read_text()

@@ -105,6 +105,7 @@ def role(project, db):
     project.playbook.unlink()
     project.run("init", "--secret-env", "PII_PASSPHRASE")
     text = project.playbook.read_text().split("[cutover]")[0]
+    text = text.replace('# roles = ["app"]', f'roles = ["{role}"]')
     project.playbook.write_text(f'{text}\n[cutover]\nsoak = "0s"\nquiet = "0s"\n')
     return role
 

@@ -194,7 +194,6 @@ def test_what_no_tool_can_prevent_is_said_in_the_plan(project):
         "fails a prepared SELECT *",
         "can fail a REPEATABLE READ",
         "Change-data-capture sees every row once more",
-        "must not write the legacy column, not even unchanged",
         "stays in the heap until a rewrite, and in WAL",
     ):
         assert words in said

@@ -59,7 +59,7 @@ def test_a_wrong_secret_form_or_storage_stops_at_once_with_the_likely_cause(proj
         "other_storage": (
             f"CASE WHEN n < 4 THEN encode({VALUE}, 'base64')::bytea ELSE {VALUE} END",
             {"unencrypted": "any"},
-            "look like pgcrypto messages in another storage",
+            "looks like a pgcrypto message in another storage",
         ),
         "unpadded": (
             f"encrypt(sha256({BYTES}), 'another', 'aes/pad:none')",
@@ -76,7 +76,7 @@ def test_what_is_only_suspicious_is_a_warning(project):
     def some(value):
         return f"CASE WHEN n < 4 THEN {value} ELSE {VALUE} END"
 
-    nested = "decrypt to another pgcrypto message"
+    nested = "decrypts to another pgcrypto message"
     cases = {
         "twice": (some(encrypted(f"{VALUE}::text")), {}, nested),
         "twice_armored": (some(encrypted(f"armor({VALUE})")), {}, nested),

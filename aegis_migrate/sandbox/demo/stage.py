@@ -21,7 +21,7 @@ from aegis_migrate.sandbox.server import Server
 _DATABASE = "demo"
 _LOAD_ROWS = 25_000  # in one statement
 _TIMED_ROWS = 5_000
-_INSERT = """INSERT INTO player
+_INSERT = """INSERT INTO player (id, pii, email, phone)
     SELECT id, pgp_sym_encrypt(pii, $1), pgp_sym_encrypt(email, $1), phone
     FROM unnest($2::bigint[], $3::text[], $4::text[], $5::text[]) given (id, pii, email, phone)"""
 
