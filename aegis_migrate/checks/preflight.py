@@ -159,6 +159,7 @@ def _of_columns(
         if state.has_legacy_column:
             found += sources.tenant_column(db, target, columns)
             found += tables.legacy_default(db, target, MODES[playbook.cutover.dual_write])
+            found += tables.new_default(db, target) if state.phase else ()
         yield from found
         yield from lookups.of_column(db, state, target, list(columns))
         if can_sample and not any(map(_prevents_sample, found)):

@@ -8,6 +8,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
+from aegis_migrate.schema import closing
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.target import Target
 
@@ -119,10 +120,10 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
 
 def legacy_default(db: Database, target: Target, mode: Mode) -> Iterator[Finding]:
     """pg_aegis can serve one until the drop, given a default of ours on the new column."""
-    for table in catalog.tables_with_default(db, target.table, target.legacy_column)[:1]:
+    for table in list(catalog.defaults(db, target.table, target.legacy_column))[:1]:
         has_new = catalog.column(db, target.table, target.new_column) is not None
         is_served = mode.uses_extension and (
-            not has_new or table in catalog.tables_with_default(db, target.table, target.new_column)
+            not has_new or table in catalog.defaults(db, target.table, target.new_column)
         )
         harm = "the drop would lose" if is_served else "would replace a NULL in the new column"
         yield Finding.of(
@@ -134,6 +135,19 @@ def legacy_default(db: Database, target: Target, mode: Mode) -> Iterator[Finding
                 f"ALTER TABLE {table} ALTER {shown(target.legacy_column)} DROP DEFAULT;",
             ),
             phase=5 if is_served else 1,
+        )
+
+
+def new_default(db: Database, target: Target) -> Iterator[Finding]:
+    for table in closing.tables_with_users_default(db, target)[:1]:
+        yield Finding.of(
+            "column-default",
+            target,
+            f"{shown(target.new_column)} has a DEFAULT, which would replace a NULL in {target}.",
+            run(
+                "Have the application give the value, then run:",
+                f"ALTER TABLE {table} ALTER {shown(target.new_column)} DROP DEFAULT;",
+            ),
         )
 
 

@@ -168,14 +168,15 @@ def may_silence_triggers(db: Database) -> bool:
         return False
 
 
-def tables_with_default(db: Database, table: Relation, name: str) -> list[str]:
-    """The table and those of its partitions where that column has a DEFAULT, topmost first."""
-    return db.column(
-        f"""SELECT (pg_identify_object('pg_class'::regclass, attrelid, 0)).identity
-        FROM pg_attribute
-        WHERE attrelid = ANY (ARRAY{TREE}) AND attname = $2 AND atthasdef AND attgenerated = ''
-          AND (SELECT pg_get_expr(adbin, adrelid) !~ '^NULL(::|$)' FROM pg_attrdef
-               WHERE adrelid = attrelid AND adnum = attnum) ORDER BY attinhcount""",
+def defaults(db: Database, table: Relation, name: str) -> dict[str, str]:
+    """That column's DEFAULT in the table and each partition that has one, topmost first."""
+    rows = db.rows(
+        f"""SELECT (pg_identify_object('pg_class'::regclass, attrelid, 0)).identity, expression
+        FROM pg_attribute JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum),
+            pg_get_expr(adbin, adrelid) expression
+        WHERE attrelid = ANY (ARRAY{TREE}) AND attname = $2 AND attgenerated = ''
+          AND expression !~ '^NULL(::|$)' ORDER BY attinhcount""",
         table.sql,
         name,
     )
+    return {row[0]: row[1] for row in rows}

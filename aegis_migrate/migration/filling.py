@@ -6,6 +6,7 @@ from aegis_migrate.engine import engine
 from aegis_migrate.engine.jobs.base import Job
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.mark import Mark
+from aegis_migrate.errors import GateError
 from aegis_migrate.migration import bypass, publishing
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook import durations
@@ -18,9 +19,15 @@ def back_fill(session: Session) -> int:
     """Converts what it can, and marks the rest where the mode has markers. Returns how many."""
     rejected = run(session).rows_rejected
     if rejected and session.state.mode.uses_extension:
-        marked = _run_job(session, Mark).rows_done
-        if marked and any(target.legacy.is_plain for target in session.targets):
+        marking = _run_job(session, Mark)
+        if marking.rows_done and any(target.legacy.is_plain for target in session.targets):
             _run_job(session, Fill)  # a plain column's reject is known by its row's version
+        if marking.rows_rejected:
+            raise GateError(
+                f"The table refuses any update of {counted(marking.rows_rejected, 'row')}, so the "
+                "new column would read as NULL there.",
+                "`aegis-migrate rejects` lists them. Mend them, and run the command again.",
+            )
     return rejected
 
 

@@ -87,7 +87,9 @@ class ByTrigger(Strategy):
         return [(gates.quiet if state.is_open else gates.saves_both)(db, state, cutover)]
 
     def door(self, db: Database, state: State) -> Builder:
-        return closing.open_ if state.is_open else partial(closing.close, db)
+        if state.is_open:
+            return closing.open_
+        return partial(closing.close_for_filling if state.activity else closing.close, db)
 
     def before_opening(self, session: Session) -> list[Step]:
         return [proof.outlast_snapshots(session)]

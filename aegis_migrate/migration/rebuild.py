@@ -10,7 +10,7 @@ from functools import partial
 
 import psycopg
 
-from aegis_migrate.checks import drift, finding, preflight, publications, row_copies
+from aegis_migrate.checks import drift, finding, preflight, publications, row_copies, tables
 from aegis_migrate.database import catalog, connection
 from aegis_migrate.engine.jobs.rebuild import FirstRebuild, Rebuild
 from aegis_migrate.errors import GateError
@@ -19,7 +19,15 @@ from aegis_migrate.migration import filling, key_setup, verification, way_back
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, Task
-from aegis_migrate.schema import columns, constraints, domains, legacy_record, reader, triggers
+from aegis_migrate.schema import (
+    columns,
+    constraints,
+    domains,
+    legacy_record,
+    reader,
+    tracking,
+    triggers,
+)
 from aegis_migrate.schema.facts import VERIFIED
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import Activity, State
@@ -49,6 +57,7 @@ def check(session: Session) -> Task:
         _require_keys(session)
         for target in session.state.targets:
             finding.enforce(drift.unusable_type(session.db, target), 5)
+            finding.enforce(tables.new_default(session.db, target), 5)
         if not session.state.unfinished:  # otherwise our objects differ from the state, as expected
             _require_objects(session)
         db, state = session.db, session.state
@@ -139,6 +148,10 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
     def hide_if_left(target: Target) -> list[str]:
         return columns.hide_name(target) if state.has_legacy_column and target.renamed else []
 
+    def mark(target: Target) -> list[str]:
+        """The drop stores that its columns are marked with its first part, before they are."""
+        return tracking.mark(target) if state.has_legacy_column else []
+
     def finish_handover(target: Target) -> list[str]:
         if not _is_partly_handed_over(state):
             return []
@@ -155,7 +168,7 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
             rebuilding.targets,
             *preparing,
             add_if_dropped,
-            together(hide_if_left, finish_handover, reader.installer(rebuilding, schema)),
+            together(hide_if_left, finish_handover, reader.installer(rebuilding, schema), mark),
             *switching,
             constraints.remove_proof,
         ),

@@ -45,7 +45,7 @@ class Change:
     after: State
     parts: Sequence[Part] = ()  # each needs its table's exclusive lock
     statements: Sequence[str] = ()  # these lock no table, and go with the last transaction
-    facts: Sequence[Update] = ()
+    facts: Sequence[Update] = ()  # these go with every transaction, the first too
     stops: Stops = Stops.NOTHING
     is_rollback: bool = False
     # Runs in each transaction, for its targets, once no other DDL can come between.

@@ -8,7 +8,8 @@ from aegis_migrate.schema.target import Target
 
 SIDES = ("legacy", "new")
 BOTH = "closed"  # the last UPDATE that named both. It exists only while the new column is closed
-_ALL = (*SIDES, BOTH, "strict")  # release 0.2.0 made the last
+UNFILLED = "unfilled"  # it holds no time, and exists only until the back-fill begins
+_ALL = (*SIDES, BOTH, UNFILLED, "strict")  # release 0.2.0 made the last
 
 
 def name(target: Target, side: str) -> str:

@@ -14,11 +14,16 @@ NOT_GIVEN = f"pg_catalog.decode('{BLANK_MARKER.hex()}', 'hex')"
 
 
 def close(db: Database, target: Target) -> list[str]:
-    return clocks.create(db, target, [clocks.BOTH])
+    return clocks.create(db, target, [clocks.BOTH, clocks.UNFILLED])
+
+
+def close_for_filling(db: Database, target: Target) -> list[str]:
+    """From here on the trigger marks what it can't convert. It waits for those who left a NULL."""
+    return [*clocks.create(db, target, [clocks.BOTH]), *clocks.remove(target, [clocks.UNFILLED])]
 
 
 def open_(target: Target) -> list[str]:
-    return clocks.remove(target, [clocks.BOTH])
+    return clocks.remove(target, [clocks.BOTH, clocks.UNFILLED])
 
 
 def is_held_closed(db: Database, target: Target) -> bool:
@@ -39,9 +44,15 @@ def show_omission(db: Database, target: Target) -> list[str]:
 
     It is set after the column is added, so that the existing rows stay NULL.
     """
-    if not catalog.tables_with_default(db, target.table, target.legacy_column):
+    if not catalog.defaults(db, target.table, target.legacy_column):
         return []
     return [f"ALTER TABLE {target.table.sql} ALTER {target.new_sql} SET DEFAULT {NOT_GIVEN}"]
+
+
+def tables_with_users_default(db: Database, target: Target) -> list[str]:
+    """Those where the new column has a DEFAULT other than ours."""
+    defaults = catalog.defaults(db, target.table, target.new_column)
+    return [table for table, sql in defaults.items() if BLANK_MARKER.hex() not in sql]
 
 
 def remove_default(target: Target) -> list[str]:

@@ -102,7 +102,7 @@ def _rename(target: Target, old: str, new: str) -> list[str]:
 def move_attributes_to_new(db: Database, state: State, target: Target) -> list[str]:
     facts = legacy_facts(db, state, target)
     statements = _grants(db, target, facts, target.new_sql)
-    if catalog.tables_with_default(db, target.table, target.new_column):
+    if catalog.defaults(db, target.table, target.new_column):
         statements += closing.remove_default(target)
     if facts and facts.not_null:
         statements.append(_alter(target, f"ALTER COLUMN {target.new_sql} SET NOT NULL"))

@@ -18,6 +18,9 @@ BEGIN
             MESSAGE = {new_name} || ' can''t be written until every row of it is filled',
             HINT = 'Run `aegis-migrate run` before you deploy the version that writes it.';
     END IF;
+    IF names_legacy THEN
+        PERFORM aegis_migrate.note_write({both_clock});
+    END IF;
     NEW.{new} := NULL;
     RETURN NEW;
 EXCEPTION WHEN undefined_column THEN

@@ -9,7 +9,7 @@ from aegis_migrate.database import user_types
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, literal, sql_file
-from aegis_migrate.schema import closing, inheritance
+from aegis_migrate.schema import clocks, closing, inheritance
 from aegis_migrate.schema.facts import COPIED_INTO
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -184,6 +184,7 @@ def _code(target: Target, state: State) -> str:
             new_name=literal(target.new_column),
             not_given=closing.NOT_GIVEN,
             named_legacy=_flag(target, "legacy"),
+            both_clock=literal(clocks.name(target, clocks.BOTH)),
         )
     master, copy = ("new", "legacy") if _duty(state) is Duty.REBUILD else ("legacy", "new")
     # A raw or plain form stores the same for the same plaintext, so a write can look like none.

@@ -4,65 +4,100 @@
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
+#include "access/table.h"
 #include "catalog/partition.h"
-#include "catalog/pg_attribute.h"
 #include "executor/executor.h"
 #include "rewrite/rewriteHandler.h"
+#include "utils/datum.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
-#include "utils/syscache.h"
 
 #include "pg_aegis.h"
 #include "dual_write.h"
 
-/* A row that is inserted through a parent gets that parent's DEFAULT. */
-static bool
-an_ancestor_has_default(const DualWrite *state)
+typedef struct
 {
-	Relation	relation = state->relation;
+	DualWrite  *state;
+	Expr	   *expression;
+	Datum		legacy;
+	Likeness	likeness;		/* what is known so far, should the next step fail */
+} Comparison;
+
+/* A row that is inserted through a parent gets that parent's DEFAULT. */
+static List *
+defaults_of(const DualWrite *state)
+{
+	Oid			own = RelationGetRelid(state->relation);
+	List	   *tables = lcons_oid(own, state->relation->rd_rel->relispartition ? get_partition_ancestors(own) : NIL);
+	List	   *found = NIL;
 	ListCell   *cell;
 
-	foreach(cell, relation->rd_rel->relispartition ? get_partition_ancestors(RelationGetRelid(relation)) : NIL)
+	foreach(cell, tables)
 	{
-		HeapTuple	row = SearchSysCacheCopyAttName(lfirst_oid(cell), state->legacy.name);
+		Relation	table = table_open(lfirst_oid(cell), AccessShareLock);
+		Node	   *expression = build_column_default(table, get_attnum(lfirst_oid(cell), state->legacy.name));
 
-		if (HeapTupleIsValid(row) && ((Form_pg_attribute) GETSTRUCT(row))->atthasdef)
-			return true;
+		if (expression != NULL)
+			found = list_append_unique(found, expression);
+		table_close(table, NoLock);
 	}
-	return false;
+	return found;
 }
 
-/* NULL if the expression gives NULL. */
-static bytea *
-plaintext_of_default(DualWrite *state, Expr *expression)
+/* Plaintexts are compared last, since pgcrypto encrypts even a constant differently each time. */
+static Likeness
+compare_values(Comparison *comparison, Datum first, Datum second)
 {
+	DualWrite  *state = comparison->state;
+	Form_pg_attribute column = TupleDescAttr(RelationGetDescr(state->relation), state->legacy.number - 1);
+	am_bytes	plain;
+
+	if (datum_image_eq(first, comparison->legacy, column->attbyval, column->attlen))
+		return IS_DEFAULT;
+	if (datum_image_eq(first, second, column->attbyval, column->attlen))
+		return IS_NOT_DEFAULT;
+
+	plain = bytes_of(plaintext_of(state, &state->legacy, first));
+	if (bytes_equal(plain, bytes_of(plaintext_of(state, &state->legacy, second))))
+		comparison->likeness = IS_NOT_DEFAULT;
+	return bytes_equal(plain, bytes_of(plaintext_of(state, &state->legacy, comparison->legacy))) ?
+		IS_DEFAULT : comparison->likeness;
+}
+
+/* The default is evaluated twice, to see whether it varies. */
+static void
+compare(void *arg)
+{
+	Comparison *comparison = arg;
 	EState	   *executor = CreateExecutorState();
-	bool		is_null;
-	Datum		value = ExecEvalExprSwitchContext(ExecPrepareExpr(expression, executor), GetPerTupleExprContext(executor), &is_null);
-	bytea	   *plain = is_null ? NULL : bytea_from(bytes_of(plaintext_of(state, &state->legacy, value)));
+	ExprState  *expression = ExecPrepareExpr(comparison->expression, executor);
+	ExprContext *context = GetPerTupleExprContext(executor);
+	bool		is_null[2];
+	Datum		first = ExecEvalExprSwitchContext(expression, context, &is_null[0]);
+	Datum		second = ExecEvalExprSwitchContext(expression, context, &is_null[1]);
 
+	if (is_null[0] && is_null[1])
+		comparison->likeness = IS_NOT_DEFAULT;
+	else if (!is_null[0] && !is_null[1])
+		comparison->likeness = compare_values(comparison, first, second);
 	FreeExecutorState(executor);
-	return plain;
 }
 
-static bool
-same_plaintext(bytea *a, bytea *b)
-{
-	return a == b || (a != NULL && b != NULL && bytes_equal(bytes_of(a), bytes_of(b)));
-}
-
-/* Plaintexts are compared, since pgcrypto encrypts even a constant differently each time. */
 Likeness
 likeness_to_default(DualWrite *state, Datum legacy)
 {
-	Expr	   *expression = (Expr *) build_column_default(state->relation, state->legacy.number);
-	bytea	   *first;
+	Likeness	likeness = IS_NOT_DEFAULT;
+	ListCell   *cell;
 
-	if (expression == NULL)
-		return an_ancestor_has_default(state) ? MAY_BE_DEFAULT : IS_NOT_DEFAULT;
+	foreach(cell, defaults_of(state))
+	{
+		Comparison	comparison = {state, lfirst(cell), legacy, MAY_BE_DEFAULT};
 
-	first = plaintext_of_default(state, expression);
-	if (same_plaintext(first, plaintext_of(state, &state->legacy, legacy)))
-		return IS_DEFAULT;
-	return same_plaintext(first, plaintext_of_default(state, expression)) ? IS_NOT_DEFAULT : MAY_BE_DEFAULT;
+		try_in_subtransaction(compare, &comparison);
+		if (comparison.likeness == IS_DEFAULT)
+			return IS_DEFAULT;
+		if (comparison.likeness == MAY_BE_DEFAULT)
+			likeness = MAY_BE_DEFAULT;
+	}
+	return likeness;
 }

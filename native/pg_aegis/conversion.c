@@ -7,8 +7,10 @@
 #include "catalog/pg_type.h"
 #include "mb/pg_wchar.h"
 #include "optimizer/optimizer.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/rel.h"
+#include "utils/syscache.h"
 
 #include "pg_aegis.h"
 #include "dual_write.h"
@@ -155,13 +157,13 @@ convert(void *arg)
 
 /* The statement is hidden from the log, since it may hold the application's passphrase. */
 static void
-warn_once(DualWrite *state, const ErrorData *error)
+warn_once(DualWrite *state, const ErrorData *error, bool is_left_null)
 {
 	if (!state->warned)
 		ereport(WARNING,
 				(errcode(ERRCODE_WARNING),
 				 errmsg("column \"%s\" of \"%s\" was %s: %s", state->copy->name, RelationGetRelationName(state->relation),
-						state->is_closed ? "left NULL" : "marked as not converted", error->message),
+						is_left_null ? "left NULL" : "marked as not converted", error->message),
 				 errhint("The write itself succeeded. \"aegis-migrate backfill\" fills or rejects such rows."),
 				 errhidestmt(true), errhidecontext(true)));
 	state->warned = true;
@@ -185,18 +187,35 @@ has_unique_tags(const DualWrite *state)
 	return bms_is_member(state->sealed.number - FirstLowInvalidHeapAttributeNumber, columns);
 }
 
-/* A copy that can't be made is NULL while it is closed, and a marker once NULL means NULL. */
+/*
+ * Going forward, a NULL may be left only for a back-fill that will see it. The
+ * back-fill begins by dropping this sequence, so our lock makes it wait for us.
+ */
+static bool
+may_leave_null(const DualWrite *state)
+{
+	Oid			sequence;
+
+	if (!state->is_closed || state->copy == &state->legacy)
+		return state->is_closed;
+	sequence = state_relation(psprintf("%s_unfilled", state->sealed.sequence));
+	return OidIsValid(sequence) && ConditionalLockRelationOid(sequence, AccessShareLock) &&
+		SearchSysCacheExists1(RELOID, ObjectIdGetDatum(sequence));
+}
+
+/* A copy that can't be made is NULL until the back-fill begins, and then a marker. */
 HeapTuple
 copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
 {
 	Conversion	conversion = {state, state->copy, source->value};
+	ErrorData  *error = NULL;
+	bool		is_left_null;
 
 	if (source->is_null)
 		return with_value(state, row, state->copy, 0, true);
 	if (!(state->record_failed && state->warned))
 	{
-		ErrorData  *error = try_in_subtransaction(convert, &conversion);
-
+		error = try_in_subtransaction(convert, &conversion);
 		if (error == NULL)
 			return with_value(state, row, state->copy, conversion.value, false);
 		if (!state->is_closed && has_unique_tags(state))
@@ -206,9 +225,10 @@ copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
 							state->legacy.name, RelationGetRelationName(state->relation), error->message),
 					 errhint("Write a value that the playbook's secrets open. \"aegis-migrate doctor\" checks the keys."),
 					 errhidestmt(true), errhidecontext(true)));
-		warn_once(state, error);
 	}
-	return with_value(state, row, state->copy, PointerGetDatum(new_marker()), state->is_closed);
+	is_left_null = may_leave_null(state);
+	warn_once(state, error, is_left_null);
+	return with_value(state, row, state->copy, PointerGetDatum(new_marker()), is_left_null);
 }
 
 /* A date or a number has many spellings. The sealed one must be the column's own, or a lookup would miss it. */

@@ -46,7 +46,7 @@ typedef enum
 {
 	IS_DEFAULT,
 	IS_NOT_DEFAULT,
-	MAY_BE_DEFAULT,				/* the default varies, or is another table's */
+	MAY_BE_DEFAULT,				/* the default varies, or can't be converted */
 } Likeness;
 
 /* column_default.c */

@@ -32,8 +32,7 @@ typedef struct
 	DualWrite  *state;
 	Cell		source;
 	Cell		copy;
-	bool		agree;			/* the results of the two comparisons below */
-	Likeness	likeness;
+	bool		agree;			/* the result of compare_columns */
 } Write;
 
 typedef struct
@@ -131,25 +130,18 @@ compare_columns(void *arg)
 
 /*
  * Whether following the source could lose what the copy was given. A role
- * without the grant can't have sealed a value, so it only saves one that it loaded.
+ * without the grant can't have sealed a value. So if it gave the source too, it
+ * only saves a copy that it loaded.
  */
 static bool
-columns_disagree(Write *write)
+columns_disagree(Write *write, bool gave_source)
 {
 	ErrorData  *error;
 
 	if (write->source.is_null || write->copy.is_null)
 		return write->source.is_null != write->copy.is_null;
 	error = try_in_subtransaction(compare_columns, write);
-	return error == NULL ? !write->agree : error->sqlerrcode != ERRCODE_INSUFFICIENT_PRIVILEGE;
-}
-
-static void
-compare_with_default(void *arg)
-{
-	Write	   *write = arg;
-
-	write->likeness = likeness_to_default(write->state, write->source.value);
+	return error == NULL ? !write->agree : !(gave_source && error->sqlerrcode == ERRCODE_INSUFFICIENT_PRIVILEGE);
 }
 
 static bool
@@ -185,6 +177,7 @@ judge_insert(Write *write)
 	DualWrite  *state = write->state;
 	const Cell *source = &write->source;
 	const Cell *copy = &write->copy;
+	Likeness	likeness;
 	bool		has_trigger;
 
 	if (is_left_out(copy))
@@ -195,12 +188,11 @@ judge_insert(Write *write)
 		return COPY_FOLLOWS;
 
 	/* The statement gave the copy. The source is its own too, or a default's, or an earlier trigger's. */
-	write->likeness = IS_NOT_DEFAULT;
-	try_in_subtransaction(compare_with_default, write);
-	has_trigger = !copy->is_null && !copy->is_marker && has_earlier_insert_trigger(write->data);
-	if ((write->likeness == IS_NOT_DEFAULT && !has_trigger) || !columns_disagree(write))
+	likeness = likeness_to_default(state, source->value);
+	has_trigger = !state->is_closed && !copy->is_null && !copy->is_marker && has_earlier_insert_trigger(write->data);
+	if ((likeness == IS_NOT_DEFAULT && !has_trigger) || !columns_disagree(write, likeness == IS_NOT_DEFAULT))
 		return COPY_FOLLOWS;
-	if (write->likeness != IS_DEFAULT)
+	if (likeness != IS_DEFAULT)
 		refuse_disagreement(write, psprintf("Insert only one of the two. If a default or a trigger fills %s, have it leave "
 											"such a row alone.", quote_identifier(state->source->name)));
 	return written_through_copy(write);
@@ -222,7 +214,7 @@ judge_update_of_copy(Write *write)
 			   psprintf("Run \"aegis-migrate backfill\". To erase the value before that, set %s to NULL.", name));
 	if (!source->changed)
 		return copy->changed ? SOURCE_FOLLOWS : NEITHER_FOLLOWS;
-	if (copy->changed && columns_disagree(write))
+	if (copy->changed && columns_disagree(write, true))
 		refuse_disagreement(write, psprintf("Another trigger assigns %s. Make it fire only on INSERT OR UPDATE OF %s, "
 											"or write that column instead.", name, name));
 	return COPY_FOLLOWS;
@@ -242,7 +234,7 @@ judge_update_of_both(Write *write)
 		return source->changed ? COPY_FOLLOWS : NEITHER_FOLLOWS;
 	if (!source->changed && !copy->is_null)
 		return written_through_copy(write);
-	if (!state->is_closed && columns_disagree(write))
+	if (!state->is_closed && columns_disagree(write, true))
 		refuse_disagreement(write, "Have each version of the application map only the column that it writes.");
 	return COPY_FOLLOWS;
 }

@@ -47,7 +47,10 @@ def add_trigger(conn, mode="forward", table="t", record="record"):
 
 def close(conn):
     """Close the new column, as `dual-write` does."""
-    conn.execute("CREATE SCHEMA aegis_migrate; CREATE SEQUENCE aegis_migrate.new_writes_closed")
+    conn.execute(
+        """CREATE SCHEMA aegis_migrate; CREATE SEQUENCE aegis_migrate.new_writes_closed;
+        CREATE SEQUENCE aegis_migrate.new_writes_unfilled"""
+    )
 
 
 def as_worker(conn, statement):

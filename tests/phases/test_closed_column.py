@@ -4,6 +4,7 @@ import psycopg
 import pytest
 from psycopg import errors
 
+from aegis_migrate.migration import filling, verification
 from support.ledger import PASSPHRASE
 from support.project import legacy_plaintext, new_plaintext, write_legacy
 
@@ -40,8 +41,9 @@ def test_it_opens_with_the_back_fill_and_closes_behind_the_gate_new_writes(playe
     assert player.db.one("SELECT count(*) FROM pg_class WHERE relname ~ '_writes_'") == 0
 
 
-def test_a_model_that_saves_every_column_keeps_it_closed(player):
-    player.write(quiet="1h").to(2)
+@pytest.mark.parametrize("phase", [1, 2])
+def test_a_model_that_saves_every_column_keeps_it_closed(player, phase):
+    player.write(quiet="1h").to(phase)
     player.db.conn.execute("UPDATE player SET pii = pii, pii_aegis = pii_aegis WHERE id = 1")
     refused = player.run("run", "--yes", expect=3)
     assert "`saves-both`" in refused.text
@@ -80,6 +82,41 @@ def test_a_reject_is_marked_before_the_column_opens_and_is_tried_again(player):
     ).run("backfill")
     assert new_plaintext(db, 1) == "foreign"
     player.run("flip")
+
+
+def test_a_value_that_fails_after_the_last_sweep_is_marked_too(player, monkeypatch):
+    def fill_and_write(session):
+        back_fill(session)
+        player.db.conn.execute(f"UPDATE player SET pii = {FOREIGN} WHERE id = 1")
+
+    back_fill = filling.back_fill
+    monkeypatch.setattr(filling, "back_fill", fill_and_write)
+    player.to(2)
+    player.run("backfill")
+    assert player.db.one("SELECT length(pii_aegis) FROM player WHERE id = 1") == 21
+
+
+@pytest.mark.slow
+def test_the_back_fill_waits_for_a_transaction_that_left_a_null(player):
+    player.write(lock_wait="1s").to(2)
+    with psycopg.connect(player.db.dsn) as slow:
+        slow.execute(f"INSERT INTO player VALUES (0, '', {FOREIGN})")
+        assert player.run("backfill", expect=None).code
+        assert player.db.one("SELECT count(pii_aegis) FROM player") == 0
+    player.write(accept=["unreadable-sample"]).run("backfill")
+    assert player.db.one("SELECT length(pii_aegis) FROM player WHERE id = 0") == 21
+
+
+def test_a_row_that_cannot_even_be_marked_keeps_it_closed(player):
+    player.db.conn.execute("ALTER TABLE player ADD CHECK (id <> 1 OR note = 'ok') NOT VALID")
+    player.to(2)
+    assert "aegis-migrate rejects" in player.run("backfill", expect=3).text
+    assert not is_open(player)
+    assert player.run("rejects", "--json", expect=None).json["total"] == 1
+    player.db.conn.execute("UPDATE player SET note = 'ok' WHERE id = 1")
+    player.run("backfill")
+    assert is_open(player)
+    assert new_plaintext(player.db, 1) == "secret 1"
 
 
 def test_the_reader_and_the_matcher_fall_back_on_a_marker_through_the_index(player):
@@ -136,3 +173,29 @@ def test_a_default_serves_both_versions_until_the_drop(player):
     player.to(5)
     db.conn.execute("INSERT INTO player (id) VALUES (105)")
     assert [new_plaintext(db, id) for id in range(101, 106)] == [*expected, None]
+
+
+@pytest.mark.parametrize(
+    ("phase", "command"), [(4, ["drop", "--yes"]), (5, ["rollback", "--to", 4, "--yes"])]
+)
+def test_a_default_of_the_users_on_the_new_column_blocks(player, phase, command):
+    player.to(phase)
+    player.db.conn.execute(
+        "ALTER TABLE player ALTER pii_aegis SET DEFAULT aegis_encrypt('', 'pii')"
+    )
+    remedy = "ALTER TABLE public.player ALTER pii_aegis DROP DEFAULT;"
+    assert remedy in player.run(*command, expect=3).text
+    player.db.conn.execute(remedy)
+    player.run(*command)
+
+
+def test_under_unique_a_write_without_a_tag_during_the_checks_stops_the_flip(player, monkeypatch):
+    def check_and_write(session):
+        require_clean(session)
+        write_legacy(player.db.conn, 1, "secret 2")
+
+    player.write({"lookup": "exact", "unique": True}, dual_write="application").to(3)
+    require_clean = verification.require_clean
+    monkeypatch.setattr(verification, "require_clean", check_and_write)
+    assert "`quiet`" in player.run("flip", expect=3).text
+    assert player.status()["phase"] == 3

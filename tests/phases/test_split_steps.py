@@ -8,12 +8,14 @@ import pytest
 from aegis_migrate.errors import AegisMigrateError
 from aegis_migrate.locking import ddl, footprint
 from aegis_migrate.migration import proof
+from aegis_migrate.schema import facts
 from support.ledger import PASSPHRASE
 from support.project import legacy_plaintext
 
 COLUMNS = ("pii", "email")
 ENCRYPT = f"pgp_sym_encrypt(%s, '{PASSPHRASE}', 's2k-count=1024')"
 DROP, REHEARSE = ["drop", "--yes"], ["drop", "--rehearse", "--yes"]
+HAS_MARKERS = f"SELECT notes ? '{facts.HAS_MARKERS.key}' FROM aegis_migrate.migrations"
 
 
 def back_to(phase):
@@ -110,6 +112,19 @@ def test_a_step_that_was_cut_short_is_rolled_back(split, start, command, after):
     blocked = split.run("plan", "--json", expect=3).json
     assert [each["name"] for each in blocked["findings"]] == ["unfinished-step"]
     assert cut_short(split, back_to(0))
+    split.back_to(0)
+    assert_legacy_is_whole(split)
+    assert shape(split) == before
+
+
+@pytest.mark.slow
+def test_the_rollback_of_half_a_drop_is_resumed_after_each_of_its_transactions(split):
+    before = shape(split)
+    split.to(4)
+    while not split.db.one(HAS_MARKERS):
+        assert cut_short(split, DROP)
+    while cut_short(split, back_to(4)):
+        pass
     split.back_to(0)
     assert_legacy_is_whole(split)
     assert shape(split) == before

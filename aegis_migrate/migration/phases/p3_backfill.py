@@ -20,8 +20,10 @@ def forward(session: Session, state: State) -> list[Step]:
     def recheck(_: Sequence[Target]) -> None:
         session.overrides.enforce(gates.saves_both(db, state, session.playbook.cutover))
 
+    door = for_each(state.targets, mode.door(db, begun))
+    beginning = Change("backfill begun", "Starting the back-fill.", begun, statements=door)
     return [
-        *([] if state.activity else [Change("backfill begun", "Starting the back-fill.", begun)]),
+        *([] if state.activity else [beginning]),
         Task(
             "Converting rows, in short batches that skip locked ones.",
             lambda: filling.back_fill(session),
