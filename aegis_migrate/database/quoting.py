@@ -20,6 +20,11 @@ def literal(value: str) -> str:
     return sql.Literal(value).as_string().lstrip()
 
 
+def do_block(code: str) -> str:
+    """The comment tells our blocks from the application's in pg_stat_statements."""
+    return "DO " + body(f"/* aegis_migrate */ {code}")
+
+
 def body(code: str) -> str:
     """A function's body in dollar quotes that nothing in it can close."""
     tag = "$body$"

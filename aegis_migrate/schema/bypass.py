@@ -14,7 +14,7 @@ from enum import StrEnum
 from aegis_migrate.database import row_security
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, set_local
-from aegis_migrate.database.quoting import Relation, body, ident, literal, shown, sql_file
+from aegis_migrate.database.quoting import Relation, do_block, ident, literal, shown, sql_file
 from aegis_migrate.schema.target import TRIGGER_PREFIX
 
 _REPLACE = sql_file(__file__, "replace_triggers.sql")
@@ -181,7 +181,7 @@ def open_sql(openings: Sequence[Opening]) -> list[str]:
         " USING (aegis_migrate.sees_all_rows("
     )
     code = f"BEGIN EXECUTE {literal(create)} || quote_literal(session_user) || '))'; END"
-    return [*close_sql(openings), f"DO {body(code)}"]
+    return [*close_sql(openings), do_block(code)]
 
 
 def close_sql(openings: Sequence[Opening]) -> list[str]:
@@ -193,7 +193,7 @@ def close_sql(openings: Sequence[Opening]) -> list[str]:
 def _replace_triggers(openings: Sequence[Opening], wanted: str) -> list[str]:
     table, names = literal(openings[0].table.sql), _array([each.name for each in openings])
     code = _REPLACE.format(table=table, names=names, wanted=wanted, uses=_USES)
-    return [set_local(_EXACT_TEXT), f"DO {body(code)}"]
+    return [set_local(_EXACT_TEXT), do_block(code)]
 
 
 def before_write_sql(leaf: Relation, columns: Sequence[str], as_replica: bool) -> str:
@@ -208,7 +208,7 @@ def before_write_sql(leaf: Relation, columns: Sequence[str], as_replica: bool) -
             MESSAGE = {literal(f"a trigger on {leaf} would fire for our workers")},
             HINT = 'No row was written. Run the command again.';
         END IF; END"""
-    return f"LOCK TABLE ONLY {leaf.sql} IN ROW EXCLUSIVE MODE; DO {body(code)}"
+    return f"LOCK TABLE ONLY {leaf.sql} IN ROW EXCLUSIVE MODE; {do_block(code)}"
 
 
 def _array(names: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from aegis_migrate.database import catalog, roles
 from aegis_migrate.database.catalog import TREE, ColumnFacts
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import body, ident, literal
+from aegis_migrate.database.quoting import do_block, ident, literal
 from aegis_migrate.schema import closing, domains, legacy_record, tracking
 from aegis_migrate.schema.facts import DROPPED_COLUMNS
 from aegis_migrate.schema.modes import Mode
@@ -96,7 +96,7 @@ def _rename(target: Target, old: str, new: str) -> list[str]:
         WHERE attrelid = {literal(target.table.sql)}::pg_catalog.regclass
           AND attname = {literal(old)}) THEN
     {rename}; END IF; END"""
-    return [f"DO {body(code)}"]
+    return [do_block(code)]
 
 
 def move_attributes_to_new(db: Database, state: State, target: Target) -> list[str]:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from aegis_migrate.database import catalog, plain, user_types
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import body, ident, literal, sql_file
+from aegis_migrate.database.quoting import do_block, ident, literal, sql_file
 from aegis_migrate.schema.target import Target
 
 _FEW_PAGES = 64  # a table that is rewritten well within the lock budget
@@ -48,7 +48,7 @@ def add_column(db: Database, target: Target, collation: str) -> list[str]:
     if way is Way.DIRECTLY:
         return [add]
     checks = user_types.DOMAIN_CHECKS.replace("$1", literal(kind))
-    return [f"DO {body(_WITHOUT_CONSTRAINTS.format(checks=checks, add_column=add))}"]
+    return [do_block(_WITHOUT_CONSTRAINTS.format(checks=checks, add_column=add))]
 
 
 def validations(db: Database, target: Target) -> list[str]:

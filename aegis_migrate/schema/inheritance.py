@@ -4,7 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import Relation, body, fitted, ident, literal, sql_file
+from aegis_migrate.database.quoting import (
+    Relation,
+    body,
+    do_block,
+    fitted,
+    ident,
+    literal,
+    sql_file,
+)
 from aegis_migrate.schema.target import Target
 
 REQUIRE_TRIGGER = "aegis_migrate.require_trigger_"  # how the name of each such function begins
@@ -55,7 +63,7 @@ def require_trigger(target: Target) -> list[str]:
     ]
     kind = f"SELECT relkind FROM pg_catalog.pg_class WHERE oid = {table}::pg_catalog.regclass"
     block = ";\n".join(statements)
-    return ["DO " + body(f"BEGIN IF ({kind}) = 'r' THEN\n{block};\nEND IF; END")]
+    return [do_block(f"BEGIN IF ({kind}) = 'r' THEN\n{block};\nEND IF; END")]
 
 
 def remove_requirement(target: Target) -> list[str]:

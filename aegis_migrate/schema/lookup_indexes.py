@@ -5,7 +5,7 @@ import re
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.indexes import Index
-from aegis_migrate.database.quoting import body, fitted, ident, literal
+from aegis_migrate.database.quoting import do_block, fitted, ident, literal
 from aegis_migrate.schema import closing
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -78,4 +78,4 @@ def remove(target: Target) -> list[str]:
         prefix text := {literal(prefix(target))}; ours pg_catalog.regclass;
     BEGIN FOR ours IN SELECT c.oid {ours} LOOP
         EXECUTE pg_catalog.format('DROP INDEX %s', ours); END LOOP; END"""
-    return [f"DO {body(code)}"]
+    return [do_block(code)]

@@ -91,7 +91,7 @@ def test_an_eta_is_judged_against_the_time_that_was_left():
 @pytest.mark.slow
 def test_a_wrong_result_gives_no_figure(project, monkeypatch):
     def seal_something_else(session, to, advance=runner.advance):
-        advance(session, min(to, 2))
+        advance(session, to)
         if to == 3:
             wrong = f"aegis_encrypt('other', '{session.targets[0].key}')"
             session.db.execute(f"UPDATE {rig.COPY} SET {rig.NEW} = {wrong}")

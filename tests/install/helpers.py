@@ -9,5 +9,7 @@ def run(*command, expect=0, **options):
 
 
 def old_sessions(project):
-    checks = project.run("doctor", "--json").json["checks"]
-    return [each for each in checks if each["name"] == "old-sessions"]
+    result = project.run("doctor", "--json", expect=None)
+    found = [each for each in result.json["checks"] if each["name"] == "old-sessions"]
+    assert result.code == (3 if found else 0), result.text
+    return found

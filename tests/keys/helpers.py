@@ -42,7 +42,10 @@ def key_rows(db):
 
 
 def retired(db):
-    return db.one("SELECT array(SELECT version FROM aegis.keys WHERE retired_at IS NOT NULL)")
+    """The versions of keys. A legacy record is retired too, with its column."""
+    return db.one(
+        "SELECT array(SELECT version FROM aegis.keys WHERE retired_at IS NOT NULL AND format < 128)"
+    )
 
 
 def key_events(db):

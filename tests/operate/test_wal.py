@@ -51,7 +51,8 @@ def test_rows_stay_on_their_page_unless_an_old_snapshot_stops_pruning(
     def under_an_old_snapshot():
         with db.connect(autocommit=False) as report:
             report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-            assert "snapshot" not in project.to(3).text
+            project.write(backfill={"workers": 2}, lock_wait="1s").run("backfill", expect=3)
+        project.write(backfill={"workers": 2})
 
     project.write(backfill={"workers": 2}).to(2)
     assert share_that_stays(under_an_old_snapshot) < 0.1

@@ -227,7 +227,7 @@ def test_the_proof_names_who_holds_the_table(player, monkeypatch):
 @pytest.mark.slow
 def test_an_override_is_recorded_once_though_the_first_attempt_timed_out(player):
     db = player.db
-    player.write(quiet="1h").to(2)
+    player.write({"lookup": "exact"}, quiet="1h").to(3)
     holder = db.connect(autocommit=False)
     holder.execute("SELECT FROM player")
     step = player.start("rollback", "--yes", "--override", "new-writes", "--reason", "tested")

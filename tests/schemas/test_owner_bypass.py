@@ -71,7 +71,7 @@ def test_every_command_passes_and_puts_everything_back(project, monkeypatch, mod
     assert not db.one("SELECT to_regnamespace('aegis_migrate')")
     assert it.run("plan", "--bypass", "--json").json["estimates"]["tables"][0]["rows"] == ROWS
     it.run("run", "--to", 3, "--yes", expect=None)
-    assert it.filled() == ROWS - 1
+    assert it.filled() == (ROWS if mode == "trigger" else ROWS - 1)  # a marker is not NULL
     assert it.run("rejects", "--json").json["total"] == 1
     it.run("rejects", "keep", "--yes")
     db.conn.execute("""BEGIN; SET LOCAL aegis_migrate.worker = on;

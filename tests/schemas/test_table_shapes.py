@@ -216,7 +216,7 @@ def test_generated_and_typed_columns_go_on_after_the_printed_remedies(project):
 
 
 @pytest.mark.slow
-def test_a_tight_varchar_is_warned_of_and_rebuilt_or_widened(project):
+def test_a_tight_varchar_is_a_risk_and_is_rebuilt_or_widened(project):
     db = project.db
     # Row 5 fits only because it is compressed, which the playbook does not ask for.
     compressed = f"pgp_sym_encrypt(lpad('5', 99), '{PASSPHRASE}', 'compress-algo=1')"
@@ -226,9 +226,9 @@ def test_a_tight_varchar_is_warned_of_and_rebuilt_or_widened(project):
         CREATE TABLE player (id int PRIMARY KEY, pii varchar(128) DEFAULT NULL::varchar);
         INSERT INTO player SELECT n, {one_line} FROM generate_series(1, 5) n""")
     project.write({"legacy.storage": "base64"})
-    warned = project.run("add-columns")
-    assert_says(warned, "takes 220 characters, and the column holds 128")
-    project.to(2)
+    refused = project.run("add-columns", expect=BLOCKED)
+    assert_says(refused, "takes 220 characters, and the column holds 128")
+    project.write({"legacy.storage": "base64"}, accept=["column-length"]).to(3)
     too_long = "UPDATE player SET pii_aegis = aegis_encrypt(lpad('5', 99), 'pii') WHERE id = 5"
     with pytest.raises(psycopg.errors.StringDataRightTruncation):
         db.conn.execute(too_long)

@@ -320,8 +320,10 @@ def test_a_role_named_in_another_databases_encoding(make_db, make_project, ours,
     create_player(project.db, 3)
     role = f"Ö\\ {other.name}"
     other.conn.execute(f'CREATE ROLE "{role}" SUPERUSER')
-    assert role in project.run("plan", "--json").json["access"]["superusers"]
-    project.to(5)
-    project.run("keys", "list")
-    project.back_to(0)
-    other.conn.execute(f'DROP ROLE "{role}"')
+    try:
+        assert role in project.run("plan", "--json").json["access"]["superusers"]
+        project.to(5)
+        project.run("keys", "list")
+        project.back_to(0)
+    finally:  # other tests share the server
+        other.conn.execute(f'DROP ROLE "{role}"')

@@ -30,7 +30,7 @@ _DUMP = re.compile(r"COPY .+\) TO stdout;?|DECLARE _pg_dump_cursor .+", re.DOTAL
 _UNTRACKED = sql_file(__file__, "untracked.sql")
 _CREATE = "CREATE EXTENSION IF NOT EXISTS pg_stat_statements;"
 _HAS_AGE = "SELECT true FROM pg_attribute WHERE attrelid = $1::regclass AND attname = 'stats_since'"
-_READERS = """SELECT r.oid::regrole::text FROM pg_roles r, pg_class c
+_READERS = """SELECT r.oid FROM pg_roles r, pg_class c
     JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = $1 AND c.relname = $2
       AND has_any_column_privilege(r.oid, c.oid, 'SELECT, INSERT, UPDATE')"""
 
@@ -111,13 +111,14 @@ def _on_server(db: Database, tables: Tables, wanted: Callable[[str], object], wh
             has_info = db.has_relation(schema, "pg_stat_statements_info")
             age = "extract(epoch FROM now() - min(stats_since))::float8"
             found = db.rows(
-                f"""SELECT queryid, userid::regrole::text, sum(calls)::bigint, sum(rows)::bigint,
+                f"""SELECT queryid, userid, userid::regrole::text,
+                    sum(calls)::bigint, sum(rows)::bigint,
                     {age if db.value(_HAS_AGE, views) else "NULL"},
                     {"bool_or(toplevel)" if has_info else "true"},
                     {catalog.utf8_bytes_sql("min(query)")}
                 FROM {views}
                 WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
-                GROUP BY 1, 2 ORDER BY 3, 1"""
+                GROUP BY 1, 2 ORDER BY 4, 1"""
             )
             info = f"SELECT extract(epoch FROM stats_reset)::text, dealloc FROM {views}_info"
             reset_at, evictions = db.rows(info)[0] if has_info else ("", 0)
@@ -144,11 +145,11 @@ def _on_server(db: Database, tables: Tables, wanted: Callable[[str], object], wh
     readers = {t: set(db.column(_READERS, t.schema, t.name)) for t in {t for t, _ in shared}}
     rarest: dict[str, str] = {}
     commonest = {}
-    for number, user, calls, rows, age, is_top, raw in (row for row in found if row[0]):
+    for number, user_id, user, calls, rows, age, is_top, raw in (row for row in found if row[0]):
         label, text = f"queryid {number} (role {user}){where}", catalog.decode_text(raw)
         seen.calls[label], commonest[user] = calls, label
         rarest.setdefault(user, label)
-        usable, is_wanted = [c for c in shared if user in readers[c[0]]], wanted(text)
+        usable, is_wanted = [c for c in shared if user_id in readers[c[0]]], wanted(text)
         if (is_wanted or usable) and not _OURS.search(text):
             usage, returns = read(tables, text, is_top)
             usage.doubts.update(_hidden(tables, usage, returns, usable))
