@@ -93,7 +93,7 @@ def test_a_second_run_reports_values_but_revives_nothing(ready):
 def test_a_backfill_from_before_the_rotation_starts_afresh(project):
     db = project.db
     create_player(db)
-    project.to(3)
+    project.to(2)
     project.run("pause")
     backfill = project.start("backfill")
     old_run = wait_until(lambda: db.one("SELECT run FROM aegis_migrate.workers"), "a worker")

@@ -98,13 +98,13 @@ def test_drop_sees_a_reader_of_the_legacy_column_in_pg_stat_statements(player):
 
 
 @pytest.mark.slow
-def test_no_rollback_below_dual_write_while_the_new_version_writes(player):
+def test_no_rollback_closes_the_column_while_the_new_version_writes(player):
     player.write(quiet="1h").to(5)
     player.back_to(4)
     player.db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('new', 'pii') WHERE id = 1")
     assert "`new-writes` is shut" in player.run("rollback", "--to", 0, "--yes", expect=3).text
     assert player.status()["phase"] == 4  # refused before the first step
-    player.back_to(2)
+    player.back_to(3)
 
 
 def test_no_rollback_takes_a_users_index_or_view_along(player):

@@ -82,7 +82,7 @@ def test_every_type_there_and_back_under_odd_settings(project, mode):
         return dict(db.conn.execute(query).fetchall())
 
     before = distinct_rows(), types()
-    project.to(2)
+    project.to(3 if mode == "trigger" else 2)
     with Client.from_playbook(project.playbook, db.dsn) as client:
         spelt = [other.encode() for *_, other in TYPES.values()] + [BYTES] * len(BINARY)
         sealed = [client.encrypt_bytes(each, "pii") for each in spelt]
@@ -305,8 +305,9 @@ def test_init_carries_a_unique_index_over(project, kind, index, first, same, oth
         plan = str(db.conn.execute(f"EXPLAIN {search(same)}").fetchall())
         assert ("Index Cond" in plan) == (phase > 2 or '"exact"' in text)
         sealed = f"aegis_encrypt(aegis_text('{same}'::{kind}), 'public.player.pii')"
+        name, value = ("pii", f"'{same}'") if phase == 2 else ("pii_aegis", sealed)
         with pytest.raises(psycopg.errors.UniqueViolation):
-            db.conn.execute(f"INSERT INTO player (id, pii_aegis) VALUES (4, {sealed})")
+            db.conn.execute(f"INSERT INTO player (id, {name}) VALUES (4, {value})")
     project.back_to(0)
     assert project.schema() == before
 

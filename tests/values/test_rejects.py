@@ -142,8 +142,8 @@ def test_values_past_the_limits_are_rejected_and_stop_no_other_row(project):
         ("public.player.pii", "id = '2'"): "decompresses to more than the 128 MB limit",
         ("public.player.pii", "id = '3'"): "larger than the 128 MB limit",
     }
-    converted = "SELECT id FROM player WHERE aegis_decrypt(pii_aegis, 'pii') = 'secret ' || id"
-    assert sorted(column(db, converted)) == [1, 4, 5, 6]
+    converted = "SELECT aegis_decrypt(pii_aegis, 'pii') FROM player WHERE id NOT IN (2, 3)"
+    assert sorted(column(db, converted)) == [f"secret {id}" for id in (1, 4, 5, 6)]
 
 
 def test_no_secret_reaches_the_log_when_pgcrypto_does_the_work(project):

@@ -100,9 +100,9 @@ def test_a_tenant_that_appears_mid_way(tenants):
     db = tenants.db
     tenants.to(2)
     old_insert(db, 7, "c")
+    tenants.run("backfill")
     with pytest.raises(psycopg.Error, match="keys store-tenants"):
         new_insert(db, 8, "c")
-    tenants.run("backfill")
     assert list(rejected(tenants).values()) == ["its tenant has no secret in legacy.secret"]
     list_tenants(tenants, "c")  # the others are stored, and need not be listed again
     assert_says(tenants.run("keys", "store-tenants"), "for 1 tenant.")
