@@ -64,7 +64,7 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
             "not-valid-check",
             table,
             f"{table} has the NOT VALID constraint {shown(name)}. A row that breaks it can't be "
-            "updated, and will be listed as a reject.",
+            "updated, so it becomes a reject, and the back-fill can't end.",
             "Correct such rows, or drop the constraint.",
         )
 

@@ -163,7 +163,7 @@ def test_an_interrupted_drop_is_withdrawn_or_can_be(player, killed):
 
 
 @pytest.mark.slow
-def test_a_rollback_from_phase_5_stops_at_dual_write_if_the_new_version_still_writes(player):
+def test_a_rollback_from_phase_5_keeps_the_column_open_if_the_new_version_still_writes(player):
     db = player.db
     player.write(quiet="1h").to(5)
     player.run("pause")
@@ -172,7 +172,7 @@ def test_a_rollback_from_phase_5_stops_at_dual_write_if_the_new_version_still_wr
     db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('new', 'pii') WHERE id = 1")
     player.run("resume")
     assert "`new-writes` is shut" in rollback.finish(expect=3).text
-    assert player.status()["phase"] == 2
+    assert player.status()["phase"] == 3
 
 
 def test_a_repair_asks_first_once_the_new_column_is_in_use(player):

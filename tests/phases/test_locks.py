@@ -111,7 +111,7 @@ def test_no_step_outstays_its_lock(player, mode, monkeypatch):
         FROM work GROUP BY xid"""
     ).fetchall()
     assert len(holds) == {"trigger": 9, "application": 11}[mode]
-    assert max(statements for statements, _, _ in holds) <= 18
+    assert max(statements for statements, _, _ in holds) <= 19
     assert {(rows, is_one_message) for _, rows, is_one_message in holds} == {(0, True)}
     assert db.one("SELECT count(DISTINCT file) FROM work") == 1
 

@@ -52,16 +52,15 @@ def test_a_row_that_breaks_a_not_valid_check_is_the_only_reject(project):
         ALTER TABLE player ADD CONSTRAINT short_note CHECK (length(note) < 9) NOT VALID""")
     assert_says(project.run("add-columns"), "has the NOT VALID constraint short_note")
     project.to(2)
-    project.run("backfill")
+    project.run("backfill", expect=BLOCKED)
     listed = rejected(project)
     assert {row for _, row in listed} == {"id = '7'", "id = '31'"}
     assert all('violates check constraint "short_note"' in cause for cause in listed.values())
     assert db.one("SELECT count(pii_aegis) FROM player") == 48
     assert "private remark" not in db.server.log_path.read_text(errors="replace")
-    assert_says(project.run("flip", expect=BLOCKED), "2 rejected rows")
-    assert_says(project.run("rejects", "keep", "--yes", expect=BLOCKED), "still rejected")
+    assert project.status()["new_column"] == "closed"
     db.conn.execute("UPDATE player SET note = 'note' WHERE id IN (7, 31)")
-    project.run("rejects", "retry")
+    project.run("backfill")
     finish_and_rebuild(project)
 
 

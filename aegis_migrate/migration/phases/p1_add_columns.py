@@ -11,7 +11,7 @@ from aegis_migrate.migration import detached, key_setup, modes, orphans
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops, Task, for_each
-from aegis_migrate.schema import clocks, closing, columns, reader, state_store, triggers
+from aegis_migrate.schema import clocks, columns, reader, state_store, triggers
 from aegis_migrate.schema.facts import LISTED_ROLES, OBJECTS_VERSION
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.position import Event
@@ -30,6 +30,7 @@ def forward(
     )
     add_new = partial(columns.add_new, db, session.state, mode=after.mode)
     setup = modes.of(after).setup_sql(db)
+    sides = (*clocks.SIDES, clocks.BOTH) if after.mode.uses_extension else clocks.SIDES
 
     def store_keys() -> None:
         with db.transaction():
@@ -57,8 +58,7 @@ def forward(
                 columns.set_storage,
             ),
             [
-                *for_each(targets, partial(clocks.create, db)),
-                *for_each(targets if after.mode.uses_extension else (), partial(closing.close, db)),
+                *for_each(targets, partial(clocks.create, db, sides=sides)),
                 *for_each(targets, reader.installer(after, schema), reader.publish),
                 *columns.share_digests(db, targets),
             ],
