@@ -10,8 +10,8 @@ from aegis_migrate.checks import trial as trace
 from aegis_migrate.cli import options, output
 from aegis_migrate.errors import GateError
 from aegis_migrate.playbook import durations
-from aegis_migrate.sandbox.trial import experiment
-from aegis_migrate.sandbox.trial.report import Report
+from aegis_migrate.trial import experiment
+from aegis_migrate.trial.report import Report
 from aegis_migrate.wording import counted
 
 _MOST_LISTED = 15

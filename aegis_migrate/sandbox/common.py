@@ -1,4 +1,4 @@
-"""What the demo and the benchmarks share."""
+"""What the demo, the benchmarks and `trial` share."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -31,14 +31,15 @@ def run_side_by_side(dsn: str, statements: Sequence[Statement]) -> None:
 
 @contextmanager
 def without_step_logs(below: int = logging.WARNING) -> Iterator[None]:
-    """Hides the migration's lines below that level. The sandbox's own still show."""
+    """Hides the migration's lines below that level. Those of what drives it still show."""
     everything = logging.getLogger("aegis_migrate")
-    ours = logging.getLogger("aegis_migrate.sandbox")
-    before = everything.level, ours.level
-    ours.setLevel(everything.getEffectiveLevel())
+    drivers = [everything.getChild(name) for name in ("sandbox", "trial")]
+    before = {logger: logger.level for logger in (everything, *drivers)}
+    for logger in drivers:
+        logger.setLevel(everything.getEffectiveLevel())
     everything.setLevel(below)
     try:
         yield
     finally:
-        everything.setLevel(before[0])
-        ours.setLevel(before[1])
+        for logger, level in before.items():
+            logger.setLevel(level)

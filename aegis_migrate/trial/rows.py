@@ -10,9 +10,9 @@ from aegis_migrate.database import connection
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.plain import TEXT_SETTINGS
 from aegis_migrate.database.quoting import ROW, Relation, ident, literal
-from aegis_migrate.sandbox.trial.production import USERS_SCHEMA
-from aegis_migrate.sandbox.trial.report import Report
 from aegis_migrate.schema.target import Target
+from aegis_migrate.trial.production import USERS_SCHEMA
+from aegis_migrate.trial.report import Report
 
 _ROWS, _ROWS_WITH_VALUE, _LARGEST_VALUE = 20, 5, 100_000
 _REFERENCE_DEPTH = 6

@@ -10,11 +10,12 @@ from aegis_migrate.checks.reader_path import Usage
 from aegis_migrate.checks.usersql.statements import Statement as Seen
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.playbook.model import Column
-from aegis_migrate.sandbox.trial import remedies, script, writes
-from aegis_migrate.sandbox.trial.actors import Actors
-from aegis_migrate.sandbox.trial.objects import ObjectProbes
-from aegis_migrate.sandbox.trial.private_sql import Wording
-from aegis_migrate.sandbox.trial.probes import (
+from aegis_migrate.schema.target import Target
+from aegis_migrate.trial import remedies, script, writes
+from aegis_migrate.trial.actors import Actors
+from aegis_migrate.trial.objects import ObjectProbes
+from aegis_migrate.trial.private_sql import Wording
+from aegis_migrate.trial.probes import (
     NEW_SQL,
     Actor,
     Kind,
@@ -23,9 +24,8 @@ from aegis_migrate.sandbox.trial.probes import (
     Prober,
     difference,
 )
-from aegis_migrate.sandbox.trial.report import Report, Stage
-from aegis_migrate.sandbox.trial.values import Columns
-from aegis_migrate.schema.target import Target
+from aegis_migrate.trial.report import Report, Stage
+from aegis_migrate.trial.values import Columns
 
 _TRIGGERS = """SELECT format('trigger %I', tgname) FROM pg_trigger
     WHERE tgrelid = $1::regclass AND NOT tgisinternal AND tgname NOT LIKE '~aegis%'

@@ -14,10 +14,10 @@ from aegis_migrate.errors import DecryptionError
 from aegis_migrate.keys import editing, rows
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.migration.session import Session
-from aegis_migrate.sandbox.trial.rows import Sample
-from aegis_migrate.sandbox.trial.scratch import Scratch
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.target import Target
+from aegis_migrate.trial.rows import Sample
+from aegis_migrate.trial.scratch import Scratch
 
 # A bytea in a line of COPY that may be a sealed value. The second group is its key's id.
 _SEALED = re.compile(rb"(?<=\\x)([01][123]([0-9a-f]{8})[0-9a-f]+)")

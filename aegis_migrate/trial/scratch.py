@@ -21,8 +21,8 @@ from aegis_migrate.database.quoting import ident, literal
 from aegis_migrate.errors import AegisMigrateError, UsageError
 from aegis_migrate.keys import root
 from aegis_migrate.sandbox.server import Server
-from aegis_migrate.sandbox.trial import production
-from aegis_migrate.sandbox.trial.report import Report
+from aegis_migrate.trial import production
+from aegis_migrate.trial.report import Report
 
 log = logging.getLogger(__name__)
 

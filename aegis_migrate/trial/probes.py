@@ -12,9 +12,9 @@ import psycopg
 
 from aegis_migrate.database import connection
 from aegis_migrate.database.quoting import ROW, Relation, ident, literal
-from aegis_migrate.sandbox.trial.private_sql import PrivateSql
-from aegis_migrate.sandbox.trial.values import OUT_OF_STEP, UNREADABLE, Columns
 from aegis_migrate.schema.state import State
+from aegis_migrate.trial.private_sql import PrivateSql
+from aegis_migrate.trial.values import OUT_OF_STEP, UNREADABLE, Columns
 
 ALWAYS, OLD_SQL, NEW_SQL = range(6), range(5), range(3, 6)  # phases
 TIMEOUT = "20s"

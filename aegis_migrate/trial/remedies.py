@@ -4,10 +4,10 @@ import psycopg
 from psycopg import errors
 
 from aegis_migrate import files
-from aegis_migrate.sandbox.trial import script
-from aegis_migrate.sandbox.trial.probes import Aspect, Kind, Probe
-from aegis_migrate.sandbox.trial.report import Stage
-from aegis_migrate.sandbox.trial.values import UNREADABLE
+from aegis_migrate.trial import script
+from aegis_migrate.trial.probes import Aspect, Kind, Probe
+from aegis_migrate.trial.report import Stage
+from aegis_migrate.trial.values import UNREADABLE
 
 REWRITE = (
     "`aegis-migrate rewrite` writes the DDL for that, and lists what it leaves to you. Try both of "

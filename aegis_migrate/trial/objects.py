@@ -7,11 +7,11 @@ from functools import partial
 from itertools import islice, product
 
 from aegis_migrate.database.quoting import Relation, ident, literal, shown
-from aegis_migrate.sandbox.trial.actors import SOUNDS_SECRET, Actors, secret_for
-from aegis_migrate.sandbox.trial.probes import TIMEOUT, Actor, Kind, Probe, Prober
-from aegis_migrate.sandbox.trial.production import USERS_SCHEMA
-from aegis_migrate.sandbox.trial.values import Columns
-from aegis_migrate.sandbox.trial.writes import Chooser, Template, guess
+from aegis_migrate.trial.actors import SOUNDS_SECRET, Actors, secret_for
+from aegis_migrate.trial.probes import TIMEOUT, Actor, Kind, Probe, Prober
+from aegis_migrate.trial.production import USERS_SCHEMA
+from aegis_migrate.trial.values import Columns
+from aegis_migrate.trial.writes import Chooser, Template, guess
 
 _MOST_CALLS = 24
 _NOT_IN_EXTENSION = "NOT EXISTS (SELECT FROM pg_depend WHERE objid = {}.oid AND deptype = 'e')"

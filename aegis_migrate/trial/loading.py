@@ -8,12 +8,12 @@ from aegis_migrate.checks import dependents as dependent_checks
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import connection
 from aegis_migrate.database.quoting import ident, literal
-from aegis_migrate.sandbox.trial.private_sql import PrivateSql, Wording
-from aegis_migrate.sandbox.trial.report import Report
-from aegis_migrate.sandbox.trial.rows import Sample
-from aegis_migrate.sandbox.trial.script import Statement
 from aegis_migrate.schema import dependents, inheritance
 from aegis_migrate.schema.target import TRIGGER_PREFIX, Target
+from aegis_migrate.trial.private_sql import PrivateSql, Wording
+from aegis_migrate.trial.report import Report
+from aegis_migrate.trial.rows import Sample
+from aegis_migrate.trial.script import Statement
 
 NO_TRIGGERS = {"session_replication_role": "replica"}
 _LOADING = {"search_path": "pg_catalog", "check_function_bodies": "off"}

@@ -16,8 +16,8 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.errors import AegisMigrateError, GateError
 from aegis_migrate.sandbox.install import install_postgres
-from aegis_migrate.sandbox.trial import script
-from aegis_migrate.sandbox.trial.report import Report
+from aegis_migrate.trial import script
+from aegis_migrate.trial.report import Report
 
 # For a query that joins pg_namespace as n.
 USERS_SCHEMA = """n.nspname !~ '^pg_'

@@ -11,11 +11,11 @@ import psycopg
 
 from aegis_migrate.checks.reader_path import Usage
 from aegis_migrate.database.quoting import ROW, Relation, ident, literal, shown
-from aegis_migrate.sandbox.trial.loading import NO_TRIGGERS
-from aegis_migrate.sandbox.trial.private_sql import PrivateSql
-from aegis_migrate.sandbox.trial.probes import NEW_SQL, OLD_SQL, Actor, Aspect, Kind, Probe, Prober
-from aegis_migrate.sandbox.trial.values import Values
 from aegis_migrate.schema.target import Target
+from aegis_migrate.trial.loading import NO_TRIGGERS
+from aegis_migrate.trial.private_sql import PrivateSql
+from aegis_migrate.trial.probes import NEW_SQL, OLD_SQL, Actor, Aspect, Kind, Probe, Prober
+from aegis_migrate.trial.values import Values
 
 # Gives the probes that work in phase 0: for these roles, or else for the owner.
 Chooser = Callable[[Sequence[Probe], Sequence[Actor]], list[Probe]]

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident, unquoted
-from aegis_migrate.sandbox.trial import production
-from aegis_migrate.sandbox.trial.probes import Actor
-from aegis_migrate.sandbox.trial.scratch import Scratch
-from aegis_migrate.sandbox.trial.values import Columns, Values
+from aegis_migrate.trial import production
+from aegis_migrate.trial.probes import Actor
+from aegis_migrate.trial.scratch import Scratch
+from aegis_migrate.trial.values import Columns, Values
 
 _SETTING = re.compile(r"current_setting\s*\(\s*'+(\w+\.[\w.]+)'", re.IGNORECASE)
 _CALLS_PGCRYPTO = re.compile(r"(en|de)crypt\w*\s*\(", re.IGNORECASE)

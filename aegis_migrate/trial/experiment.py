@@ -23,7 +23,10 @@ from aegis_migrate.migration.phases import p1_add_columns
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.sandbox.common import without_step_logs
-from aegis_migrate.sandbox.trial import (
+from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.position import PHASE_NAMES
+from aegis_migrate.schema.target import Target
+from aegis_migrate.trial import (
     earlier_keys,
     loading,
     production,
@@ -32,16 +35,13 @@ from aegis_migrate.sandbox.trial import (
     scratch,
     script,
 )
-from aegis_migrate.sandbox.trial.actors import Actors
-from aegis_migrate.sandbox.trial.exercise import Exercise
-from aegis_migrate.sandbox.trial.private_sql import PrivateSql, Wording
-from aegis_migrate.sandbox.trial.probes import Prober
-from aegis_migrate.sandbox.trial.report import Report, Stage
-from aegis_migrate.sandbox.trial.scratch import Scratch
-from aegis_migrate.sandbox.trial.values import Columns, Values
-from aegis_migrate.schema.modes import MODES
-from aegis_migrate.schema.position import PHASE_NAMES
-from aegis_migrate.schema.target import Target
+from aegis_migrate.trial.actors import Actors
+from aegis_migrate.trial.exercise import Exercise
+from aegis_migrate.trial.private_sql import PrivateSql, Wording
+from aegis_migrate.trial.probes import Prober
+from aegis_migrate.trial.report import Report, Stage
+from aegis_migrate.trial.scratch import Scratch
+from aegis_migrate.trial.values import Columns, Values
 from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
