@@ -7,6 +7,7 @@ import signal
 import sys
 
 import psycopg
+import typer
 
 from aegis_migrate.cli import output
 from aegis_migrate.cli.app import app
@@ -41,6 +42,11 @@ def _require_text() -> None:
 
 
 def main() -> None:
+    run(app, "aegis-migrate")
+
+
+def run(commands: typer.Typer, name: str) -> None:
+    """Turns each failure into a message and one of our exit codes."""
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a table's name need not fit the locale
@@ -48,7 +54,7 @@ def main() -> None:
     output.start_logging()
     try:
         _require_text()
-        app(prog_name="aegis-migrate")
+        commands(prog_name=name)
     except AegisMigrateError as error:
         failure = error
     except psycopg.Error as error:

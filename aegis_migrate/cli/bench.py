@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from aegis_migrate.sandbox.bench.figures import Report
     from aegis_migrate.sandbox.bench.rig import Rig
 
-app = typer.Typer(help="Measure back-fill, SQL, ciphers, traffic or locks.", no_args_is_help=True)
+app = typer.Typer(help="Measure the back-fill, SQL or the ciphers.", no_args_is_help=True)
 
 Rows = Annotated[int, typer.Option(min=100, max=9_999_999, metavar="N", help="Rows in the table.")]
 Runs = Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Times to measure each side.")]
@@ -49,16 +49,7 @@ class BackfillCase(StrEnum):
     HEADLINE = "headline"
     AES256 = "aes256"
     S2K_MODE_1 = "s2k-mode-1"
-    SCALE = "scale"
-    LARGE_VALUES = "large-values"
     TABLE_SIZE = "table-size"
-    COMMANDS = "commands"
-    REBUILD = "rebuild"
-    DISTANCE = "distance"
-    ETA = "eta"
-    WAL_INDEXES = "wal-indexes"
-    WAL_NARROW = "wal-narrow"
-    WAL_PLAN = "wal-plan"
 
 
 class SqlCase(StrEnum):
@@ -75,10 +66,6 @@ def backfill(
         typer.Option(help="What to measure; default the headline. May be repeated."),
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Measure every case.")] = False,
-    against: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Another installation's command, to compare with."),
-    ] = None,
     rows: Rows = 100_000,
     runs: Runs = 3,
     postgres: Postgres = None,
@@ -90,8 +77,8 @@ def backfill(
     from aegis_migrate.sandbox.bench.backfill import run
 
     cases = list(BackfillCase) if full else case or [BackfillCase.HEADLINE]
-    with _rig(postgres, dsn, playbook) as rig:
-        _show(run(rig, rows, runs, cases, against), as_json)
+    with open_rig(postgres, dsn, playbook) as rig:
+        show(run(rig, rows, runs, cases), as_json)
 
 
 @app.command()
@@ -109,8 +96,8 @@ def sql(
     """INSERT and SELECT against pgcrypto, the trigger's cost, table sizes, and lookups."""
     from aegis_migrate.sandbox.bench.sql import run
 
-    with _rig(postgres, dsn, playbook) as rig:
-        _show(run(rig, rows, runs, case or list(SqlCase)), as_json)
+    with open_rig(postgres, dsn, playbook) as rig:
+        show(run(rig, rows, runs, case or list(SqlCase)), as_json)
 
 
 @app.command()
@@ -127,51 +114,11 @@ def ciphers(
     """AEGIS beside other ciphers, and each path of the key derivation. Needs no database."""
     from aegis_migrate.sandbox.bench.ciphers import run
 
-    _show(run(rows, runs, seconds), as_json)
-
-
-@app.command()
-def traffic(
-    rows: Rows = 100_000,
-    runs: Runs = 3,
-    seconds: Annotated[
-        float, typer.Option(min=0.1, max=3600, metavar="S", help="The time in each phase.")
-    ] = 5,
-    clients: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="pgbench clients.")] = 4,
-    workers: Annotated[
-        int, typer.Option(min=1, max=16, metavar="N", help="Back-fill workers.")
-    ] = 1,
-    postgres: Postgres = None,
-    dsn: OwnServer = None,
-    playbook: RootKeyFrom = DEFAULT_PLAYBOOK,
-    as_json: AsJson = False,
-) -> None:
-    """An application's throughput and p99 latency in each phase, with pgbench."""
-    from aegis_migrate.sandbox.bench.traffic import run
-
-    with _rig(postgres, dsn, playbook) as rig:
-        _show(run(rig, rows, runs, seconds, clients, workers), as_json)
-
-
-@app.command()
-def locks(
-    partitions: Annotated[
-        int, typer.Option(min=1, max=1400, metavar="N", help="Partitions of the table.")
-    ] = 1000,
-    columns: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="Columns to move.")] = 6,
-    runs: Runs = 3,
-    postgres: Postgres = None,
-    as_json: AsJson = False,
-) -> None:
-    """The longest wait of a query in each phase and rollback, on a table with many partitions."""
-    from aegis_migrate.sandbox.bench.locks import run
-
-    with _rig(postgres, None, DEFAULT_PLAYBOOK) as rig:
-        _show(run(rig, partitions, columns, runs), as_json)
+    show(run(rows, runs, seconds), as_json)
 
 
 @contextmanager
-def _rig(postgres: int | None, dsn: str | None, playbook: Path) -> Iterator["Rig"]:
+def open_rig(postgres: int | None, dsn: str | None, playbook: Path) -> Iterator["Rig"]:
     from aegis_migrate.sandbox.bench import rig
     from aegis_migrate.sandbox.common import without_step_logs
     from aegis_migrate.sandbox.install import DEFAULT_VERSION
@@ -191,7 +138,7 @@ def _rig(postgres: int | None, dsn: str | None, playbook: Path) -> Iterator["Rig
         raise AegisMigrateError("Stopped before the benchmark's end.") from None
 
 
-def _show(report: "Report", as_json: bool) -> None:
+def show(report: "Report", as_json: bool) -> None:
     from aegis_migrate.cli import bench_report
 
     if as_json:

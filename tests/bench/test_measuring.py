@@ -7,7 +7,7 @@ import pytest
 
 from aegis_migrate.ciphers import _native
 from aegis_migrate.cli import bench, bench_report
-from aegis_migrate.sandbox.bench import backfill, ciphers, host, sql, traffic
+from aegis_migrate.sandbox.bench import backfill, ciphers, host, sql
 from aegis_migrate.sandbox.bench.figures import Report, Target, turns
 
 
@@ -31,7 +31,7 @@ def test_each_run_begins_with_another_side():
 
 
 def test_the_command_line_offers_every_case():
-    assert list(bench.BackfillCase) == [*backfill.CASES, *backfill.WAL_CASES]
+    assert list(bench.BackfillCase) == list(backfill.CASES)
     assert list(bench.SqlCase) == list(sql.CASES)
 
 
@@ -40,14 +40,6 @@ def test_the_made_up_messages_have_pgcryptos_header_and_counts(db):
     ours = [ciphers._message(number) for number in range(32)]
     assert {(m[:6], m[14], m[15]) for m in real} <= {(m[:6], m[14], m[15]) for m in ours}
     assert _native.pgp_open(ours, b"passphrase")[1] == [b""] * 32
-
-
-def test_p99_counts_the_queries_that_touch_the_window():
-    early, late = "0 0 900000 0 99 0", "0 0 900000 0 103 0"
-    inside = [f"0 0 {n * 1000} 0 101 0" for n in range(1, 100)]
-    straddling = "0 0 500000 0 102 0"
-    load = traffic._load("\n".join([early, *inside, straddling, late]), 100, 101.9)
-    assert (load.per_second, load.p99_ms) == (50, 99)
 
 
 @pytest.mark.skipif(not host.can_list_children(), reason="/proc does not list children")

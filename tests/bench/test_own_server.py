@@ -1,41 +1,17 @@
 """With --dsn, a benchmark leaves the user's database as it found it."""
 
-import os
 import signal
 
 import pytest
 
 from aegis_migrate.sandbox.bench.scratch import SCHEMA
-from aegis_migrate.sandbox.bench.traffic import STAGES
 from support import wait_until
-from support.project import create_player
 
 SIZES = ("sql", "--case", "size")
 
 
 def arguments(project, *words, dsn=None):
     return "bench", *words, "--rows", 200, "--runs", 1, "--dsn", dsn or project.db.dsn
-
-
-@pytest.mark.slow
-def test_traffic_beside_a_real_migration_and_with_no_superuser(project):
-    db, owner = project.db, project.db.create_role("owner")
-    create_player(db)
-    db.conn.execute(
-        f"""CREATE EXTENSION pg_aegis; ALTER TABLE player OWNER TO {owner};
-        GRANT CREATE ON DATABASE {db.name} TO {owner}; GRANT CREATE ON SCHEMA public TO {owner}"""
-    )
-    project.env["AEGIS_MIGRATE_DSN"] = db.dsn_as(owner)
-    project.env["PATH"] = f"{db.server.bin('pgbench').parent}{os.pathsep}{os.environ['PATH']}"
-    project.to(2)
-    before = project.dump()
-    words = ("traffic", "--seconds", 0.1, "--clients", 1, "--json")
-    figures = project.run(*arguments(project, *words, dsn=db.dsn_as(owner))).json["figures"]
-    assert project.dump() == before
-    for stage in STAGES:
-        rate, untouched = figures[f"{stage.id}_rate"]["median"], figures["none_rate"]["median"]
-        assert figures[f"{stage.id}_rate_share"]["median"] == pytest.approx(rate / untouched)
-        assert figures[f"{stage.id}_p99"]["median"] > 0
 
 
 @pytest.mark.slow

@@ -11,20 +11,11 @@ import pytest
 
 from aegis_migrate.ciphers import _native
 from aegis_migrate.migration import runner
-from aegis_migrate.sandbox.bench import backfill, eta, rig
+from aegis_migrate.sandbox.bench import backfill, rig
+from bench.helpers import SMALL, assert_ratio, targets
 from support.servers import VERSION
 
 CHART = Path(__file__).parents[2] / "docs" / "chart.py"
-SMALL = ("--rows", 200, "--postgres", VERSION)
-
-
-def targets(figures):
-    return {name: figure["target"] for name, figure in figures.items() if "target" in figure}
-
-
-def assert_ratio(figures, ratio, of, to, scale=1):
-    pairs = zip(figures[of]["samples"], figures[to]["samples"], strict=True)
-    assert figures[ratio]["samples"] == pytest.approx([scale * a / b for a, b in pairs])
 
 
 def chart_words(folder, report):
@@ -34,10 +25,8 @@ def chart_words(folder, report):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("cold_workers")  # it looks for them among its child processes
 def test_backfill_has_a_figure_for_every_target(project):
-    cases = [f"--case={name}" for name in backfill.CASES if name not in backfill._EMBEDDED_ONLY]
-    report = project.run("bench", "backfill", *cases, *SMALL, "--runs", 1, "--json").json
+    report = project.run("bench", "backfill", "--full", *SMALL, "--runs", 1, "--json").json
     figures = report["figures"]
     assert report["postgres"]["fsync"] == "on"
     assert report["postgres"]["version"].startswith(str(VERSION))
@@ -49,43 +38,14 @@ def test_backfill_has_a_figure_for_every_target(project):
         **({"cpu_share": {"at_most": 10}} if "baseline_cpu" in figures else {}),
         "aes256_gain": {"at_least": 4.5},
         "s2k1_share_of_copy": {"at_least": 50},
-        "rebuild_share": {"at_least": 60},
-        "scale_rate": {"at_least": 85},
-        **{f"{case}_memory": {"at_most": 200} for case in ("scale_1", "scale_10", "large")},
-        **{name: {"at_most": 2.3} for name in ("scale_10_growth", "growth")},
+        "growth": {"at_most": 2.3},
     }
     assert "baseline_cpu" in figures or "too little to count" in " ".join(report["notes"])
     assert_ratio(figures, "two_workers_gain", "two_workers", "baseline")
     assert_ratio(figures, "share_of_limit", "one_worker", "kernel", 100)
     assert_ratio(figures, "s2k1_share_of_copy", "s2k1_two_workers", "s2k1_copy", 100)
-    assert 1.5 < figures["scale_10_growth"]["median"] < 3.2  # each row has a second value
     assert f"{figures['two_workers']['median']:,.0f}" in chart_words(project.folder, report)
     assert project.db.one("SELECT to_regnamespace('aegis')") is None  # AEGIS_MIGRATE_DSN's
-
-
-@pytest.mark.soak
-def test_the_wal_and_distance_cases_give_their_ratios(project):
-    cases = [f"--case={name}" for name in ("distance", *backfill.WAL_CASES)]
-    report = project.run("bench", "backfill", *cases, *SMALL, "--runs", 1, "--json").json
-    figures = report["figures"]
-    assert_ratio(figures, "distant_share", "distant", "nearby", 100)
-    for case in ("six_indexes", "six_indexes_traffic"):
-        assert_ratio(figures, f"{case}_wal_share", f"{case}_ours_wal", f"{case}_plain_wal", 100)
-    assert_ratio(figures, "narrow_wal_share", "narrow_ours_wal", "narrow_other_wal", 100)
-    assert sum(name.startswith("plan_") and name.endswith("_ratio") for name in figures) == 8
-
-
-@pytest.mark.slow
-def test_the_eta_case_says_when_a_back_fill_is_too_short_to_judge(project):
-    report = project.run("bench", "backfill", "--case=eta", *SMALL, "--runs", 1, "--json").json
-    assert report["figures"]["eta_backfill"]["label"].startswith("2,000 rows")
-    assert ("eta_near" in report["figures"]) != ("too short" in " ".join(report["notes"]))
-
-
-def test_an_eta_is_judged_against_the_time_that_was_left():
-    looks = [(0, 0, None), (10, 0.2, 500), (20, 0.3, 100), (50, 0.5, 45), (60, 0.6, None)]
-    looks += [(98, 0.99, 9), (100, 1, 0)]
-    assert eta.errors([eta.Look(*look) for look in looks]) == pytest.approx([0.25, 0.1, 1])
 
 
 @pytest.mark.slow
@@ -167,13 +127,3 @@ def test_ciphers_names_the_extra_that_it_lacks(project, monkeypatch):
 )
 def test_bad_usage(project, arguments, message):
     assert message in project.run("bench", "sql", *arguments, expect=2).err
-
-
-@pytest.mark.slow
-def test_locks_measures_each_phase_and_rollback(project):
-    small = ("--partitions", 3, "--columns", 2, "--postgres", VERSION, "--runs", 1)
-    figures = project.run("bench", "locks", *small, "--json").json["figures"]
-    waits = [each["median"] for each in figures.values() if "during" in each["label"]]
-    assert len(waits) == 10
-    allowed = 200 + 3 * figures["add_column"]["median"]
-    assert figures["longest"]["median"] == pytest.approx(100 * max(waits) / allowed)

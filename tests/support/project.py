@@ -67,7 +67,7 @@ class Project:
         self.playbook.write_text("\n".join(lines) + "\n")
         return self
 
-    def run(self, *args, expect=0, stdin=""):
+    def run(self, *args, expect=0, stdin="", main=cli.main):
         """Run the CLI in this process, which saves its start-up. `expect=None` takes any code."""
         out, err = io.StringIO(), io.StringIO()
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -82,7 +82,7 @@ class Project:
             redirect_stderr(err),
         ):
             try:
-                cli.main()
+                main()
             except SystemExit as end:
                 code = end.code or 0
             finally:

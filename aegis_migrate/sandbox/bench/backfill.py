@@ -8,13 +8,12 @@ from functools import partial
 from aegis_migrate.ciphers import _native
 from aegis_migrate.database.connection import Database
 from aegis_migrate.migration import runner
-from aegis_migrate.sandbox.bench import commands, distance, eta, host, other, wal
+from aegis_migrate.sandbox.bench import host
 from aegis_migrate.sandbox.bench.figures import Figure, Report, Target
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, NEW, Rig, Source, require, timed
 
 _AES256 = "cipher-algo=aes256, compress-algo=1"
 _KERNEL_ROWS = 20_000
-_LARGE_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,16 @@ class Sample:
         return self.rows / self.seconds
 
 
-def run(
-    rig: Rig, rows: int, runs: int, cases: Collection[str], against: str | None = None
-) -> Report:
-    """`against` is the command of another installation, for the cases that compare with one."""
-    if against is not None:
-        other.split(against)
+def run(rig: Rig, rows: int, runs: int, cases: Collection[str]) -> Report:
+    report = new_report(rig, rows, runs)
+    bench = Bench(rig, report, rows, runs)
+    for name, case in CASES.items():
+        if name in cases:
+            case(bench)
+    return report
+
+
+def new_report(rig: Rig, rows: int, runs: int) -> Report:
     report = rig.report("backfill", rows, runs)
     report.notes += [
         "The baseline is one session's UPDATE ... SET new = aegis_encrypt(pgp_sym_decrypt(old)), "
@@ -44,24 +47,11 @@ def run(
         "A back-fill is timed from phase 2 to phase 3: its preflight, the workers' start, its "
         "vacuums and its last sweep count. A sample of each result is checked on the server.",
     ]
-    bench = _Bench(rig, report, rows, runs, against)
-    if rig.server is None and (skipped := [name for name in cases if name in _EMBEDDED_ONLY]):
-        report.notes.append(f"These need the embedded server: {', '.join(skipped)}.")
-        cases = [name for name in cases if name not in skipped]
-    for name, case in CASES.items():
-        if name in cases:
-            case(bench)
-    if rig.server and (chosen := [case for name, case in WAL_CASES.items() if name in cases]):
-        with wal.model_server(rig.server.version) as model:
-            wal_bench = wal.WalBench(model, report, rows, runs, against)
-            for wal_case in chosen:
-                wal_case(wal_bench)
     return report
 
 
-class _Bench:
-    def __init__(self, rig: Rig, report: Report, rows: int, runs: int, against: str | None) -> None:
-        self._against = against
+class Bench:
+    def __init__(self, rig: Rig, report: Report, rows: int, runs: int) -> None:
         self._rig = rig
         self._report = report
         self._rows = rows
@@ -121,50 +111,10 @@ class _Bench:
         ratio("s2k1_share_of_copy", "s2k-mode=1: two workers / copy", "%", two, copy, Target(50))
         ratio("s2k1_gain", "s2k-mode=1: two workers / baseline", "x", two, baseline)
 
-    def scale(self) -> None:
-        source = self._rig.source(self._rows)
-        watched = partial(self._ours, source, 2, watch=True)
-        samples, (once, tenfold) = self._race(
-            scale_1=(f"{self._rows:,} rows: two workers", watched),
-            scale_10=(f"{10 * self._rows:,} rows: two workers", partial(watched, times=10)),
-        )
-        label = "Ten times the rows: rate kept"
-        self._report.add_ratio("scale_rate", label, "%", tenfold, once, Target(85))
-        self._memory("scale_1_memory", f"{self._rows:,} rows", samples["scale_1"])
-        self._memory("scale_10_memory", f"{10 * self._rows:,} rows", samples["scale_10"])
-        for side, found in samples.items():
-            label = f"{found[0].rows:,} rows: WAL"
-            self._report.add(f"{side}_wal", label, "B/row", [s.wal_bytes / s.rows for s in found])
-        self._growth("scale_10_growth", 10 * self._rows, samples["scale_10"])
-        self._report.notes.append(
-            f"The larger table repeats {self._rows:,} distinct ciphertexts ten times. "
-            "No derived key is cached, so each row costs what a new one would."
-        )
-
-    def large_values(self) -> None:
-        source = self._rig.source(max(2, min(500, self._rows // 200)), _LARGE_BYTES)
-        label = f"{source.rows} values of 1 MB"
-        samples, _ = self._race(
-            large=(f"{label}: one worker", partial(self._ours, source, 1, watch=True))
-        )
-        self._memory("large_memory", label, samples["large"])
-
     def table_size(self) -> None:
         side = partial(self._ours, self._rig.source(self._rows), 2, watch=True)
         (samples,) = self._rig.take_turns({"table size": side}, self._runs).values()
         self._growth("growth", self._rows, samples)
-
-    def commands(self) -> None:
-        commands.compare(self._rig, self._report, self._rows, self._runs, self._against)
-
-    def rebuild(self) -> None:
-        commands.rebuild(self._rig, self._report, self._rows, self._runs)
-
-    def distance(self) -> None:
-        distance.measure(self._rig, self._report, self._rows, self._runs)
-
-    def eta(self) -> None:
-        eta.measure(self._rig, self._report, self._rows, self._runs)
 
     def _race(
         self, **sides: tuple[str, Callable[[], Sample]]
@@ -176,13 +126,6 @@ class _Bench:
             self._report.add(id, label, "rows/s", [sample.rate for sample in samples[id]])
             for id, (label, _) in sides.items()
         ]
-
-    def _memory(self, id: str, label: str, samples: list[Sample]) -> None:
-        if all(sample.worker_bytes for sample in samples):
-            sizes = [sample.worker_bytes / 1e6 for sample in samples]
-            self._report.add(id, f"{label}: a worker's peak RSS", "MB", sizes, Target(at_most=200))
-        else:
-            self._report.notes.append(f"Memory at {label} is left out: /proc did not show it.")
 
     def _growth(self, id: str, rows: int, samples: list[Sample]) -> None:
         label = f"{rows:,} rows: peak table size / first"
@@ -217,17 +160,15 @@ class _Bench:
     def _ours(self, source: Source, workers: int, times: int = 1, watch: bool = False) -> Sample:
         rig, rows = self._rig, source.rows * times
         rig.fresh_copy(source, times)
-        sizes, memory = [1], [0]
+        sizes = [1]
         with rig.migrating(2, workers, source.options) as session, ExitStack() as watching:
             rig.settle()
             if watch:
                 db = watching.enter_context(Database(rig.db.dsn))
                 sizes = watching.enter_context(host.sampling(partial(rig.table_bytes, db), 0.2))
-            if watch and host.can_list_children():
-                memory = watching.enter_context(host.sampling(host.workers_peak_bytes, 0.02))
             sample = self._measure(rows, lambda: runner.advance(session, 3))
         rig.check_copy(source, rows)
-        return replace(sample, worker_bytes=max(memory), growth=max(sizes) / sizes[0])
+        return replace(sample, growth=max(sizes) / sizes[0])
 
     def _kernel(self, source: Source) -> Sample:
         query = f"SELECT {LEGACY} FROM {source.table} LIMIT {_KERNEL_ROWS}"
@@ -237,21 +178,9 @@ class _Bench:
         return Sample(len(messages), _native.time_s2k(messages, passphrase))
 
 
-CASES: dict[str, Callable[[_Bench], None]] = {
-    "headline": _Bench.headline,
-    "aes256": _Bench.aes256,
-    "s2k-mode-1": _Bench.s2k_mode_1,
-    "scale": _Bench.scale,
-    "large-values": _Bench.large_values,
-    "table-size": _Bench.table_size,
-    "commands": _Bench.commands,
-    "rebuild": _Bench.rebuild,
-    "distance": _Bench.distance,
-    "eta": _Bench.eta,
+CASES: dict[str, Callable[[Bench], None]] = {
+    "headline": Bench.headline,
+    "aes256": Bench.aes256,
+    "s2k-mode-1": Bench.s2k_mode_1,
+    "table-size": Bench.table_size,
 }
-WAL_CASES: dict[str, Callable[[wal.WalBench], None]] = {
-    "wal-indexes": wal.WalBench.indexes,
-    "wal-narrow": wal.WalBench.narrow,
-    "wal-plan": wal.WalBench.plan,
-}
-_EMBEDDED_ONLY = {"commands", "distance", "eta", *WAL_CASES}

@@ -37,7 +37,7 @@ def can_list_children() -> bool:
     return (_PROC / f"{os.getpid()}/task/{os.getpid()}/children").exists()
 
 
-def _children(pid: int) -> list[int]:
+def children_of(pid: int) -> list[int]:
     return [int(child) for child in (_PROC / f"{pid}/task/{pid}/children").read_text().split()]
 
 
@@ -48,24 +48,13 @@ def tree_cpu_seconds(pid: int) -> float:
 
 def _tree_ticks(pid: int) -> int:
     while True:
-        children = _children(pid)
+        children = children_of(pid)
         # A child that is reaped meanwhile moves its time to its parent: count again.
         with suppress(FileNotFoundError, ProcessLookupError):
             fields = (_PROC / f"{pid}/stat").read_text().rpartition(")")[2].split()
             ticks = sum(map(int, fields[11:15])) + sum(map(_tree_ticks, children))
-            if children == _children(pid):
+            if children == children_of(pid):
                 return ticks
-
-
-def workers_peak_bytes() -> int:
-    """The highest resident size that any of our living workers has had."""
-    peaks = [0]
-    for child in _children(os.getpid()):
-        with suppress(OSError):
-            if b"aegis_migrate.engine.worker" in (_PROC / f"{child}/cmdline").read_bytes():
-                status = (_PROC / f"{child}/status").read_text()
-                peaks += [int(size) * 1024 for size in re.findall(r"VmHWM:\s*(\d+)", status)]
-    return max(peaks)
 
 
 @contextmanager

@@ -8,10 +8,11 @@ from functools import partial
 from aegis_migrate.database.connection import Database
 from aegis_migrate.migration import runner
 from aegis_migrate.reports import progress
-from aegis_migrate.sandbox.bench import host, traffic
+from aegis_migrate.sandbox.bench import host
 from aegis_migrate.sandbox.bench.figures import Report
 from aegis_migrate.sandbox.bench.rig import Rig, Source
 from aegis_migrate.sandbox.bench.scratch import SCHEMA
+from benchmarks import traffic
 
 _COPIES = 10
 _FIRST_SHARE = 0.25

@@ -4,9 +4,9 @@ from functools import partial
 
 from psycopg.conninfo import make_conninfo
 
-from aegis_migrate.sandbox.bench import other, relay
 from aegis_migrate.sandbox.bench.figures import Report
 from aegis_migrate.sandbox.bench.rig import COPY, NEW, Rig, Source, require
+from benchmarks import other, relay
 
 ROUND_TRIP_SECONDS = 0.04
 

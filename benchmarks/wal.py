@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.sandbox.bench import host, other
+from aegis_migrate.sandbox.bench import host
 from aegis_migrate.sandbox.bench.figures import Figure, Report
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, NEW, Rig, embedded, plaintext, require
+from benchmarks import other
 
 _OPTIONS = "s2k-count=1024"  # quick to load, and as large as the default
 # Without fsync, a checkpoint of a few megabytes ends before the next one is due, as large ones do.

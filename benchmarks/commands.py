@@ -3,9 +3,9 @@
 from functools import partial
 
 from aegis_migrate.migration import runner, verification
-from aegis_migrate.sandbox.bench import other
 from aegis_migrate.sandbox.bench.figures import Report, Target
 from aegis_migrate.sandbox.bench.rig import COPY, LEGACY, Rig, Source, plaintext, require, timed
+from benchmarks import other
 
 _GAINS = {"backfill": 1.4, "verify": 1.2}
 

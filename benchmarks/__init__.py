@@ -1,0 +1,1 @@
+"""The experiments behind the figures in docs/performance.md. Run `python -m benchmarks -h`."""
