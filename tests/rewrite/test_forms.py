@@ -150,3 +150,11 @@ def test_a_rewritten_write_takes_what_the_plain_column_took(project, db):
     db.conn.execute((project.folder / "rewrite/forward.sql").read_text())
     project.to(5)
     assert list(behaviour()) == before
+
+
+def test_a_view_that_reads_through_a_joins_alias_is_left_alone(project, db):
+    create_player(db)
+    db.conn.execute(f"""CREATE TABLE team (id int); CREATE VIEW v AS
+        SELECT pgp_sym_decrypt(j.pii, {K}) FROM (player JOIN team ON true) j""")
+    left = project.run("rewrite", "--json", expect=3).json["left_alone"]
+    assert [(each["name"], each["line"]) for each in left] == [("public.v", 1)]

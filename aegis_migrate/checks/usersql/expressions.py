@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aegis_migrate.checks.usersql import ciphers
 from aegis_migrate.checks.usersql.syntax import Node
@@ -25,7 +25,17 @@ from aegis_migrate.checks.usersql.usage import (
 )
 from aegis_migrate.database.quoting import Relation
 
-Level = list[tuple[str, Row]]  # the rows of one FROM clause, by their names
+
+class Item(NamedTuple):
+    """A row that names can refer to."""
+
+    name: str
+    row: Row
+    node: Node | None = None  # if it is an item of FROM, or the table that is written
+    is_table: bool = False  # and no common table expression, or table that the same body made
+
+
+Level = list[Item]  # the rows of one FROM clause
 Scope = tuple[Level, ...]  # innermost first
 MAX_TEXTS = 32
 # The functions that run their first argument as SQL, and what they put before it.
@@ -197,7 +207,7 @@ class Expressions:
         elif len(path) > 2 and any(row := self.table(path[-3:-1])):
             return self._fields(Value(row=row), path[-1:], scope)
         for level in scope:
-            if row := row_of([each for each in level if each[0] == first]):
+            if row := row_of([each for each in level if each.name == first]):
                 return self._fields(Value(first, row=row), path[1:], scope)
         for index, name in enumerate(path[:2]):  # a block's label may come first
             if isinstance(name, str) and name in self.variables:
@@ -345,7 +355,7 @@ class Expressions:
 
 
 def row_of(level: Level) -> Row:
-    return tuple(item for _, row in level for item in row)
+    return tuple(item for each in level for item in each.row)
 
 
 def _capped(texts: Iterable[str]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from aegis_migrate.checks.usersql import syntax
 from aegis_migrate.checks.usersql.expressions import Scope
+from aegis_migrate.checks.usersql.outline import Definition, Guard, Outline, Piece, Span, Tokens
 from aegis_migrate.checks.usersql.queries import Queries, parsed
 from aegis_migrate.checks.usersql.syntax import Node, Token
 from aegis_migrate.checks.usersql.usage import (
@@ -24,7 +25,6 @@ from aegis_migrate.checks.usersql.usage import (
     tables_of,
 )
 
-Tokens = Sequence[Token]
 NUMBER = Value(texts=("0",))  # in dynamic SQL, it can't name anything
 _NUMBERS = ("int", "integer", "bigint", "smallint", "numeric", "int2", "int4", "int8")
 _MAX_DEPTH = 8
@@ -60,6 +60,7 @@ class Body(Queries):
     depth: int = 0
     changed: set[Column] = field(default_factory=set, init=False)  # in a row that is returned
     result: Row = field(default=(), init=False)  # of the last statement, if it is SQL
+    outline: Outline = field(default_factory=Outline, init=False)
     _returned: Value = field(default=Value(), init=False)  # only what it is computed from
     _running: Function = field(init=False)
     # The row that a variable's type is: () for a scalar. A record has no entry.
@@ -91,7 +92,7 @@ class Body(Queries):
             self.variables.setdefault(each.name, each)
             self._types.setdefault(each.name, each.row)
         if function.language == "plpgsql":
-            self._block(_tokens(source))
+            self.block(_tokens(source))
         elif function.language == "sql":
             self.result = self.read(source)
             self._return(single(self.result))
@@ -149,7 +150,7 @@ class Body(Queries):
         shared = self.tables, self.usage, self.schemas, self.is_guessing
         return Body(*shared, functions=self.functions, followed=self.followed, depth=self.depth + 1)
 
-    def _block(self, tokens: Tokens) -> None:
+    def block(self, tokens: Tokens) -> None:
         index, is_declaring = 0, False
         while index < len(tokens):
             key = tokens[index].key
@@ -161,10 +162,14 @@ class Body(Queries):
             else:
                 is_head = key in _HEADS and not is_declaring
                 end = _find(tokens, [_HEADS[key] if is_head else ";"], index + 1)
-                (self._declaration if is_declaring else self._statement)(tokens[index:end])
+                span = tokens[index].start, tokens[min(end, len(tokens) - 1)].end
+                (self._declaration if is_declaring else self._statement)(tokens[index:end], span)
+                if key == "if" and (last := _end_of_raising(tokens, end + 1)):
+                    condition = Piece(tokens[index + 1 : end], is_expression=True)
+                    self.outline.guards.append(Guard((span[0], last.end), condition))
                 index = end
 
-    def _declaration(self, tokens: Tokens) -> None:
+    def _declaration(self, tokens: Tokens, span: Span) -> None:
         name, end = tokens[0].name, _find(tokens, (*_ASSIGNS, "default", "for", "is"), 1)
         kind = [e for e in tokens[1:end] if e.key not in ("constant", "not", "null", "[", "]")]
         keys, path = [e.key for e in kind], [e.name for e in kind[: _find(kind, ["%"])] if e.name]
@@ -172,12 +177,17 @@ class Body(Queries):
         self._types.pop(name, None)
         self.variables[name] = NUMBER if keys and keys[0] in _NUMBERS else Value(texts=())
         if keys == ["alias"] and value:
+            self._define(name, span, (), tokens[1:])
             self._aliases[name] = self._aliases.get(value[0].key, value[0].name or value[0].key)
             self.variables[name] = self.variables.get(self._aliases[name], Value())
             return
+        if "cursor" not in keys:
+            self._define(name, span, value, kind)
         if keys[-2:] == ["%", "type"] and path:
             table = self.table(path[:-1]) if path[1:] else ()
-            found = self.name(table, path[-1]) or self._expression(kind[:-2])
+            found = self.name(table, path[-1]) or single(
+                self.read(f"SELECT {self.text(kind[:-2])}")
+            )
             self._types[name] = found.row
         elif path and keys != ["record"] and "cursor" not in keys:
             self._types[name] = tuple(tables_of(self.table(path)))
@@ -189,12 +199,18 @@ class Body(Queries):
                 value,
             )
 
-    def _statement(self, tokens: Tokens) -> None:
+    def _define(self, name: str, span: Span, value: Tokens, kind: Tokens = ()) -> None:
+        piece = Piece(value, is_expression=True) if value else None
+        self.outline.definitions.append(Definition(name, span, piece, kind))
+
+    def _statement(self, tokens: Tokens, span: Span) -> None:
         key, rest = tokens[0].key, tokens[1:]
         second = rest[0].key if rest else ""
         self._branches += (key in ("if", "case")) - (key == "end" and second in ("if", "case"))
         if second in (*_ASSIGNS, ".", "[") and key not in _HEADS:
             end = _find(tokens, _ASSIGNS)
+            if end == 1:
+                self._define(tokens[0].name, span, tokens[2:])
             self._set(self._target(tokens[:end]), self._expression(tokens[end + 1 :]), tokens[end:])
         elif key in ("for", "foreach"):
             end = _find(tokens, ["in"])
@@ -212,43 +228,54 @@ class Body(Queries):
         elif key == "return":
             self._return(single(self._query(rest)))
         elif key == "perform":
-            self.read(f"SELECT {self._text(rest)}")
+            self.piece(Piece(rest, is_expression=True))
         elif key in ("exit", "continue"):
             self.use(self._expression(tokens[_find(tokens, ["when"]) + 1 :]))
-        elif key in (*_HEADS, "assert", "raise", "open"):
+        elif key in (*_HEADS, "assert"):
+            self.use(*self.piece(Piece(rest, is_expression=True)))
+            if key == "assert":
+                condition = Piece(rest[: _find(rest, [","])], is_expression=True)
+                self.outline.guards.append(Guard(span, condition))
+        elif key in ("raise", "open"):
             self.use(*self._query(rest))
-        elif key not in ("end", "null", "move", "close", "get"):
-            targets, statement = _without_into(tokens)
-            row = self._query(statement) if key == "execute" else self.read(self._text(statement))
+        elif key == "get":
+            self.outline.assigned.append(rest)
+        elif key not in ("end", "null", "move", "close"):
+            piece = Piece(tokens, is_expression=False, into=_into_clause(tokens))
+            row = self._query(piece.sql) if key == "execute" else self.piece(piece)
             self.changed |= single(row).changed if key == "call" else set()
-            self._store(targets, row)
+            self._store([each for each in piece.into[1:] if each.key != "strict"], row)
 
-    def _text(self, tokens: Tokens) -> str:
+    def text(self, tokens: Tokens) -> str:
         return " ".join(self._running.source[each.start : each.end] for each in tokens)
 
+    def piece(self, piece: Piece) -> Row:
+        return self.read("SELECT " * piece.is_expression + self.text(piece.sql))
+
     def _expression(self, tokens: Tokens) -> Value:
-        return single(self.read(f"SELECT {self._text(tokens)}"))
+        return single(self.piece(Piece(tokens, is_expression=True)))
 
     def _query(self, tokens: Tokens) -> Row:
         """A query, an EXECUTE, or else expressions between the words of RAISE or a range."""
         if tokens[1:] and tokens[0].key in _NOISE and tokens[1].key not in (".", "["):
             tokens = tokens[1:]
-        if tokens and tokens[0].key in _QUERIES and parsed(self._text(tokens)):
-            return self.read(self._text(tokens))
+        if tokens and tokens[0].key in _QUERIES and parsed(self.text(tokens)):
+            return self.piece(Piece(tokens, is_expression=False))
         end = _find(tokens, ("using", "..", "by"))
         rest = self._query(tokens[end + 1 :]) if tokens[end + 1 :] else ()
         if tokens and tokens[0].key == "execute":
             command = self._expression(tokens[1:end])
             return self.dynamic(command.texts or Value().texts, [single((each,)) for each in rest])
         if tokens[1:] and tokens[0].name in self.variables and tokens[1].key == "(":
-            self.use(*self.read(f"SELECT f{self._text(tokens[1:end])}"))  # a cursor's arguments
+            self.use(self._expression(tokens[:end]))  # a cursor's arguments
             return (self.variables[tokens[0].name],)
         self.use(*rest)
-        row = self.read(f"SELECT {self._text(tokens[:end])}")
+        row = self.piece(Piece(tokens[:end], is_expression=True))
         return (NUMBER,) if tokens[end:] and tokens[end].key == ".." else row
 
     def _target(self, tokens: Tokens) -> list[str]:
         """The variable and its field."""
+        self.outline.assigned.append(tokens)
         path = [each.name or each.key for each in tokens[: _find(tokens, ["["])] if each.key != "."]
         if tokens[1:] and len(path) * 2 - 1 < len(tokens):
             self._expression(tokens)
@@ -326,13 +353,19 @@ def _find(tokens: Tokens, keys: Collection[str], start: int = 0) -> int:
     return len(tokens)
 
 
-def _without_into(tokens: Tokens) -> tuple[Tokens, Tokens]:
-    """The variables of a statement's INTO clause, and the statement without that clause."""
+def _into_clause(tokens: Tokens) -> Tokens:
     start = _find(tokens, ["into"], 1)
     while start < len(tokens) and tokens[start - 1].key in ("insert", "merge"):
         start = _find(tokens, ["into"], start + 1)
-    first = start + 1 + any(each.key == "strict" for each in tokens[start + 1 : start + 2])
-    end = first + 1
+    end = start + 2 + any(each.key == "strict" for each in tokens[start + 1 : start + 2])
     while end < len(tokens) and tokens[end].key in (",", "."):
         end += 2
-    return tokens[first:end], [*tokens[:start], *tokens[end:]]
+    return tokens[start:end]
+
+
+def _end_of_raising(tokens: Tokens, index: int) -> Token | None:
+    """The semicolon after END IF, if only RAISE comes before that."""
+    while index < len(tokens) and tokens[index].key == "raise":
+        index = _find(tokens, [";"], index) + 1
+    closing = tokens[index : index + 3]
+    return closing[2] if [each.key for each in closing] == ["end", "if", ";"] else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from aegis_migrate.checks.usersql import syntax
-from aegis_migrate.checks.usersql.expressions import Expressions, Level, Scope, row_of
+from aegis_migrate.checks.usersql.expressions import Expressions, Item, Level, Scope, row_of
 from aegis_migrate.checks.usersql.syntax import Node, Unparsable, walk
 from aegis_migrate.checks.usersql.tables import words
 from aegis_migrate.checks.usersql.usage import UNKNOWN, Fit, Row, Usage, Value, tables_of
@@ -31,7 +31,10 @@ class Queries(Expressions):
 
     def read(self, text: str) -> Row:
         """Gives the last statement's row. The caller says where that goes."""
-        trees, row = parsed(text), Row()
+        return self.read_parsed(text, parsed(text))
+
+    def read_parsed(self, text: str, trees: list[Node] | None) -> Row:
+        row = Row()
         if trees is None:
             self.unreadable(text)
         for tree in trees or ():
@@ -43,7 +46,7 @@ class Queries(Expressions):
         """Text that we can't parse may use any table that it mentions, or whose row it does."""
         said = set(words(text))
         known = [(n, v.row) for n, v in self.variables.items()] + list(self.queries.items())
-        rows = row_of([each for each in known if each[0].lstrip("$") in said])
+        rows = row_of([Item(name, row) for name, row in known if name.lstrip("$") in said])
         tables = {*self.tables.mentioned_in(text), *tables_of(rows)}
         self.doubt(tables)
         self.use(*(tables if _STAR.search(text) else ()))
@@ -77,11 +80,11 @@ class Queries(Expressions):
             row = (
                 self._table(node["relation"]) if node["relation"] else self.query(node["query"], ())
             )
-            self.visit(node["where_clause"], ([("", row)],))
+            self.visit(node["where_clause"], ([Item("", row)],))
             self.copy(self._listed(row, node["attlist"]) or row, (None,), Fit.ANY)
         elif node.kind == "CreateStmt":
             self.queries[node["relation"]["relname"]] = row_of([
-                ("", self._table(e["relation"]) if e["relation"] else (Value(e["colname"]),))
+                Item("", self._table(e["relation"]) if e["relation"] else (Value(e["colname"]),))
                 for e in node["table_elts"]
                 if e.kind != "Constraint"
             ])  # fmt: skip
@@ -131,8 +134,8 @@ class Queries(Expressions):
             self.use(*row)
         for key in keys:  # a bare name is first looked for in the output
             is_bare = key.kind == "ColumnRef" and len(key["fields"]) == 1
-            self.visit(key, ([("", row)], *scope) if is_bare or rows else scope)
-        self.visit(node["group_clause"], (level, [("", row)], *outer))
+            self.visit(key, ([Item("", row)], *scope) if is_bare or rows else scope)
+        self.visit(node["group_clause"], (level, [Item("", row)], *outer))
         for each in walk([*keys, *node["group_clause"]]):
             if each.kind == "Node":  # DISTINCT, with no ON
                 self.use(*row)
@@ -144,20 +147,20 @@ class Queries(Expressions):
     def _from(self, items: Sequence[Node], outer: Scope) -> Level:
         level: Level = []
         for item in items:
-            level += self._item(item, level, outer)
+            level += self.item(item, level, outer)
         return level
 
-    def _item(self, node: Node, before: Level, outer: Scope) -> Level:
+    def item(self, node: Node, before: Level, outer: Scope) -> Level:
         name, scope = "", (before, *outer)
         row: Row = (None,)
         if node.kind == "JoinExpr":
-            level = self._join(node, before, outer)
+            level = self.join(node, before, outer)
             if not node["alias"]:
                 return level
             row = row_of(level)
         elif node.kind == "RangeTableSample":
             self.visit([node["args"], node["repeatable"]], outer)
-            return self._item(node["relation"], before, outer)
+            return self.item(node["relation"], before, outer)
         elif node.kind == "RangeVar":
             name, row = node["relname"], self._table(node)
         elif node.kind == "RangeSubselect":
@@ -182,11 +185,11 @@ class Queries(Expressions):
         if UNKNOWN in name:  # the rest of the statement may have been put there
             known = self.table([node["relname"].removesuffix(UNKNOWN)]) if not alias else row
             self.doubt(tables_of(known) if name != UNKNOWN or alias else ())
-        return [(name, row)]
+        return [Item(name, row, node, node.kind == "RangeVar" and not self._is_query(node))]
 
-    def _join(self, node: Node, before: Level, outer: Scope) -> Level:
-        left = self._item(node["larg"], before, outer)
-        right = self._item(node["rarg"], before + left, outer)
+    def join(self, node: Node, before: Level, outer: Scope) -> Level:
+        left = self.item(node["larg"], before, outer)
+        right = self.item(node["rarg"], before + left, outer)
         self.visit(node["quals"], (left + right, *outer))
         sides, shared = (row_of(left), row_of(right)), list(node["using_clause"])
         if node["is_natural"]:  # no statement fails when such a column goes
@@ -196,10 +199,13 @@ class Queries(Expressions):
         for name in shared:
             self.use(self.name(sides[0] + sides[1], name))
         # The shared columns come first, and only once, so positions are no longer known.
-        return left + right + [("", (None,))] * bool(shared or node["is_natural"])
+        return left + right + [Item("", (None,))] * bool(shared or node["is_natural"])
+
+    def _is_query(self, node: Node) -> bool:
+        return not node["schemaname"] and node["relname"] in self.queries
 
     def _table(self, node: Node) -> Row:
-        if not node["schemaname"] and node["relname"] in self.queries:
+        if self._is_query(node):
             return self.queries[node["relname"]]
         return self.table([each for each in (node["schemaname"], node["relname"]) if each])
 
@@ -222,8 +228,8 @@ class Queries(Expressions):
     def _write(self, node: Node, outer: Scope) -> Row:
         relation, known = node["relation"], self.queries
         self.queries = {} if node["with_clause"] else known  # a CTE is never written to
-        target = self._item(relation, [], outer)
-        table, self.queries = target[0][1], known
+        target = self.item(relation, [], outer)
+        table, self.queries = target[0].row, known
         others = [*node["from_clause"], *node["using_clause"], node["source_relation"]]
         sources = self._from([each for each in others if each], outer)
         scope = (target + sources, *outer)
@@ -232,7 +238,7 @@ class Queries(Expressions):
         if node["select_stmt"]:
             self._insert(table, node["cols"], self.query(node["select_stmt"], outer))
         if conflict := node["on_conflict_clause"]:
-            both = ([*target, ("excluded", table)], *outer)
+            both = ([*target, target[0]._replace(name="excluded")], *outer)
             self.visit([conflict["infer"], conflict["where_clause"]], both)
             self._assign(table, conflict["target_list"], both)
             for each in walk(conflict["infer"]):
@@ -253,7 +259,7 @@ class Queries(Expressions):
         if not (returning := node["returning_clause"]):
             return ()
         names = {"old", "new", *(each["value"] for each in returning["options"])}
-        versions = [(name, table) for name in names - self.variables.keys()]
+        versions = [Item(name, table) for name in names - self.variables.keys()]
         return self.items(returning["exprs"], (*scope, versions))
 
     def _insert(self, table: Row, listed: Sequence[Node], row: Row) -> None:

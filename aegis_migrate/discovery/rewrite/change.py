@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from aegis_migrate.database.connection import Database
 from aegis_migrate.discovery.rewrite.fetches import Fetch
 from aegis_migrate.discovery.rewrite.names import Names
-from aegis_migrate.discovery.rewrite.syntax import Doubt
+from aegis_migrate.discovery.rewrite.source import Doubt
 from aegis_migrate.schema.target import Target
 
 

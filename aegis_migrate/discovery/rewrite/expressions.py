@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from aegis_migrate.checks.usersql.expressions import Item
+from aegis_migrate.checks.usersql.syntax import Node
+from aegis_migrate.checks.usersql.usage import Value
 from aegis_migrate.ciphers.envelope import BLANK_MARKER, KEPT
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.discovery.rewrite import passphrases
 from aegis_migrate.discovery.rewrite.names import Names, Range
-from aegis_migrate.discovery.rewrite.syntax import Node, Source
+from aegis_migrate.discovery.rewrite.reading import Reading
+from aegis_migrate.discovery.rewrite.source import Source
 from aegis_migrate.schema.target import Target
 
-Scope = tuple[tuple[Range, ...], ...]  # the items of each FROM, innermost first
 _CALLS = {
     "pgp_sym": "pgp_sym_{}crypt",
     "pgp_sym_bytea": "pgp_sym_{}crypt_bytea",
@@ -46,8 +49,9 @@ class Use(NamedTuple):
 class Expressions:
     """One instance serves one view or function. `visit` is given by the class that walks it."""
 
-    source: Source
+    reading: Reading
     names: Names
+    path: Sequence[str] = ()
     variables: dict[str, Range] = field(default_factory=dict)
     prefers_variables: bool = False
     used: set[Target] = field(default_factory=set)
@@ -55,67 +59,90 @@ class Expressions:
     copied: list[Use] = field(default_factory=list)  # stored values that are passed on unopened
     unresolved: list[Node] = field(default_factory=list)  # named like a legacy column
 
-    def visit(self, tree: Any, scope: Scope) -> None:
+    def visit(self, tree: Any) -> None:
         raise NotImplementedError
 
-    def use(self, node: Node, scope: Scope) -> Use | None:
+    @property
+    def source(self) -> Source:
+        return self.reading.source
+
+    def scope(self, reference: Node) -> list[list[Range]]:
+        """The items of each FROM that a name can see, innermost first."""
+        levels = self.reading.scopes.get(reference.at, [[Item("?", (None,))]])
+        return [[self.range(each) for each in level if each.name or each.node] for level in levels]
+
+    def range(self, item: Item) -> Range:
+        """Only a table's own row has a reader. A subquery's has at most known names."""
+        if item.is_table and item.node:
+            alias, table = item.node["alias"], [item.node["schemaname"], item.node["relname"]]
+            if alias and alias["colnames"]:
+                return Range(item.name)
+            return self.names.of_table(item.name, list(filter(None, table)), self.path)
+        if item.node and item.node.kind == "JoinExpr":  # its alias passes stored values on
+            return Range(item.name)
+        columns = [each.name for each in item.row if isinstance(each, Value)]
+        return Range(item.name, columns if len(columns) == len(item.row) else None)
+
+    def use(self, node: Node) -> Use | None:
         """The legacy column that an expression is, in or out of its storage."""
         inner = _unwrapped(node)
         if inner.kind != "ColumnRef" or not isinstance(name := inner["fields"][-1], str):
             return None
-        row = self.row_of(inner, scope)
+        row = self.row_of(inner)
         if not row or not (target := row.targets.get(name)):
             return None
         return Use(row, target, inner.at) if inner is node or not target.legacy.is_plain else None
 
-    def plain_use(self, node: Node, scope: Scope) -> Use | None:
-        use = self.use(node, scope)
+    def plain_use(self, node: Node) -> Use | None:
+        use = self.use(node)
         return use if use and use.target.legacy.is_plain else None
 
-    def row_of(self, reference: Node, scope: Scope) -> Range | None:
+    def row_of(self, reference: Node) -> Range | None:
         """None if that can't be told."""
         *qualifiers, name = reference["fields"]
         if qualifiers:
-            return self.named(qualifiers[-1], scope)
+            return self.named(qualifiers[-1], reference)
+        scope = self.scope(reference)
         is_certain = not (self.prefers_variables and name in self.variables)
         for level in scope:
             having = [row for row in level if name in row.targets or name in (row.columns or ())]
             if having:
                 row = having[0]
-                if is_certain and len(having) == 1 and self.named(row.name, scope) is row:
+                namesake = next(e for each in scope for e in each if e.name == row.name)
+                if is_certain and len(having) == 1 and namesake is row:
                     return row
                 targets = {c: t for each in having for c, t in each.targets.items()}
                 return Range("", targets=targets, doubt="put its table's alias before it")
             is_certain &= all(row.columns is not None for row in level)
         return Range("", ()) if is_certain or name in self.variables else None
 
-    def named(self, name: str, scope: Scope) -> Range | None:
-        rows = (row for level in scope for row in level if row.name == name)
+    def named(self, name: str, reference: Node) -> Range | None:
+        rows = (row for level in self.scope(reference) for row in level if row.name == name)
         return next(rows, self.variables.get(name))
 
-    def rewrite(self, node: Node, scope: Scope, is_filter: bool) -> bool:
+    def rewrite(self, node: Node, is_filter: bool) -> bool:
         """False if the node is none of ours. A filter may give false in place of NULL."""
-        if is_filter and self._search(node, scope):
+        if is_filter and self._search(node):
             return True
-        if use := self._decrypted(node, scope) or self.plain_use(node, scope):
-            self._read(node, use, scope)
-        elif node.kind == "NullTest" and (use := self._encrypted(node["arg"], scope)):
+        if use := self._decrypted(node) or self.plain_use(node):
+            self._read(node, use)
+        elif node.kind == "NullTest" and (use := self._encrypted(node["arg"])):
             self.source.replace(self.source.span(node["arg"]), self._sealed_value(use))
-        elif uses := self._compared_versions(node, scope):
+        elif uses := self._compared_versions(node):
             self._compare(node, uses)
-        elif node.kind == "ColumnRef" and (use := self.use(node, scope)):
+        elif node.kind == "ColumnRef" and (use := self.use(node)):
             self.source.doubt(node.at, _as_stored(use.target))
         else:
             return False
         return True
 
-    def seal(self, node: Node, target: Target, scope: Scope) -> None:
+    def seal(self, node: Node, target: Target) -> None:
         """Rewrites a value for the legacy column into one for the new column."""
         if node.kind == "SetToDefault":
             self.source.doubt(node.at, f"it sets {target} to its default: write NULL or a value")
             return
         inner = node if target.legacy.is_plain else _unwrapped(node)
-        use, span = self.use(inner, scope), self.source.span(node)
+        use, span = self.use(inner), self.source.span(node)
         self.used.add(target)
         if inner.kind == "A_Const" and inner["isnull"]:
             self.source.replace(span, "NULL")
@@ -125,10 +152,10 @@ class Expressions:
                 self.source.doubt(span[0], reason)
             before, after = self.names.sealing(target)
             self.source.insert(span[0], before)
-            self.visit(node, scope)
+            self.visit(node)
             self.source.insert(span[1], after)
         elif self._is_call(inner, target, "en"):
-            self._encrypt(node, inner, target, scope)
+            self._encrypt(node, inner, target)
         elif use and _are_alike(use.target, target):
             self.copied.append(use)
             copy = self._sealed_value(use)
@@ -141,29 +168,29 @@ class Expressions:
                 each["result"] if inner.kind == "CaseExpr" else each for each in inner["args"]
             ]
             for value in filter(None, [*values, inner["defresult"]]):
-                self.seal(value, target, scope)
-            self.visit([inner["arg"], *(each["expr"] for each in inner["args"])], scope)
+                self.seal(value, target)
+            self.visit([inner["arg"], *(each["expr"] for each in inner["args"])])
         else:
             call = _CALLS[target.legacy.form].format("en")
             self.source.doubt(
                 span[0], f"the value for {target} does not come straight from {call}()"
             )
 
-    def _encrypt(self, node: Node, call: Node, target: Target, scope: Scope) -> None:
+    def _encrypt(self, node: Node, call: Node, target: Target) -> None:
         plaintext = call["args"][0]
-        again = self._decrypted(plaintext, scope)
+        again = self._decrypted(plaintext)
         if again and again.target == target and plaintext["args"][1] != call["args"][1]:
             reason = f"it changes the passphrase of {target}: `keys rotate` takes its place"
             self.source.doubt(call.at, reason)
-        self._drop_keys(call["args"][1:2], scope)
+        self._drop_keys(call["args"][1:2])
         self._keep_only(node, plaintext, *self.names.sealing(target))
-        self.visit(plaintext, scope)
+        self.visit(plaintext)
 
-    def _drop_keys(self, keys: Sequence[Node], scope: Scope) -> None:
+    def _drop_keys(self, keys: Sequence[Node]) -> None:
         """A join that only brought the key would find no row once that is destroyed."""
         for node in (each for key in keys for each in passphrases.parts(key, self.names)):
             if node.kind == "ColumnRef" and node["fields"][0] not in self.variables:
-                row = self.row_of(node, scope)
+                row = self.row_of(node)
                 if not (row and row.targets):
                     reason = "it joins a table for the passphrase: take that join out by hand"
                     self.source.doubt(node.at, reason)
@@ -177,16 +204,16 @@ class Expressions:
         wanted = _CALLS.get(target.legacy.form, "?").format(direction)
         return self.names.pgcrypto_call(node) == wanted and len(node["args"]) > 1
 
-    def _decrypted(self, node: Node, scope: Scope) -> Use | None:
-        if node.kind == "FuncCall" and node["args"] and (use := self.use(node["args"][0], scope)):
+    def _decrypted(self, node: Node) -> Use | None:
+        if node.kind == "FuncCall" and node["args"] and (use := self.use(node["args"][0])):
             return use if self._is_call(node, use.target, "de") else None
         return None
 
-    def _encrypted(self, node: Node, scope: Scope) -> Use | None:
-        use = self.use(node, scope)
+    def _encrypted(self, node: Node) -> Use | None:
+        use = self.use(node)
         return use if use and not use.target.legacy.is_plain else None
 
-    def _read(self, node: Node, use: Use, scope: Scope) -> None:
+    def _read(self, node: Node, use: Use) -> None:
         text, span = f"{self._call(use, use.target.reader)})", self.source.span(node)
         if use.target.legacy.is_plain:
             text += self.names.declaration(use.target)
@@ -194,7 +221,7 @@ class Expressions:
                 text = f"({text})"
         else:
             self.read_keys += node["args"][1:]
-            self._drop_keys(node["args"][1:2], scope)
+            self._drop_keys(node["args"][1:2])
         self.source.replace(span, text)
 
     def _doubt_row(self, use: Use) -> None:
@@ -213,11 +240,11 @@ class Expressions:
             self.source.doubt(use.at, f"{use.target} has no reader")
         return self.names.row_function(use.target, function or "", use.row)
 
-    def _compared_versions(self, node: Node, scope: Scope) -> Sequence[Use]:
+    def _compared_versions(self, node: Node) -> Sequence[Use]:
         """A trigger's test of whether the column has changed."""
         if node.kind != "A_Expr" or (node["kind"], *node["name"]) not in _COMPARISONS:
             return ()
-        uses = [use for side in _sides(node) if (use := self._encrypted(side, scope))]
+        uses = [use for side in _sides(node) if (use := self._encrypted(side))]
         is_change = {use.row.name for use in uses} == {"old", "new"}
         return uses if is_change and uses[0].target == uses[1].target else ()
 
@@ -235,7 +262,7 @@ class Expressions:
             text = f"(CASE WHEN {either} THEN {text} ELSE {opened} END)"
         self.source.replace(self.source.span(node), text)
 
-    def _search(self, node: Node, scope: Scope) -> bool:
+    def _search(self, node: Node) -> bool:
         """Turns a search by equality into a call of the matcher, if its lookup fits."""
         is_equality = node["kind"] == "AEXPR_OP" and node["name"] == ["="]
         sides = _sides(node)
@@ -243,12 +270,12 @@ class Expressions:
             kind, keys = "exact", []
             if _is_lower(column) and _is_lower(value):
                 kind, column, value = "caseless", column["args"][0], value["args"][0]
-            if use := self._decrypted(column, scope):
+            if use := self._decrypted(column):
                 keys = column["args"][1:]
-            elif use := self.plain_use(_as_text(column), scope):
+            elif use := self.plain_use(_as_text(column)):
                 if not use.target.column_type.startswith(("text", "character varying")):
                     continue
-            elif (use := self.use(column, scope)) and use.target.legacy.is_raw and kind == "exact":
+            elif (use := self.use(column)) and use.target.legacy.is_raw and kind == "exact":
                 if not self._is_call(_unwrapped(value), use.target, "en"):
                     continue
                 value, *keys = _unwrapped(value)["args"]
@@ -256,12 +283,12 @@ class Expressions:
                 continue
             if use.target.lookup == kind and use.target.matcher:
                 self.read_keys += keys
-                self._drop_keys(keys[:1], scope)
+                self._drop_keys(keys[:1])
                 self._keep_only(node, value, f"{self._call(use, use.target.matcher)}, ", ")")
-                self.visit(value, scope)
+                self.visit(value)
                 return True
         for side in sides:
-            use = self.plain_use(_as_text(side["args"][0] if _is_lower(side) else side), scope)
+            use = self.plain_use(_as_text(side["args"][0] if _is_lower(side) else side))
             if use and self.names.is_indexed(use.target):
                 self.source.doubt(use.at, _WOULD_SCAN.format(use.target))
         return False

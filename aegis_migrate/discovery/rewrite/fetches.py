@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from aegis_migrate.checks.usersql.outline import Definition, Piece
+from aegis_migrate.checks.usersql.syntax import Node, Token, Unparsable, walk
 from aegis_migrate.discovery.rewrite import passphrases
 from aegis_migrate.discovery.rewrite.names import Names
-from aegis_migrate.discovery.rewrite.plpgsql import Body, Definition, Piece
-from aegis_migrate.discovery.rewrite.syntax import Node, Source, Token, Unparsable, walk
+from aegis_migrate.discovery.rewrite.reading import Reading
+from aegis_migrate.discovery.rewrite.source import Source
 
 STILL_FETCHES = (
     "it would go on fetching the passphrase, and fail once that is destroyed: take that out by hand"
@@ -47,9 +49,10 @@ def found_in(source: Source, fetches: Collection[Fetch]) -> Iterator[Token]:
 class Fetches:
     """Where the keys came from that the rewritten text needs no more."""
 
-    def __init__(self, source: Source, names: Names, trees: list[Node], body: Body) -> None:
-        self._source, self._names, self._body = source, names, body
-        self.definitions = [*body.definitions]
+    def __init__(self, reading: Reading, names: Names, trees: list[Node]) -> None:
+        source, self._outline, self._pieces = reading.source, reading.outline, reading.pieces
+        self._source, self._names = source, names
+        self.definitions = [*self._outline.definitions]
         self._whole: set[Fetch] = set()  # each gives a key alone, and is not only a part of one
         calls = [node for node in walk(trees) if names.pgcrypto_call(node)]
         keys = {
@@ -81,18 +84,18 @@ class Fetches:
         for each in self.definitions:
             if each.name == variable and each.value:
                 with suppress(Unparsable):
-                    query = each.value.parse(self._source)[0]
+                    query = self._source.parse(each.value)[0]
                     if not query["from_clause"]:
                         yield from (item["val"] for item in query["target_list"])
 
     def _selected_into(self, variable: str) -> Iterator[Definition]:
         """Each SELECT that fills only this variable, with the test of FOUND that follows it."""
-        for piece in self._body.pieces:
+        for piece, _trees in self._pieces:
             filled = [each.name for each in piece.into[1:] if each.key != "strict"]
             if piece.tokens[0].key != "select" or filled != [variable]:
                 continue
             _, *rest = (each for each in self._source.tokens if each.start >= piece.tokens[-1].end)
-            end, guards = rest[0].start, {each.span[0]: each for each in self._body.guards}
+            end, guards = rest[0].start, {each.span[0]: each for each in self._outline.guards}
             if guard := guards.get(end):
                 words = [each.key for each in guard.condition.tokens]
                 end = guard.span[1] if words in (["not", "found"], ["found"]) else end
@@ -104,13 +107,13 @@ class Fetches:
 
     def remove_guards(self) -> None:
         """Takes out each test that only raises if there is no key."""
-        for guard in self._body.guards:
+        for guard in self._outline.guards:
             with suppress(Unparsable):
                 if self._tests_presence(guard.condition):
                     self._source.replace(guard.span, "NULL;")
 
     def _tests_presence(self, condition: Piece) -> bool:
-        test = condition.parse(self._source)[0]["target_list"][0]["val"]
+        test = self._source.parse(condition)[0]["target_list"][0]["val"]
         tested = {_of(each) for each in passphrases.parts(test, self._names)}
         calls = [node for node in walk(test) if node.kind == "FuncCall"]
         are_calls_plain = all(c["funcname"][-1] in _MEASURES or _of(c) in tested for c in calls)
@@ -121,7 +124,7 @@ class Fetches:
 
     def doubt_the_rest(self, parameters: Sequence[str] = ()) -> None:
         """A parameter is no fetch: its caller can pass anything."""
-        declared = {each.name for each in self._body.definitions if each.type} - {*parameters}
+        declared = {each.name for each in self._outline.definitions if each.type} - {*parameters}
         fetches = [
             each for each in self.needless if each.kind != "variable" or each.name in declared
         ]

@@ -7,19 +7,22 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from aegis_migrate.checks.usersql import until_the_drop
+from aegis_migrate.checks.usersql import syntax, until_the_drop
+from aegis_migrate.checks.usersql.outline import Piece, Tokens
+from aegis_migrate.checks.usersql.syntax import Token, Unparsable
+from aegis_migrate.checks.usersql.usage import Value
 from aegis_migrate.database import catalog, quoting
 from aegis_migrate.database.quoting import literal, shown
 from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS, USERS_FUNCTION
-from aegis_migrate.discovery.rewrite import fetches, passphrases, syntax
+from aegis_migrate.discovery.rewrite import fetches, passphrases
 from aegis_migrate.discovery.rewrite.change import Change, Context
 from aegis_migrate.discovery.rewrite.expressions import does_not_open
 from aegis_migrate.discovery.rewrite.fetches import Fetches
 from aegis_migrate.discovery.rewrite.names import Names, Range
 from aegis_migrate.discovery.rewrite.passphrases import Origins
-from aegis_migrate.discovery.rewrite.plpgsql import Body, Piece, Tokens
 from aegis_migrate.discovery.rewrite.queries import Queries
-from aegis_migrate.discovery.rewrite.syntax import Doubt, Source, Token, Unparsable
+from aegis_migrate.discovery.rewrite.reading import Reading
+from aegis_migrate.discovery.rewrite.source import Doubt, Source
 from aegis_migrate.schema.target import Target
 
 UNPARSABLE = "the parser can't read it"
@@ -156,20 +159,19 @@ def _rewrite(
     whole = Source(db.value(f"SELECT {printed}", function.oid).rstrip())
     header = syntax.parse(whole.text)
     source = whole if function.is_parsed else Source(function.body)
-    path = [each.name for each in syntax.scan((function.path or "").encode()) if each.name]
-    queries = Queries(source, names, variables, path=path)
-    body = Body()
+    path = [each.name for each in syntax.tokens(function.path or "") if each.name]
+    reading = Reading(names.catalog, variables=dict.fromkeys(variables, Value()), source=source)
+    queries = Queries(reading, names, path, variables)
     if function.language == "plpgsql":
-        _read_plpgsql(queries, body.read(source.tokens))
+        _read_plpgsql(queries)
     else:
-        for tree in header if function.is_parsed else syntax.parse(source.text):
-            queries.statement(tree)
+        queries.sql(header if function.is_parsed else syntax.parse(source.text))
     queries.finish()
-    _doubt_strings(queries, body.is_dynamic)
+    _doubt_strings(queries, reading.is_dynamic)
     if not source.edits and not source.doubts:
         return change
 
-    fetched = Fetches(source, names, queries.trees, body)
+    fetched = Fetches(reading, names, queries.trees)
     fetched.remove_guards()
     keys = passphrases.keys_in(queries.trees, names)
     origins = Origins().trace(keys, source, fetched.definitions)
@@ -206,32 +208,35 @@ def _doubt_secrets(source: Source, secrets: set[str]) -> None:
             source.doubt(token.start, passphrases.HOLDS_ONE)
 
 
-def _read_plpgsql(queries: Queries, body: Body) -> None:
-    source, names, variables = queries.source, queries.names, queries.variables
+def _read_plpgsql(queries: Queries) -> None:
+    source, reading, variables = queries.source, queries.reading, queries.variables
+    reading.block(source.tokens)
     queries.prefers_variables = any(each.key == "use_variable" for each in source.tokens)
-    for each in body.definitions:
+    for each in reading.outline.definitions:
         if each.type:
             row = _declared(queries, each.name, each.type)
             if (other := variables.get(each.name, row)) != row and (other.targets or row.targets):
                 doubt = "two variables have that name: rename one"
                 row = Range(each.name, None, {**other.targets, **row.targets}, doubt)
             variables[each.name] = row
-    for tokens in body.assigned:
+    for tokens in reading.outline.assigned:
         for holder, dot, column in zip(tokens, tokens[1:], tokens[2:], strict=False):
             targets = variables[holder.name].targets if holder.name in variables else {}
             if dot.key == "." and column.name in targets:
                 reason = f"it assigns {targets[column.name]} in a row: have the statement write it"
                 source.doubt(holder.start, reason)
-    for piece in body.pieces:
+    for piece, trees in reading.pieces:
         if until_the_drop.marks(source.text[: piece.tokens[0].start].decode()):
             continue
         try:
-            for tree in piece.parse(source):
+            if trees is None:
+                raise Unparsable
+            for tree in trees:
                 queries.copied.clear()
                 queries.statement(tree, piece.is_expression)
                 _copy_as_stored(queries, piece)
         except Unparsable:
-            if _is_affected(piece, names):
+            if _is_affected(piece, queries.names):
                 source.doubt(piece.tokens[0].start, UNPARSABLE)
 
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from aegis_migrate.checks.usersql.syntax import Node
+from aegis_migrate.checks.usersql.tables import Tables
 from aegis_migrate.database import catalog, plain
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.discovery.callers import CIPHER_FUNCTIONS, USERS_FUNCTION
-from aegis_migrate.discovery.rewrite.syntax import Node
 from aegis_migrate.schema.target import Target
 
 _RELATIONS = """SELECT c.oid, n.nspname, c.relname FROM pg_class c
@@ -53,6 +54,7 @@ class Range:
 class Names:
     def __init__(self, db: Database, targets: Iterable[Target], extension_schema: str) -> None:
         self.targets = tuple(targets)
+        self.catalog = Tables.of(db, self.targets)
         self.legacy_columns = {each.column for each in self.targets}
         self._db, self._extension_schema = db, extension_schema
         self._pgcrypto = catalog.extension_schema(db, "pgcrypto")

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from aegis_migrate.checks.usersql.outline import Definition
+from aegis_migrate.checks.usersql.syntax import Node, Token, Unparsable, walk
 from aegis_migrate.discovery.rewrite.names import Names
-from aegis_migrate.discovery.rewrite.plpgsql import Definition
-from aegis_migrate.discovery.rewrite.syntax import Node, Source, Token, Unparsable, walk
+from aegis_migrate.discovery.rewrite.source import Source
 
 HOLDS_ONE = "it holds a passphrase or key, which the forward file must not: take that out first"
 # Functions whose first argument is key material, and whose others are not.
@@ -35,7 +36,7 @@ class Origins:
         for each in known:
             if each.name in names and each.value:
                 with suppress(Unparsable):
-                    values = [t["val"] for t in each.value.parse(source)[0]["target_list"]]
+                    values = [t["val"] for t in source.parse(each.value)[0]["target_list"]]
                     self.trace(values, source, known)
         return self
 

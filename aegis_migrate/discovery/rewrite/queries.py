@@ -1,35 +1,36 @@
-"""Walks a statement, and knows at each place which tables its names can mean."""
+"""Walks a statement, and rewrites what it reads and writes. The analyser has resolved its names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
+from aegis_migrate.checks.usersql.syntax import Node, walk
 from aegis_migrate.database.quoting import shown
-from aegis_migrate.discovery.rewrite.expressions import Expressions, Scope
+from aegis_migrate.discovery.rewrite.expressions import Expressions
 from aegis_migrate.discovery.rewrite.names import Range
-from aegis_migrate.discovery.rewrite.syntax import Node, walk
 from aegis_migrate.schema.target import Target
 
 _STATEMENTS = ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
-_FROM = ("from_clause", "using_clause", "source_relation")
-_OWN_FIELDS = (*_FROM, "relation", "with_clause", "cols", "select_stmt", "sort_clause")
 _JOIN_BY_NAME = "it joins by the name of {}: write the join with ON"
 
 
 @dataclass
 class Queries(Expressions):
-    path: Sequence[str] = ()
     passes_rows: bool = False  # a migrated table's whole row goes somewhere that we don't follow
     trees: list[Node] = field(default_factory=list)
-    _with: dict[str, Range] = field(default_factory=dict)
     _sealed: dict[int, Target] = field(default_factory=dict)  # by the id() of a value's node
     _filters: set[int] = field(default_factory=set)
     _expression: Node | None = None  # PL/pgSQL's own SELECT around one, whose column needs no name
 
+    def sql(self, trees: list[Node]) -> None:
+        self.reading.read_parsed("", trees)
+        for tree in trees:
+            self.statement(tree)
+
     def statement(self, tree: Node, is_expression: bool = False) -> None:
         self.trees.append(tree)
         self._expression = tree if is_expression else None
-        self.visit(tree, ())
+        self.visit(tree)
 
     def finish(self) -> None:
         """Doubts the names that may be a legacy column in a subquery's or a record's row."""
@@ -45,35 +46,37 @@ class Queries(Expressions):
                 reason = "can't tell whether this is a migrated column: take it from its table"
                 self.source.doubt(at, reason)
 
-    def visit(self, tree: Any, scope: Scope) -> None:
+    def visit(self, tree: Any) -> None:
         if isinstance(tree, list):
             for each in tree:
-                self.visit(each, scope)
+                self.visit(each)
         elif not isinstance(tree, Node):
             return
         elif target := self._sealed.pop(id(tree), None):
-            self.seal(tree, target, scope)
+            self.seal(tree, target)
         elif tree.kind in _STATEMENTS:
-            self._query(tree, scope)
-        elif self.rewrite(tree, scope, id(tree) in self._filters):
+            self._query(tree)
+        elif self.rewrite(tree, id(tree) in self._filters):
             return
         elif tree.kind == "ColumnRef":
-            self._other_reference(tree, scope)
+            self._other_reference(tree)
         elif tree.kind == "MultiAssignRef" and tree["source"].kind == "RowExpr":
-            self.visit(tree["source"]["args"][tree["colno"] - 1 :][:1], scope)
+            self.visit(tree["source"]["args"][tree["colno"] - 1 :][:1])
         elif tree.kind != "MultiAssignRef" or tree["colno"] == 1:  # each column has a copy
-            self._note_other(tree, scope)
-            self.visit(list(tree.fields.values()), scope)
+            self._note_other(tree)
+            self.visit(list(tree.fields.values()))
 
-    def _note_other(self, node: Node, scope: Scope) -> None:
+    def _note_other(self, node: Node) -> None:
         if node.kind == "A_Indirection" and self._is_legacy_name(node["indirection"][-1]):
             self.unresolved.append(node)
             self.passes_rows |= any(row.targets for row in self.variables.values())
-        elif node.kind == "IndexElem" and scope and node["name"] in scope[0][0].targets:
-            target = scope[0][0].targets[node["name"]]
-            self.source.doubt(-1, f"its ON CONFLICT names {target}")
+        elif node.kind == "JoinExpr":
+            self._join(node)
         elif node.kind == "RangeVar" and (targets := self._table(node).targets):
-            self._utility(node, targets)
+            if id(node) not in self.reading.levels:
+                self._utility(node, targets)
+            elif node["alias"] and node["alias"]["colnames"]:
+                self.source.doubt(node.at, "it renames the columns of a migrated table by position")
 
     def _utility(self, table: Node, targets: Any) -> None:
         """A statement such as COPY or CREATE INDEX, whose column names we don't resolve."""
@@ -86,49 +89,47 @@ class Queries(Expressions):
     def _is_legacy_name(self, name: object) -> bool:
         return isinstance(name, str) and name in self.names.legacy_columns
 
-    def _other_reference(self, node: Node, scope: Scope) -> None:
+    def _other_reference(self, node: Node) -> None:
         *qualifiers, name = node["fields"]
         if self._is_legacy_name(name):
-            row = self.row_of(node, scope)
+            row = self.row_of(node)
             if row is None or row.columns is None:
                 self.unresolved.append(node)
-                self.passes_rows |= row is None and qualifiers[-1:] in (["old"], ["new"])
+                self.passes_rows |= qualifiers[-1:] in (["old"], ["new"])
         elif not isinstance(name, str) and not qualifiers:
-            self.passes_rows |= any(row.targets for level in scope[:1] for row in level)
+            self.passes_rows |= any(row.targets for level in self.scope(node)[:1] for row in level)
         elif not isinstance(name, str) or not qualifiers:
-            whole = self.named(qualifiers[-1] if qualifiers else name, scope)
+            whole = self.named(qualifiers[-1] if qualifiers else name, node)
             is_variable = not qualifiers and whole is self.variables.get(name)  # as in RETURN NEW
             self.passes_rows |= bool(whole and whole.targets) and not is_variable
 
-    def _query(self, node: Node, outer: Scope) -> None:
-        known = dict(self._with)
-        self._common_tables(node["with_clause"], outer)
-        rows = [self._table(node["relation"], may_be_with=False)] if node["relation"] else []
-        if node.kind == "InsertStmt":
-            self._insert(node, rows[0], outer)
-        for name in _FROM:
-            for item in node[name] if isinstance(node[name], list | tuple) else [node[name]]:
-                rows += self._from_item(item, tuple(rows), outer)
-        scope = (tuple(rows), *outer)
+    def _query(self, node: Node) -> None:
         self._mark_filter(node["where_clause"])
-        if node.kind == "UpdateStmt":
-            self._assign(node["target_list"], rows[0])
+        if node["relation"]:
+            self._writes(node, self._table(node["relation"]))
+        outputs = self._name_outputs(node)  # ORDER BY prefers these
+        for name, value in node.fields.items():
+            if name == "sort_clause":
+                self.visit([each for each in value if each["node"]["fields"] not in outputs])
+            elif name != "locking_clause":
+                self.visit(value)
+
+    def _writes(self, node: Node, row: Range) -> None:
+        if node.kind == "InsertStmt":
+            self._insert(node, row)
+        self._assign(node["target_list"], row)
         for action in node["merge_when_clauses"]:
             if action["command_type"] == "CMD_INSERT":
-                self._fill(action["target_list"], [action["values"]], rows[0], node["relation"].at)
+                self._fill(action["target_list"], [action["values"]], row, node["relation"].at)
             else:
-                self._assign(action["target_list"], rows[0])
-        outputs = self._name_outputs(node, scope)  # ORDER BY prefers these
-        for name, value in node.fields.items():
-            if name == "on_conflict_clause":
-                self._assign(value["target_list"], rows[0])
-                self.visit(value, ((rows[0], replace(rows[0], name="excluded")), *outer))
-            elif name not in _OWN_FIELDS and name != "locking_clause":
-                self.visit(value, scope)
-        self.visit([e for e in node["sort_clause"] if e["node"]["fields"] not in outputs], scope)
-        self._with = known
+                self._assign(action["target_list"], row)
+        if conflict := node["on_conflict_clause"]:
+            self._assign(conflict["target_list"], row)
+            for each in walk(conflict["infer"]):
+                if each.kind == "IndexElem" and (target := row.targets.get(each["name"])):
+                    self.source.doubt(-1, f"its ON CONFLICT names {target}")
 
-    def _name_outputs(self, query: Node, scope: Scope) -> list[list[str]]:
+    def _name_outputs(self, query: Node) -> list[list[str]]:
         """Gives the names of a query's columns. One that a plain column named keeps that name."""
         names = _outputs(query) or []
         for each in _listed(query):
@@ -137,55 +138,21 @@ class Queries(Expressions):
                 continue
             if id(value) in self._sealed:
                 names = [name for name in names if [name] != named_by["fields"][-1:]]
-            elif use := self.plain_use(named_by, scope):
+            elif use := self.plain_use(named_by):
                 end = self.source.item_end(value)
                 self.source.insert(end, f" AS {self.names.quote(use.target.column)}")
         return [[name] for name in names]
 
-    def _common_tables(self, clause: Node, outer: Scope) -> None:
-        tables = clause["ctes"] if clause else ()
-        rows = [
-            Range(each["ctename"], each["aliascolnames"] or _outputs(each["ctequery"]))
-            for each in tables
-        ]
-        if clause and clause["recursive"]:
-            self._with |= {row.name: row for row in rows}
-        for each, row in zip(tables, rows, strict=True):
-            self.visit(each["ctequery"], outer)
-            self._with[row.name] = row
+    def _table(self, node: Node) -> Range:
+        """Whatever its alias renames. A common table expression is no table."""
+        if not all(each.is_table for each in self.reading.levels.get(id(node), ())):
+            return Range(node["relname"])
+        table = list(filter(None, [node["schemaname"], node["relname"]]))
+        return self.names.of_table(node["relname"], table, self.path)
 
-    def _table(self, node: Node, may_be_with: bool = True) -> Range:
-        alias, table = node["alias"], [*filter(None, [node["schemaname"]]), node["relname"]]
-        name = alias["aliasname"] if alias else node["relname"]
-        if may_be_with and len(table) == 1 and table[0] in self._with:
-            row = replace(self._with[table[0]], name=name)
-        else:
-            row = self.names.of_table(name, table, self.path)
-        if alias and alias["colnames"]:
-            if row.targets:
-                self.source.doubt(node.at, "it renames the columns of a migrated table by position")
-            return Range(name)
-        return row
-
-    def _from_item(self, item: Node, before: tuple[Range, ...], outer: Scope) -> list[Range]:
-        if item.kind == "RangeVar":
-            return [self._table(item)]
-        if item.kind == "RangeTableSample":
-            return self._from_item(item["relation"], before, outer)
-        alias = item["alias"]
-        name = alias["aliasname"] if alias else ""
-        if item.kind == "JoinExpr":
-            rows = self._from_item(item["larg"], before, outer)
-            rows += self._from_item(item["rarg"], (*before, *rows), outer)
-            self._join(item, rows, outer)
-            self.passes_rows |= bool(alias) and any(row.targets for row in rows)
-            return [Range(name)] if alias else rows
-        is_lateral = item["lateral"] or item.kind != "RangeSubselect"
-        self.visit(list(item.fields.values()), (before, *outer) if is_lateral else outer)
-        columns = _outputs(item["subquery"]) if item["subquery"] else None
-        return [Range(name, (alias and alias["colnames"]) or columns)]
-
-    def _join(self, join: Node, rows: list[Range], outer: Scope) -> None:
+    def _join(self, join: Node) -> None:
+        rows = [self.range(each) for each in self.reading.levels.get(id(join), ()) if each.node]
+        self.passes_rows |= bool(join["alias"]) and any(row.targets for row in rows)
         for row in rows:
             for column, target in row.targets.items():
                 others = (each.columns for each in rows if each is not row)
@@ -193,7 +160,6 @@ class Queries(Expressions):
                 if column in join["using_clause"] or (join["is_natural"] and is_shared):
                     self.source.doubt(max(e.at for e in walk(join)), _JOIN_BY_NAME.format(target))
         self._mark_filter(join["quals"])
-        self.visit(join["quals"], (tuple(rows), *outer))
 
     def _mark_filter(self, condition: Node) -> None:
         if condition:
@@ -210,14 +176,13 @@ class Queries(Expressions):
                 value = listed[value["colno"] - 1] if len(listed) == value["ncolumns"] else None
             self._write(each, [value], row)
 
-    def _insert(self, node: Node, row: Range, outer: Scope) -> None:
+    def _insert(self, node: Node, row: Range) -> None:
         query = node["select_stmt"]
         if query:
             lists = query["values_lists"] or [[each["val"] for each in query["target_list"]]]
             self._fill(node["cols"], [[]] if _groups_by_output(query) else lists, row, query.at)
             if not node["cols"]:
                 self._needs_column_list(node["relation"].at, query, row)
-            self.visit(query, outer)
 
     def _fill(self, columns: Sequence[Node], lists: list[Any], row: Range, at: int) -> None:
         if not columns and at >= 0:

@@ -10,10 +10,10 @@ from pathlib import Path
 from aegis_migrate.database import quoting
 from aegis_migrate.database.connection import READ_SETTINGS
 from aegis_migrate.database.quoting import literal
-from aegis_migrate.discovery.rewrite import functions, syntax, views
+from aegis_migrate.discovery.rewrite import functions, views
 from aegis_migrate.discovery.rewrite.change import Change, Context
 from aegis_migrate.discovery.rewrite.names import Names
-from aegis_migrate.discovery.rewrite.syntax import Doubt
+from aegis_migrate.discovery.rewrite.source import Doubt, Source
 from aegis_migrate.errors import SecretUnavailable, UsageError
 from aegis_migrate.keys import providers, rows
 from aegis_migrate.migration.session import Session
@@ -182,7 +182,7 @@ def _escaped(statement: str) -> str:
 
     A function's body is one string in dollar quotes, and stays as it is.
     """
-    source = syntax.Source(statement.encode())
+    source = Source(statement.encode())
     for token in source.tokens:
         text = source.text[token.start : token.end].decode()
         if text[:1] in ("'", '"') and _CONTROL.search(text):

@@ -10,15 +10,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from aegis_migrate.checks.usersql import syntax
+from aegis_migrate.checks.usersql.syntax import Unparsable
 from aegis_migrate.database import catalog
 from aegis_migrate.database.quoting import Relation, sql_file
-from aegis_migrate.discovery.rewrite import passphrases, syntax
+from aegis_migrate.discovery.rewrite import passphrases
 from aegis_migrate.discovery.rewrite.change import Change, Context
 from aegis_migrate.discovery.rewrite.fetches import Fetches
 from aegis_migrate.discovery.rewrite.functions import UNPARSABLE
-from aegis_migrate.discovery.rewrite.plpgsql import Body
 from aegis_migrate.discovery.rewrite.queries import Queries
-from aegis_migrate.discovery.rewrite.syntax import Doubt, Source, Unparsable
+from aegis_migrate.discovery.rewrite.reading import Reading
+from aegis_migrate.discovery.rewrite.source import Doubt, Source
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +104,8 @@ def _query(context: Context, view: _View, is_rebound: bool = False) -> Change:
     printed = catalog.utf8_bytes_sql("pg_get_viewdef($1::oid)")
     try:
         source = Source(context.db.value(f"SELECT {printed}", view.oid).removesuffix(b";"))
-        queries = Queries(source, names, path=["pg_catalog"])
-        queries.statement(syntax.parse(source.text)[0])
+        queries = Queries(Reading(names.catalog, source=source), names, path=["pg_catalog"])
+        queries.sql(syntax.parse(source.text))
     except Unparsable:
         return replace(change, doubts=[Doubt(0, UNPARSABLE)])
     queries.finish()
@@ -112,7 +114,7 @@ def _query(context: Context, view: _View, is_rebound: bool = False) -> Change:
     kept = [token for token in holding if source.is_kept(token.start)]
     for token in kept if (source.edits or is_rebound) and not source.doubts else ():
         source.doubt(token.start, passphrases.HOLDS_ONE)
-    fetched = Fetches(source, names, queries.trees, Body())
+    fetched = Fetches(queries.reading, names, queries.trees)
     fetched.doubt_the_rest()
     if _loses_writes(context, view, queries):
         source.doubt(-1, _WRITTEN)

@@ -1,4 +1,4 @@
-"""SQL text as PostgreSQL's own parser sees it, and edits to it that leave the rest as it is.
+"""SQL text, and edits to it that leave the rest as it is.
 
 All positions count bytes of UTF-8, as the parser does. The parser takes a while to load, so each
 function that needs it imports it.
@@ -6,10 +6,9 @@ function that needs it imports it.
 
 from typing import NamedTuple
 
+from aegis_migrate.checks.usersql.outline import Piece, Span
 from aegis_migrate.checks.usersql.syntax import Node, Token, Unparsable, parse, token, walk
 
-__all__ = ["Doubt", "Node", "Source", "Span", "Token", "Unparsable", "parse", "scan", "walk"]
-Span = tuple[int, int]
 _OPENERS, _CLOSERS = ("(", "["), (")", "]")
 
 
@@ -41,6 +40,14 @@ class Source:
         self.edits: list[tuple[int, int, str]] = []
         self.doubts: list[Doubt] = []
         self._index = {each.start: index for index, each in enumerate(self.tokens)}
+
+    def parse(self, piece: Piece) -> list[Node]:
+        """Its nodes have their positions in the whole text."""
+        start, prefix = piece.tokens[0].start, b"SELECT " * piece.is_expression
+        text = bytearray(self.text[start : piece.tokens[-1].end])
+        for each in piece.into:
+            text[each.start - start : each.end - start] = b" " * (each.end - each.start)
+        return parse(prefix + bytes(text), start - len(prefix))
 
     def doubt(self, at: int, reason: str) -> None:
         self.doubts.append(Doubt(self.text.count(b"\n", 0, at) + 1 if at >= 0 else 0, reason))
