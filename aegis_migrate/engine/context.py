@@ -7,7 +7,7 @@ from uuid import UUID
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine.convert import ColumnCrypto
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.job import Job
 from aegis_migrate.engine.reading import TableReader
 from aegis_migrate.engine.results import Converter
 from aegis_migrate.engine.shape import Shape

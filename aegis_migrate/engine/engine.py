@@ -16,7 +16,7 @@ from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.engine import forecast, lag, queue, runs, slots, throttle, wal
 from aegis_migrate.engine.context import Assignment
 from aegis_migrate.engine.in_process import InProcessWorker
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.jobs.base import RunnableJob
 from aegis_migrate.engine.pool import WorkerPool
 from aegis_migrate.engine.pool_size import PoolSizer
 from aegis_migrate.engine.vacuum import PacedVacuum
@@ -45,7 +45,7 @@ class Outcome:
 def run(
     db: Database,
     state: State,
-    job: Job,
+    job: RunnableJob,
     playbook: Playbook,
     roots: Sequence[bytes],
     *,
@@ -62,7 +62,7 @@ def run(
     batch_rows = playbook.backfill.batch_rows
     bypasses = playbook.backfill.bypass is not None
     assignment = Assignment(db.dsn, tuple(roots), job, run_id, batch_rows, job.shapes(db), bypasses)
-    _Supervisor(db, assignment, playbook).run()
+    _Supervisor(db, job, assignment, playbook).run()
     done, rejected = db.rows(
         "SELECT sum(rows_done)::bigint, sum(rows_rejected)::bigint FROM aegis_migrate.tallies"
         " WHERE run = $1",
@@ -74,10 +74,12 @@ def run(
 
 
 class _Supervisor:
-    def __init__(self, db: Database, assignment: Assignment, playbook: Playbook) -> None:
+    def __init__(
+        self, db: Database, job: RunnableJob, assignment: Assignment, playbook: Playbook
+    ) -> None:
         self._db = db
         self._assignment = assignment
-        self._job = job = assignment.job
+        self._job = job
         self._run = assignment.run
         self._pool = WorkerPool(assignment, playbook.backfill.workers)
         self._sizer = PoolSizer(self._pool, self._run, playbook.backfill.workers, job.vacuums)

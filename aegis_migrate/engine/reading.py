@@ -9,7 +9,7 @@ from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
 from aegis_migrate.database.quoting import ROW, Relation, literal
 from aegis_migrate.engine.convert import Values
-from aegis_migrate.engine.jobs.base import Job, Side
+from aegis_migrate.engine.job import Job, Side
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.locking.retries import LOCK_TIMEOUT
 from aegis_migrate.schema.target import Target, plain_columns, text_settings

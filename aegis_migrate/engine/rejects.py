@@ -8,7 +8,7 @@ from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import scans
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.job import Job
 from aegis_migrate.schema.target import Target, plain_columns
 
 UNTRIED = "not tried yet"

@@ -21,7 +21,7 @@ from aegis_migrate.engine.convert import (
     Restored,
     Values,
 )
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.job import Job
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.engine.reading import BATCH_BYTES, Batch, Rows, tid_text
 

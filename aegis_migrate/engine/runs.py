@@ -9,7 +9,7 @@ from aegis_migrate.database import row_security
 from aegis_migrate.database.connection import Database, Row
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine import forecast, pages, queue
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.job import Job
 from aegis_migrate.engine.queue import PageRange
 from aegis_migrate.engine.scans import read_whole
 from aegis_migrate.errors import Stale

@@ -17,7 +17,7 @@ from aegis_migrate.database.connection import Database, Row, explain, is_content
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import cost, passes
 from aegis_migrate.engine.batch_size import WRITE_SECONDS
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.job import Job
 from aegis_migrate.engine.results import Reject, Results, Writes
 from aegis_migrate.engine.shape import Shape
 from aegis_migrate.errors import Stale

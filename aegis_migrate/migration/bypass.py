@@ -18,7 +18,7 @@ from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.engine import engine
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.jobs.base import RunnableJob
 from aegis_migrate.errors import AegisMigrateError, GateError, Stale, Superseded
 from aegis_migrate.locking import ddl, footprint
 from aegis_migrate.migration.session import Session
@@ -80,7 +80,7 @@ def past_row_security(
 def run_job(
     db: Database,
     state: State,
-    job: Job,
+    job: RunnableJob,
     playbook: Playbook,
     roots: Sequence[bytes],
     *,

@@ -3,7 +3,7 @@
 import logging
 
 from aegis_migrate.engine import engine
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.jobs.base import RunnableJob
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.mark import Mark
 from aegis_migrate.errors import GateError
@@ -31,7 +31,7 @@ def back_fill(session: Session) -> int:
     return rejected
 
 
-def run(session: Session, kind: type[Job] = Fill) -> engine.Outcome:
+def run(session: Session, kind: type[RunnableJob] = Fill) -> engine.Outcome:
     outcome = _run_job(session, kind)
     done, rejected = outcome.rows_done, outcome.rows_rejected
     session.history.record(f"{kind.name} finished", rows=done, rejected=rejected)
@@ -45,7 +45,7 @@ def run(session: Session, kind: type[Job] = Fill) -> engine.Outcome:
     return outcome
 
 
-def _run_job(session: Session, kind: type[Job]) -> engine.Outcome:
+def _run_job(session: Session, kind: type[RunnableJob]) -> engine.Outcome:
     job = kind(session.state.name, session.targets)
     publishing.catch_up(session, job.destination)
     outcome = bypass.run_job(session.db, session.state, job, session.playbook, session.keys.roots)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from aegis_migrate.checks import finding
 from aegis_migrate.checks import publications as checks
-from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.job import Side
 from aegis_migrate.engine.jobs.resend import ResendLegacy, ResendNew
 from aegis_migrate.migration import bypass
 from aegis_migrate.migration.session import Session

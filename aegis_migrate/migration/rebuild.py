@@ -15,7 +15,7 @@ from aegis_migrate.database import catalog, connection
 from aegis_migrate.engine.jobs.rebuild import FirstRebuild, Rebuild
 from aegis_migrate.errors import GateError
 from aegis_migrate.locking import locks
-from aegis_migrate.migration import filling, key_setup, verification, way_back
+from aegis_migrate.migration import filling, key_setup, way_back
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, Task
@@ -212,7 +212,7 @@ def restore_domains(session: Session, targets: Sequence[Target]) -> list[Task]:
 def encrypt_most_rows(session: Session) -> Task:
     """In application mode, where each write leaves its row to do until the names are back."""
     summary = "Filling the columns under their private names."
-    return Task(summary, partial(_fill, session, FirstRebuild), locks.OF_WRITING_JOB)
+    return Task(summary, partial(fill, session, FirstRebuild), locks.OF_WRITING_JOB)
 
 
 def restore_names(session: Session, rebuilding: State) -> Change:
@@ -229,27 +229,13 @@ def restore_names(session: Session, rebuilding: State) -> Change:
     )
 
 
-def _fill(session: Session, job: type[Rebuild]) -> None:
+def fill(session: Session, job: type[Rebuild] = Rebuild) -> None:
     if rejected := filling.run(session, job).rows_rejected:
         raise GateError(
             f"{counted(rejected, 'row')} could not be rebuilt.",
             "`aegis-migrate rejects` lists them. Write those rows anew and run the rollback "
             "again, or give it up with `aegis-migrate drop`.",
         )
-
-
-def encrypt_rows(session: Session) -> Task:
-    def run() -> None:
-        _fill(session, Rebuild)
-        session.overrides.enforce(verification.verify(session, repair=True).gate)
-
-    ways = {
-        "writing every row's plaintext back"
-        if target.legacy.is_plain
-        else "encrypting every row with pgcrypto"
-        for target in session.targets
-    }
-    return Task(f"{', and '.join(sorted(ways)).capitalize()}.", run, locks.OF_WRITING_JOB)
 
 
 def add_proof(rebuilding: State, not_null: Mapping[str, bool]) -> Change:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import rejects, runs
 from aegis_migrate.engine.convert import WRONG_LOOKUP
-from aegis_migrate.engine.jobs.base import Job
+from aegis_migrate.engine.jobs.base import RunnableJob
 from aegis_migrate.engine.jobs.verify import (
     BAD_LEGACY,
     NOT_CONVERTED,
@@ -180,7 +180,7 @@ def _as_of_now(
     return replace(earlier, trigger_stamps=stamps | kept)
 
 
-def _compare(session: Session, job: Job) -> Report:
+def _compare(session: Session, job: RunnableJob) -> Report:
     outcome = bypass.run_job(session.db, session.state, job, session.playbook, session.keys.roots)
     found = rejects.differences(session.db, job, LISTED_ROWS)
     # Another operator's verify replaces our run, and takes its findings along.

@@ -30,37 +30,6 @@ with_value(const DualWrite *state, HeapTuple row, const Column *column, Datum va
 	return heap_modify_tuple_by_cols(row, RelationGetDescr(state->relation), 1, &number, &value, &is_null);
 }
 
-static bool
-is_plain(const LegacyRecord *record)
-{
-	return record->form->family == FAMILY_PLAIN;
-}
-
-const LegacyRecord *
-require_record(DualWrite *state)
-{
-	const LegacyRecord *record;
-
-	if (state->record != NULL)
-		return state->record;
-
-	state->record_failed = true;
-	record = keyring_record(state->keyring, bytes_of_string(state->record_name));
-	if (!legacy_record_covers(record, state->relation))
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("legacy record \"%s\" belongs to another table", record->name),
-				 errhint("It serves only %s and its partitions.",
-						 quote_qualified_identifier(record->schema, record->table))));
-	if (!is_plain(record) && state->legacy.base_type != BYTEAOID && state->legacy.base_type != TEXTOID &&
-		state->legacy.base_type != VARCHAROID)
-		ereport(ERROR,
-				(errcode(ERRCODE_DATATYPE_MISMATCH),
-				 errmsg("column \"%s\" is not of a type that holds pgcrypto's values", state->legacy.name)));
-	state->record_failed = false;
-	return state->record = record;
-}
-
 /* PostgreSQL checks a value against its column's type only before triggers run, so we check what we assign. */
 void
 check_fits(const Column *column, bytea *value)

@@ -52,8 +52,13 @@ typedef enum
 /* column_default.c */
 extern Likeness likeness_to_default(DualWrite *state, Datum legacy);
 
-/* conversion.c */
+/* row_record.c */
+extern bool is_plain(const LegacyRecord *record);
 extern const LegacyRecord *require_record(DualWrite *state);
+extern const LegacyRecord *record_of_row(DualWrite *state);
+extern bool changes_tenant(const DualWrite *state, HeapTuple before, HeapTuple row);
+
+/* conversion.c */
 extern void check_fits(const Column *column, bytea *value);
 extern bytea *plaintext_of(DualWrite *state, const Column *column, Datum value);
 extern HeapTuple copy_follows(DualWrite *state, HeapTuple row, const Cell *source);
@@ -63,8 +68,6 @@ extern HeapTuple source_follows(DualWrite *state, HeapTuple row, const Cell *cop
 extern HeapTuple keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTuple row);
 
 /* tenants.c */
-extern const LegacyRecord *record_of_row(DualWrite *state);
-extern bool changes_tenant(const DualWrite *state, HeapTuple before, HeapTuple row);
 extern HeapTuple follow_tenant(DualWrite *state, HeapTuple before, HeapTuple row, const Cell *legacy, const Cell *sealed);
 
 #pragma GCC visibility pop

@@ -2,8 +2,6 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
-#include "utils/builtins.h"
-#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 #include "pg_aegis.h"
@@ -16,35 +14,6 @@ typedef struct
 	bytea	   *plain;			/* NULL if it did not open */
 	ErrorData  *error;
 } Opening;
-
-/* NULL counts as the empty string. */
-static text *
-tenant_of(const DualWrite *state, HeapTuple row)
-{
-	TupleDesc	descriptor = RelationGetDescr(state->relation);
-	bool		is_null;
-	Datum		value = heap_getattr(row, state->tenant, descriptor, &is_null);
-	Oid			output;
-	bool		is_varlena;
-
-	getTypeOutputInfo(TupleDescAttr(descriptor, state->tenant - 1)->atttypid, &output, &is_varlena);
-	return cstring_to_text(is_null ? "" : OidOutputFunctionCall(output, value));
-}
-
-const LegacyRecord *
-record_of_row(DualWrite *state)
-{
-	const LegacyRecord *record = require_record(state);
-
-	return state->tenant == InvalidAttrNumber ? record : legacy_record_of_tenant(record, tenant_of(state, state->tenant_row));
-}
-
-bool
-changes_tenant(const DualWrite *state, HeapTuple before, HeapTuple row)
-{
-	return state->tenant != InvalidAttrNumber && before != NULL &&
-		!bytes_equal(bytes_of(tenant_of(state, before)), bytes_of(tenant_of(state, row)));
-}
 
 static void
 open_stored(void *arg)

@@ -8,7 +8,7 @@ from aegis_migrate.ciphers.fast_path import Finished
 from aegis_migrate.ciphers.legacy import MAX_VALUE_BYTES
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine.convert import TOO_LARGE, ColumnCrypto, Outcome, Oversized, Values
-from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.job import Side
 from aegis_migrate.engine.jobs.sweeping import FillingJob
 from aegis_migrate.schema import closing
 from aegis_migrate.schema.target import Target

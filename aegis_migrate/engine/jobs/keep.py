@@ -6,7 +6,7 @@ from aegis_migrate.ciphers.legacy import Failure
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import pages
 from aegis_migrate.engine.convert import ColumnCrypto, Kept, Outcome, Values
-from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.job import Side
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.sweeping import SweepingJob
 from aegis_migrate.schema.target import Target

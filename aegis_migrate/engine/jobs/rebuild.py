@@ -16,7 +16,7 @@ from aegis_migrate.engine.convert import (
     Restored,
     Values,
 )
-from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.job import Side
 from aegis_migrate.engine.jobs.sweeping import FillingJob
 
 

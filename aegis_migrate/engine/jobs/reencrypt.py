@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aegis_migrate.ciphers.envelope import KEPT
 from aegis_migrate.ciphers.legacy import Failure
 from aegis_migrate.engine.convert import BAD_SEAL, ColumnCrypto, Outcome, Values
-from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.job import Side
 from aegis_migrate.engine.jobs.sweeping import SweepingJob
 from aegis_migrate.schema.target import Target
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aegis_migrate.database.quoting import ROW
 from aegis_migrate.engine.convert import ColumnCrypto, Outcome, Restored, Values
-from aegis_migrate.engine.jobs.base import Side
+from aegis_migrate.engine.job import Side
 from aegis_migrate.engine.jobs.sweeping import SweepingJob
 from aegis_migrate.schema.target import Target
 

@@ -13,7 +13,8 @@ from aegis_migrate.database.quoting import ROW
 from aegis_migrate.database.reminder import Reminder
 from aegis_migrate.engine import results, runs, shape
 from aegis_migrate.engine.context import Assignment, WorkerContext
-from aegis_migrate.engine.jobs.base import EndRound, Job, Tally
+from aegis_migrate.engine.job import Tally
+from aegis_migrate.engine.jobs.base import EndRound, RunnableJob
 from aegis_migrate.engine.queue import Chunk, PageRange
 from aegis_migrate.errors import GateError
 from aegis_migrate.keys.keyring import Keyring
@@ -27,7 +28,7 @@ MAX_ROUNDS = 25
 _BUSY_ROWS_AT_ONCE = 10
 
 
-class SweepingJob(Job):
+class SweepingJob(RunnableJob):
     closing_scans = 2
     enough_sweeps: ClassVar[int | None] = None  # after which it leaves the rest to a later job
     endless_remedy: ClassVar[str] = (

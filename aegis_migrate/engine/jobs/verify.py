@@ -21,7 +21,8 @@ from aegis_migrate.engine.convert import (
     Restored,
     Values,
 )
-from aegis_migrate.engine.jobs.base import EndRound, Job, Side, Tally
+from aegis_migrate.engine.job import Job, Side, Tally
+from aegis_migrate.engine.jobs.base import EndRound, RunnableJob
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.engine.queue import Chunk
@@ -39,7 +40,7 @@ BAD_LEGACY = "the legacy value does not open"
 
 
 @dataclass(frozen=True)
-class Verify(Job):
+class Verify(RunnableJob):
     """The legacy column is the master, and the new column is its copy."""
 
     repair: bool = False  # rewrite the copy where it differs

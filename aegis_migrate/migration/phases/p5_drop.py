@@ -151,7 +151,7 @@ def _rebuild(session: Session, state: State) -> list[Step]:
         rebuild.check(session),
         *adding,
         *first_steps,
-        rebuild.encrypt_rows(session),
+        _rebuild_rows(session),
         *indexing.with_rebuild(session, replace(rebuilding, phase=4, activity=None)),
         proof.outlast_snapshots(session),
         rebuild.add_proof(rebuilding, not_null),
@@ -165,3 +165,17 @@ def _rebuild(session: Session, state: State) -> list[Step]:
             lambda: mode.observe_reads(session, afresh=True),
         ),
     ]
+
+
+def _rebuild_rows(session: Session) -> Task:
+    def run() -> None:
+        rebuild.fill(session)
+        session.overrides.enforce(verification.verify(session, repair=True).gate)
+
+    ways = {
+        "writing every row's plaintext back"
+        if target.legacy.is_plain
+        else "encrypting every row with pgcrypto"
+        for target in session.targets
+    }
+    return Task(f"{', and '.join(sorted(ways)).capitalize()}.", run, locks.OF_WRITING_JOB)
