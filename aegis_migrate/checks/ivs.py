@@ -5,19 +5,21 @@ from collections import Counter
 from collections.abc import Sequence
 from math import comb
 
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, in_row_of
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, Row
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.pgcrypto import Pgcrypto
 
 
-def first_blocks(form: LegacyForm, stored: Sequence[bytes]) -> list[bytes]:
+def first_blocks(form: LegacyForm, stored: Sequence[Row]) -> list[Row]:
     """Of each different value."""
-    blocks = (in_row_of(v, (form.message(v) or b"")[: form.block_len]) for v in set(stored))
-    return [block for block in blocks if len(block) == form.block_len]
+    blocks = (
+        row.holding((form.message(row.value) or b"")[: form.block_len]) for row in set(stored)
+    )
+    return [block for block in blocks if len(block.value) == form.block_len]
 
 
 def start_with_text(
-    db: Database, form: LegacyForm, secrets: LegacySecrets, blocks: Sequence[bytes]
+    db: Database, form: LegacyForm, secrets: LegacySecrets, blocks: Sequence[Row]
 ) -> bool:
     """True if these first blocks are text, encrypted in CBC mode with this key and any one IV.
 
@@ -40,7 +42,7 @@ def start_with_text(
 
 
 def are_fresh(
-    db: Database, form: LegacyForm, secrets: LegacySecrets, stored: Sequence[bytes]
+    db: Database, form: LegacyForm, secrets: LegacySecrets, stored: Sequence[Row]
 ) -> bool:
     """False if the values' first blocks can't be an IV each."""
     blocks = first_blocks(form, stored)

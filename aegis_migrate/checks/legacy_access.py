@@ -14,7 +14,7 @@ import psycopg
 from aegis_migrate.checks import access
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers import recognition
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, is_plaintext
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, is_plaintext, rows_of
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.opener import Opener
@@ -199,7 +199,7 @@ def _opens(db: Database, form: LegacyForm, secrets: LegacySecrets, values: list[
     name = form.form if form.is_raw else f"{form.form.removesuffix('_bytea')}_bytea"
     other = LegacyForm(name, framing.storage, form.options, form.iv, prefix=framing.prefix)
     for keys in [(key,) for key in secrets.keys] if form.is_raw else [secrets.keys]:
-        results = Opener(db, other, replace(secrets, keys=keys), db.encoding).open(values)
+        results = Opener(db, other, replace(secrets, keys=keys), db.encoding).open(rows_of(values))
         opened = [each for each in results if isinstance(each, bytes)]
         if opened and (not form.is_raw or _is_no_chance(form, opened, len(set(values)))):
             return True

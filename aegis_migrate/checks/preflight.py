@@ -32,7 +32,7 @@ from aegis_migrate.checks import (
 )
 from aegis_migrate.checks.finding import Finding, judged
 from aegis_migrate.checks.modes import Columns
-from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.ciphers.legacy import LegacySecrets, Row, values_of
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, Relation
@@ -59,7 +59,7 @@ _FORM_IS_FIXED = (
 class Inspection:
     findings: list[Finding] = field(default_factory=list)
     secrets: dict[Target, LegacySecrets] = field(default_factory=dict)  # as they should be stored
-    samples: dict[Target, list[bytes]] = field(default_factory=dict, repr=False)
+    samples: dict[Target, list[Row]] = field(default_factory=dict, repr=False)
     write_back: dict[Target, WriteBack] = field(default_factory=dict)
     is_extension_current: bool = True  # in every session, so that a record may gain a field
     tables: set[Relation] = field(default_factory=set)  # those that exist and may be altered
@@ -231,7 +231,9 @@ def _values(
     if stored:
         secrets = legacy_secrets.merged(form, given, stored)
     else:  # only now, since our own writes would blur the sample
-        secrets = replace(given, style=write_back.style(form, sample), needs_grant=form.is_raw)
+        secrets = replace(
+            given, style=write_back.style(form, values_of(sample)), needs_grant=form.is_raw
+        )
     if form.is_raw:
         kind = column.plaintext or secrets.plaintext
         if not kind and (result.is_extension_current or not stored):
@@ -252,7 +254,7 @@ def _values(
     if secrets == stored and state.phase >= 3:
         return
     yield from values.can_write(db, target, given, result.round_trips, caveat)
-    if any(map(bytes.strip, sample)):
+    if any(row.value.strip() for row in sample):
         yield from values.findings(
             db, target, given, sample, caveat, calls().of(target.table, target.column)
         )

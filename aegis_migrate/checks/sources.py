@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from aegis_migrate.checks import ivs
 from aegis_migrate.checks.finding import Finding, Remedy
-from aegis_migrate.ciphers.legacy import LegacySecrets, TenantValue
+from aegis_migrate.ciphers.legacy import LegacySecrets, Row
 from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
@@ -78,10 +78,10 @@ def tenant_column(
 
 
 def of_sample(
-    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes], caveat: str
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[Row], caveat: str
 ) -> Iterator[Finding]:
     form = target.legacy
-    if unknown := [v.tenant for v in sample if isinstance(v, TenantValue) and not secrets.of(v)]:
+    if unknown := [tenant for _, tenant in sample if tenant is not None and not secrets.of(tenant)]:
         yield Finding.of(
             "unknown-tenants",
             target,
@@ -103,18 +103,14 @@ def of_sample(
 
 
 def _tenants_with_wrong_secrets(
-    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes]
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[Row]
 ) -> Iterator[Finding]:
     """The application could not read what we would write under a wrong secret."""
     form = replace(target.legacy, unencrypted="reject")
-    tried = [
-        v
-        for v in sample
-        if isinstance(v, TenantValue) and secrets.of(v) and form.looks_encrypted(v)
-    ]
+    tried = [row for row in sample if secrets.of(row.tenant) and form.looks_encrypted(row.value)]
     results = zip(tried, Opener(db, form, secrets, db.encoding).open(tried), strict=True)
-    opening = {value.tenant for value, result in results if isinstance(result, bytes)}
-    failing = Counter(value.tenant for value in tried if value.tenant not in opening)
+    opening = {row.tenant for row, result in results if isinstance(result, bytes)}
+    failing = Counter(row.tenant or b"" for row in tried if row.tenant not in opening)
     spaced = [
         t
         for t, keys in secrets.by_tenant.items()

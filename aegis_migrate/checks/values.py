@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from statistics import median_low
+from typing import Any
 
 from aegis_migrate.checks import evidence
 from aegis_migrate.checks.finding import Finding, Remedy, run
@@ -15,11 +16,11 @@ from aegis_migrate.ciphers.legacy import (
     Failure,
     LegacyForm,
     LegacySecrets,
-    in_row_of,
-    of_tenant,
+    Row,
+    values_of,
 )
 from aegis_migrate.database import catalog, row_security
-from aegis_migrate.database.connection import READ_SETTINGS, Database, Row
+from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW
@@ -39,20 +40,23 @@ _NOT_ENCRYPTED_AT_ALL = (
 )
 
 
-def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -> list[Row]:
-    """Stored values from all over the table, each with the further columns asked for."""
+def sample_rows(
+    db: Database, target: Target, *more: str, where: str = "true"
+) -> list[tuple[Any, ...]]:
+    """Stored values from all over the table: each as a `Row`, and the further columns asked for."""
     pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
     stored = f"octet_length({target.stored()})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
-    tenant = [target.tenant_bytes()] if target.legacy.secret_by else []
-    carried = f"*, {ROW}.ctid, {ROW}.tableoid" if more or tenant else target.legacy_sql
-    found: list[Row] = []
+    carried = (
+        f"*, {ROW}.ctid, {ROW}.tableoid" if more or target.legacy.secret_by else target.legacy_sql
+    )
+    found: list[Any] = []
     with db.transaction(undo=False, **READ_SETTINGS, **text_settings([target])):
         row_security.see_all_rows(db, target.table)
         # The second try is for a column that is NULL nearly everywhere.
         for percent in dict.fromkeys((min(100, 100 * _SAMPLE_PAGES / max(1, pages)), 100)):
             found = db.rows(
-                f"""SELECT {", ".join([target.stored_bytes(), *more, *tenant])} FROM (
+                f"""SELECT {", ".join([target.stored_bytes(), target.tenant_bytes(), *more])} FROM (
                     SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - ({size}) AS aegis_bytes
                     FROM (SELECT * FROM (
                         SELECT {ROW}.{carried} FROM {target.table.sql} AS {ROW}
@@ -64,7 +68,7 @@ def sample_rows(db: Database, target: Target, *more: str, where: str = "true") -
             )
             if len(found) >= 10:
                 break
-    return [(of_tenant(row[0], row[-1]), *row[1:-1]) for row in found] if tenant else found
+    return [(Row(*each[:2]), *each[2:]) for each in found]
 
 
 def empty_sample(target: Target) -> Finding:
@@ -81,18 +85,19 @@ def findings(
     db: Database,
     target: Target,
     secrets: LegacySecrets,
-    sample: Sequence[bytes],
+    sample: Sequence[Row],
     caveat: str,
     calls: Collection[Call],
 ) -> Iterator[Finding]:
     """`caveat` is added to each remedy that edits how the playbook describes the legacy form."""
     form = target.legacy
-    plaintexts, causes, clear = _try(db, target, secrets, sample)
+    opened, causes, in_the_clear = _try(db, target, secrets, sample)
+    stored, plaintexts, clear = map(values_of, (sample, opened, in_the_clear))
     found = "; ".join(f"{count} {cause}" for cause, count in causes.most_common(4))
     # Unencrypted values say nothing about the secret, unless there is nothing else.
     encrypted = len(sample) - len(clear)
     if len(plaintexts) * 2 < encrypted or not encrypted:
-        edit = _likely_edit(form, sample, causes)
+        edit = _likely_edit(form, stored, causes)
         yield Finding.of(
             "unreadable-sample",
             target,
@@ -133,8 +138,8 @@ def findings(
         )
     yield from evidence.other_keys(target, secrets, causes)
     yield from evidence.findings(target, plaintexts, calls, caveat)
-    yield from _options_fit(target, sample, caveat)
-    yield from _fits_column(db, target, secrets, plaintexts, clear)
+    yield from _options_fit(target, stored, caveat)
+    yield from _fits_column(db, target, secrets, opened, in_the_clear)
 
 
 def _are_clear(causes: Counter[str]) -> bool:
@@ -154,17 +159,17 @@ def _for_rejects(form: LegacyForm, causes: Counter[str]) -> Iterator[str]:
 
 
 def _try(
-    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[bytes]
-) -> tuple[list[bytes], Counter[str], list[bytes]]:
+    db: Database, target: Target, secrets: LegacySecrets, sample: Sequence[Row]
+) -> tuple[list[Row], Counter[str], list[Row]]:
     """The starts of the plaintexts, the causes of rejects, and the values that are in the clear."""
     form = target.legacy
     strict = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding)
     plaintexts, causes, clear = [], Counter[str](), []
-    for value, result in zip(sample, strict.open(sample), strict=True):
+    for row, result in zip(sample, strict.open(sample), strict=True):
         if isinstance(result, bytes):
-            plaintexts.append(in_row_of(value, result[:_LOOKED_AT_BYTES]))
+            plaintexts.append(row.holding(result[:_LOOKED_AT_BYTES]))
         elif result.cause in (Cause.BLANK, Cause.NOT_CIPHERTEXT):
-            clear.append(value)
+            clear.append(row)
         else:
             causes[result.cause] += 1
     results = Opener(db, form, secrets, db.encoding).open(clear)
@@ -176,8 +181,8 @@ def _fits_column(
     db: Database,
     target: Target,
     secrets: LegacySecrets,
-    plaintexts: Sequence[bytes],
-    clear: Sequence[bytes],
+    plaintexts: Sequence[Row],
+    clear: Sequence[Row],
 ) -> Iterator[Finding]:
     """A value that we write may be longer: with line breaks, in hex, or uncompressed."""
     if target.column_type == "bytea":
@@ -187,7 +192,8 @@ def _fits_column(
     values = [*plaintexts, *(clear if target.legacy.unencrypted == "any" else ())]
     if not limit or not values:
         return
-    written = next(Pgcrypto(db, target.legacy, secrets).encrypt([max(values, key=len)]))
+    longest = max(values, key=lambda row: len(row.value))
+    written = next(Pgcrypto(db, target.legacy, secrets).encrypt([longest]))
     if isinstance(written, bytes) and len(written) > limit:
         yield Finding.of(
             "column-length",
@@ -210,12 +216,10 @@ def can_write(
     """Columns with the same form and secrets share one trial."""
     if (target.legacy, secrets) not in tried:
         pgcrypto = Pgcrypto(db, target.legacy, secrets)
-        plaintext = b"sixteen bytes..."
-        if secrets.by_tenant:
-            plaintext = of_tenant(plaintext, next(iter(secrets.by_tenant)))
+        plaintext = Row(b"sixteen bytes...", next(iter(secrets.by_tenant), None))
         result = next(pgcrypto.encrypt([plaintext]))
         if isinstance(result, bytes):
-            result = next(pgcrypto.decrypt([in_row_of(plaintext, result)]))
+            result = next(pgcrypto.decrypt([plaintext.holding(result)]))
         tried[target.legacy, secrets] = result
     if isinstance(result := tried[target.legacy, secrets], Failure):
         yield Finding.of(

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from aegis_migrate.checks.finding import Finding, Remedy
 from aegis_migrate.ciphers import storage
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, Row
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.schema.facts import WriteBack
@@ -71,20 +71,18 @@ def _encoded(form: LegacyForm, sample: Sequence[bytes]) -> list[bytes]:
 
 
 def compare(
-    db: Database, form: LegacyForm, secrets: LegacySecrets, sample: Sequence[bytes]
+    db: Database, form: LegacyForm, secrets: LegacySecrets, sample: Sequence[Row]
 ) -> WriteBack:
     """Values that don't open are left out: they are rejected or kept, and never written anew."""
     strict = replace(form, unencrypted="reject")
 
     def split(
-        values: Sequence[bytes], form: LegacyForm, secrets: LegacySecrets
-    ) -> tuple[list[bytes], list[bytes]]:
-        opened: list[bytes] = []
-        failed: list[bytes] = []
-        results = Opener(db, form, secrets, db.encoding).open(values)
-        for value, result in zip(values, results, strict=True):
-            (opened if isinstance(result, bytes) else failed).append(value)
-        return opened, failed
+        rows: Sequence[Row], form: LegacyForm, secrets: LegacySecrets
+    ) -> tuple[list[bytes], list[Row]]:
+        """The stored values that open, and the rows that are left."""
+        pairs = list(zip(rows, Opener(db, form, secrets, db.encoding).open(rows), strict=True))
+        opened = [row.value for row, result in pairs if isinstance(result, bytes)]
+        return opened, [row for row, result in pairs if not isinstance(result, bytes)]
 
     writing = secrets.only_those_that_write()
     alike, rest = split(sample, strict, writing)

@@ -74,7 +74,10 @@ class Finished:
 
 
 class FastPath:
-    """Its methods give None when the whole batch must take the general path."""
+    """Its methods give None when the whole batch must take the general path.
+
+    They take a batch as arrays, and so need `tenants` if the column has `secret_by`.
+    """
 
     def __init__(self, form: LegacyForm, secrets: LegacySecrets, encoding: str) -> None:
         converts_lines = form.is_text and form.converts_crlf
@@ -86,8 +89,8 @@ class FastPath:
             self._form = self._form._replace(text=_Text.UTF8)
         self._calls_to_skip = 0
 
-    def seal(self, stored: Column, key: SealingKey) -> Finished | None:
-        if not (form := self._form_if_worthwhile(stored)):
+    def seal(self, stored: Column, key: SealingKey, tenants: Column = ()) -> Finished | None:
+        if not (form := self._form_if_worthwhile(tenants)):
             return None
         nonces = os.urandom(len(stored) * key.format.key_len)
         left, sample, digests, sealed = _native.seal_batch(form, tuple(stored), _key(key), nonces)
@@ -95,26 +98,24 @@ class FastPath:
         return self._noted(Finished(left, digests, sealed), len(stored))
 
     def compare(
-        self, stored: Column, sealed: Column, keys: Sequence[SealingKey]
+        self, stored: Column, sealed: Column, keys: Sequence[SealingKey], tenants: Column = ()
     ) -> Finished | None:
         """A finished row's two values hold the same plaintext."""
-        if not (form := self._form_if_worthwhile(stored)):
+        if not (form := self._form_if_worthwhile(tenants)):
             return None
         native_keys = tuple(map(_key, keys))
         left, sample, _, _ = _native.compare_batch(form, tuple(stored), tuple(sealed), native_keys)
         _check_with_pyaegis(sample, sealed, keys)
         return self._noted(Finished(left), len(stored))
 
-    def _form_if_worthwhile(self, stored: Column) -> Form | None:
+    def _form_if_worthwhile(self, tenants: Column) -> Form | None:
         self._calls_to_skip -= 1
         if not self._form or self._calls_to_skip >= 0:
             return None
         if self._secrets.keys:
             return self._form
         # A value under one of its tenant's earlier secrets is left for the general path.
-        own = tuple(
-            keys[0] if (keys := self._secrets.of(value or b"")) else b"" for value in stored
-        )
+        own = tuple(keys[0] if (keys := self._secrets.of(each)) else b"" for each in tenants)
         return self._form._replace(secrets=own, secret_per_row=True) if own else None
 
     def _noted(self, finished: Finished, rows: int) -> Finished:

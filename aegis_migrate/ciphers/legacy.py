@@ -2,9 +2,10 @@
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from aegis_migrate.ciphers import _native, envelope, openpgp, storage
 from aegis_migrate.ciphers.storage import Style
@@ -125,21 +126,23 @@ class LegacyForm:
         return message is not None and openpgp.starts_like_a_message(message)
 
 
-class TenantValue(bytes):
-    """A value with the tenant of its row, as UTF-8, for a column that has `secret_by`."""
+class Row(NamedTuple):
+    """One of a row's values, stored or opened, with what chooses its secret."""
 
-    tenant: bytes
+    value: bytes
+    tenant: bytes | None = None  # in UTF-8, if the column has `secret_by`
 
-
-def of_tenant(value: bytes, tenant: bytes) -> bytes:
-    marked = TenantValue(value)
-    marked.tenant = tenant
-    return marked
+    def holding(self, value: bytes) -> "Row":
+        return Row(value, self.tenant)
 
 
-def in_row_of(other: bytes, value: bytes) -> bytes:
-    """`value`, with the tenant of `other` if that has one."""
-    return of_tenant(value, other.tenant) if isinstance(other, TenantValue) else value
+def rows_of(values: Iterable[bytes]) -> list[Row]:
+    """For values whose secret depends on no tenant."""
+    return list(map(Row, values))
+
+
+def values_of(rows: Iterable[Row]) -> list[bytes]:
+    return [row.value for row in rows]
 
 
 ByTenant = Mapping[bytes, tuple[bytes, ...]]
@@ -156,8 +159,8 @@ class LegacySecrets:
     plaintext: str = ""  # of PLAINTEXTS, once known: what each raw value must decrypt to
     needs_grant: bool = False  # the trigger decrypts only for a role that has the column's key
 
-    def of(self, value: bytes) -> tuple[bytes, ...]:
-        return self.by_tenant.get(value.tenant, ()) if isinstance(value, TenantValue) else self.keys
+    def of(self, tenant: bytes | None) -> tuple[bytes, ...]:
+        return self.keys if tenant is None else self.by_tenant.get(tenant, ())
 
     def only_those_that_write(self) -> "LegacySecrets":
         by_tenant = {tenant: keys[:1] for tenant, keys in self.by_tenant.items()}
@@ -183,7 +186,8 @@ class NativeOpener:
         longest = max(map(len, secrets.by_tenant.values()), default=len(secrets.keys))
         self._rounds = longest if applies else 0
 
-    def open(self, stored: Sequence[bytes]) -> list[bytes | Compressed | None]:
+    def open(self, rows: Sequence[Row]) -> list[bytes | Compressed | None]:
+        stored = values_of(rows)
         results: list[bytes | Compressed | None] = [None] * len(stored)
         if not self._rounds:
             return results
@@ -194,7 +198,7 @@ class NativeOpener:
         waiting: Sequence[int] = range(len(stored))
         for nth in range(self._rounds):
             if self._secrets.by_tenant:
-                keys = map(self._secrets.of, map(stored.__getitem__, waiting))
+                keys = (self._secrets.of(rows[index].tenant) for index in waiting)
                 own = [each[nth] if nth < len(each) else b"" for each in keys]
                 kinds, opened = _native.pgp_open(messages, b"", own)
             else:

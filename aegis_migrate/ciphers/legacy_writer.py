@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from aegis_migrate.ciphers import _native, openpgp, storage
 from aegis_migrate.ciphers.fast_path import native_form
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, is_plaintext, to_utf8
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, Row, is_plaintext, to_utf8
 
 _RANDOM_BYTES = 57  # AM_PGP_RANDOM_LEN
 _LITERAL, _COMPRESSED = 11, 8
@@ -86,7 +86,7 @@ class NativeWriter:
         bare = replace(form, storage=storage.layers(form.storage)[0], prefix="", secret_by="")
         self._native = native_form(bare, (b"any",), encoding)
 
-    def write(self, plaintexts: Sequence[bytes]) -> list[bytes | None]:
+    def write(self, plaintexts: Sequence[Row]) -> list[bytes | None]:
         """Each plaintext is as it was sealed, and so text is UTF-8."""
         results: list[bytes | None] = [None] * len(plaintexts)
         if not (options := self._options) or not self._native:
@@ -96,12 +96,12 @@ class NativeWriter:
         # Messages share vector lanes whatever their passphrases. A raw key needs a call of its own.
         per_row = bool(self._form.secret_by) and not self._form.is_raw
         by_secret: dict[tuple[bytes, ...], dict[int, bytes]] = defaultdict(dict)
-        for row, plaintext in enumerate(plaintexts):
-            secret = self._secrets.of(plaintext)[:1]
+        for row, (plaintext, tenant) in enumerate(plaintexts):
+            secret = self._secrets.of(tenant)[:1]
             if any(secret) and (content := self._content(plaintext, header, options)) is not None:
                 by_secret[() if per_row else secret][row] = content
         for secret, contents in by_secret.items():
-            keys = secret or tuple(self._secrets.of(plaintexts[row])[0] for row in contents)
+            keys = secret or tuple(self._secrets.of(plaintexts[row].tenant)[0] for row in contents)
             written = _native.write_batch(
                 self._native._replace(secrets=keys, secret_per_row=per_row),
                 tuple(contents.values()),

@@ -8,7 +8,7 @@ from aegis_migrate.ciphers.legacy import (
     Failure,
     LegacyForm,
     LegacySecrets,
-    in_row_of,
+    Row,
     is_plaintext,
 )
 from aegis_migrate.ciphers.legacy_writer import NativeWriter
@@ -31,7 +31,7 @@ class Encrypter:
         """Has pgcrypto open some more of the next values that are written natively."""
         self._to_sample += _SAMPLE_ROWS
 
-    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | Failure]:
+    def encrypt(self, plaintexts: Sequence[Row]) -> Iterator[bytes | Failure]:
         written = self._native.write(plaintexts) if self._native else [None] * len(plaintexts)
         if self._to_sample and not self._sample_opens(plaintexts, written):
             log.warning(
@@ -43,13 +43,13 @@ class Encrypter:
         from_pgcrypto = self._pgcrypto.encrypt(rest)
         for plain, stored in zip(plaintexts, written, strict=True):
             result = next(from_pgcrypto) if stored is None else stored
-            yield result if is_plaintext(self._plaintext, plain) else Failure(Cause.NOT_TEXT)
+            yield result if is_plaintext(self._plaintext, plain.value) else Failure(Cause.NOT_TEXT)
 
-    def _sample_opens(self, plaintexts: Sequence[bytes], written: Sequence[bytes | None]) -> bool:
+    def _sample_opens(self, plaintexts: Sequence[Row], written: Sequence[bytes | None]) -> bool:
         pairs = [(p, stored) for p, stored in zip(plaintexts, written, strict=True) if stored]
         if not pairs:
             return True
         sample = pairs[:: -(-len(pairs) // self._to_sample)]
         self._to_sample = 0
-        opened = self._pgcrypto.decrypt([in_row_of(plain, stored) for plain, stored in sample])
-        return list(opened) == [plain for plain, _ in sample]
+        opened = self._pgcrypto.decrypt([plain.holding(stored) for plain, stored in sample])
+        return list(opened) == [plain.value for plain, _ in sample]

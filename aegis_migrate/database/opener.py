@@ -9,8 +9,10 @@ from aegis_migrate.ciphers.legacy import (
     LegacyForm,
     LegacySecrets,
     NativeOpener,
+    Row,
     is_plaintext,
     to_utf8,
+    values_of,
 )
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -26,26 +28,26 @@ class Opener:
         self._native = NativeOpener(form, secrets, encoding)
         self._pgcrypto = Pgcrypto(db, form, secrets)
 
-    def open(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
+    def open(self, stored: Sequence[Row]) -> Iterator[bytes | Failure]:
         """Each value's plaintext as it is to be sealed, or else why it does not open."""
         opened = self._native.open(stored)
-        unopened = [value for value, result in zip(stored, opened, strict=True) if result is None]
+        unopened = [row for row, result in zip(stored, opened, strict=True) if result is None]
         from_pgcrypto = self.open_with_pgcrypto(unopened)
-        for value, result in zip(stored, opened, strict=True):
+        for row, result in zip(stored, opened, strict=True):
             if result is None:
                 yield next(from_pgcrypto)
             elif isinstance(result, Compressed):
                 inflated = self._native.inflate(result)
-                yield next(self.open_with_pgcrypto([value])) if inflated is None else inflated
+                yield next(self.open_with_pgcrypto([row])) if inflated is None else inflated
             else:
                 yield result
 
-    def open_with_pgcrypto(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
+    def open_with_pgcrypto(self, stored: Sequence[Row]) -> Iterator[bytes | Failure]:
         blanks_are_clear = self._form.unencrypted != "reject"
-        asked = [value for value in stored if value.strip() or not blanks_are_clear]
+        asked = [row for row in stored if row.value.strip() or not blanks_are_clear]
         answers = self._pgcrypto.decrypt(asked)
-        unencrypted = self._unencrypted(asked) if self._form.unencrypted == "any" else {}
-        for value in stored:
+        unencrypted = self._unencrypted(values_of(asked)) if self._form.unencrypted == "any" else {}
+        for value, _ in stored:
             if blanks_are_clear and not value.strip():
                 yield value
             elif isinstance(answer := next(answers), bytes):

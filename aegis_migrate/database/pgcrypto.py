@@ -14,10 +14,11 @@ from aegis_migrate.ciphers.legacy import (
     Failure,
     LegacyForm,
     LegacySecrets,
-    in_row_of,
+    Row,
+    rows_of,
 )
 from aegis_migrate.database import catalog
-from aegis_migrate.database.connection import Database, Row
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, ident, sql_file
 from aegis_migrate.errors import GateError
 
@@ -34,8 +35,8 @@ _CAUSES = {
     "tenant": Cause.NO_SECRET,
 }
 
-# The secrets to try: the same for every value, or a function of the value.
-_Keys = Sequence[bytes] | Callable[[bytes], Sequence[bytes]]
+# The secrets to try: the same for every value, or a function of its tenant.
+_Keys = Sequence[bytes] | Callable[[bytes | None], Sequence[bytes]]
 
 _TEXT = "convert_from(value, encoding)"
 _DECODE = {
@@ -84,7 +85,7 @@ class Pgcrypto:
         self._form = form
         self._secrets = secrets
 
-    def decrypt(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
+    def decrypt(self, stored: Sequence[Row]) -> Iterator[bytes | Failure]:
         call = _DECRYPT[self._form.form].format(self._message())
         if iv_len := self._form.iv_prefix_len:
             call = _DECRYPT_AFTER_IV.format(data=self._message(), iv_len=iv_len)
@@ -93,14 +94,14 @@ class Pgcrypto:
         secrets = self._secrets
         return self._each(call, stored, secrets.of if self._form.secret_by else secrets.keys)
 
-    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | Failure]:
+    def encrypt(self, plaintexts: Sequence[Row]) -> Iterator[bytes | Failure]:
         form, secrets = self._form, self._secrets
         call = _ENCRYPT[form.form]
         if iv_len := form.iv_prefix_len:
             call = _ENCRYPT_AFTER_IV.format(data="value", iv_len=iv_len)
-            plaintexts = [in_row_of(each, os.urandom(iv_len) + each) for each in plaintexts]
+            plaintexts = [each.holding(os.urandom(iv_len) + each.value) for each in plaintexts]
         first = [openpgp.public_key(key) if form.is_public else key for key in secrets.keys[:1]]
-        keys: _Keys = (lambda value: secrets.of(value)[:1]) if form.secret_by else first
+        keys: _Keys = (lambda tenant: secrets.of(tenant)[:1]) if form.secret_by else first
         # The longest plaintext must fit, and hex doubles it.
         limit = 3 * MAX_VALUE_BYTES
         call = _ENCODE[storage.layers(form.storage)[0]].format(call)
@@ -108,14 +109,14 @@ class Pgcrypto:
             yield result if isinstance(result, Failure) else form.stored(result, secrets.style)
 
     def to_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        return self._each("convert(value, encoding, unicode)", texts, [b""])
+        return self._each("convert(value, encoding, unicode)", rows_of(texts), [b""])
 
     def from_utf8(self, texts: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        return self._each("convert(value, unicode, encoding)", texts, [b""])
+        return self._each("convert(value, unicode, encoding)", rows_of(texts), [b""])
 
     def decode(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
         """Takes off the prefix, decodes hex, base64 or armor, and does not decrypt."""
-        return self._each(self._message(), stored, [b""])
+        return self._each(self._message(), rows_of(stored), [b""])
 
     def _message(self) -> str:
         """SQL for the message in a stored value. It is NULL if the value lacks the prefix."""
@@ -131,12 +132,12 @@ class Pgcrypto:
     def aegis_decrypt(self, sealed: Sequence[bytes], key: bytes) -> Iterator[bytes | Failure]:
         """Opens values with pg_aegis and a key that we supply, for a role that has no grant."""
         call = "@.aegis_decrypt_bytea(value, secret, NULL::bytea)"
-        return self._each(call, sealed, [key], "pg_aegis", limit=2**30)
+        return self._each(call, rows_of(sealed), [key], "pg_aegis", limit=2**30)
 
     def _each(
         self,
         call: str,
-        values: Sequence[bytes],
+        values: Sequence[Row],
         keys: _Keys,
         extension: str = "pgcrypto",
         limit: int = MAX_VALUE_BYTES,
@@ -149,8 +150,8 @@ class Pgcrypto:
                 yield Failure(_CAUSES.get(cause) or cause) if result is None else result
 
     def _next_results(
-        self, call: str, values: Sequence[bytes], keys: _Keys, extension: str, limit: int
-    ) -> list[Row]:
+        self, call: str, values: Sequence[Row], keys: _Keys, extension: str, limit: int
+    ) -> list[tuple[bytes | None, str]]:
         db, form = self._db, self._form
         schema = catalog.extension_schema(db, extension)
         if schema is None:
@@ -164,8 +165,8 @@ class Pgcrypto:
                 copy.set_types(["int4", "bytea", "bytea[]", "bytea", "text", "bytea"])
                 shared, password = [] if callable(keys) else list(keys), self._secrets.password
                 copy.write_row((-1, None, shared, password, form.options, form.fixed_iv))
-                for number, value in enumerate(values):
-                    own = list(keys(value)) if callable(keys) else None
+                for number, (value, tenant) in enumerate(values):
+                    own = list(keys(tenant)) if callable(keys) else None
                     copy.write_row((number, value, own, None, None, None))
             expression = call.replace("@", ident(schema))
             code = _CODE.replace("{limit}", str(limit)).replace("{expression}", expression)

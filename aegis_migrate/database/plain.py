@@ -6,7 +6,7 @@ Values go to the server only by COPY, which no logging setting records.
 import re
 from collections.abc import Iterator, Sequence
 
-from aegis_migrate.ciphers.legacy import Cause, Failure, LegacyForm, to_utf8
+from aegis_migrate.ciphers.legacy import Cause, Failure, LegacyForm, Row, to_utf8, values_of
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import body, sql_file
 
@@ -61,8 +61,8 @@ class PlainValues:
         self._is_text = form.is_text
         self._type = column_type
 
-    def open(self, stored: Sequence[bytes]) -> Iterator[bytes | Failure]:
-        encoding = self._db.encoding
+    def open(self, rows: Sequence[Row]) -> Iterator[bytes | Failure]:
+        encoding, stored = self._db.encoding, values_of(rows)
         texts = [to_utf8(value, encoding) if self._is_text else value for value in stored]
         left = [value for value, text in zip(stored, texts, strict=True) if text is None]
         converted = self._each(left, "text", "convert_from(value, encoding)", "unicode")
@@ -71,9 +71,9 @@ class PlainValues:
 
     open_with_pgcrypto = open
 
-    def encrypt(self, plaintexts: Sequence[bytes]) -> Iterator[bytes | Failure]:
+    def encrypt(self, plaintexts: Sequence[Row]) -> Iterator[bytes | Failure]:
         """What the column would hold for each plaintext."""
-        for stored in self._through_type(plaintexts, "encoding"):
+        for stored in self._through_type(values_of(plaintexts), "encoding"):
             yield Failure(NOT_OF_TYPE) if stored is None else stored
 
     def sample_again(self) -> None:

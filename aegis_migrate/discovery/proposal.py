@@ -15,6 +15,7 @@ from aegis_migrate.ciphers.legacy import (
     Failure,
     LegacyForm,
     LegacySecrets,
+    Row,
 )
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
@@ -47,14 +48,14 @@ _NEEDS_IV, _BINARY, _TEXT = 1, 2, 3  # how well a raw key fits; 0 is not at all
 class _Trial:
     source: SecretSource
     secrets: LegacySecrets
-    opened: dict[bytes, bytes]  # stored value to plaintext
+    opened: dict[Row, bytes]  # stored value to plaintext
     causes: set[str]
 
 
 def propose(db: Database, found: Sampled, sources: Sequence[SecretSource]) -> Section | None:
     """None if the column holds nothing that pgcrypto could have written."""
     by_tenant = [
-        (len(_try(db, section.form, source, marked.values).opened), section)
+        (len(_try(db, section.form, source, marked.rows(marked.values)).opened), section)
         for source in sources
         for name, marked in tenants.listed_in(db, found, source)
         if (section := _propose(db, marked, [source], name)) and section.secrets
@@ -93,7 +94,7 @@ def _section(found: Sampled, form: LegacyForm) -> Section:
     return Section(str(found.table), shown(found.column), form, names.storage(found.is_bytea))
 
 
-def _try(db: Database, form: LegacyForm, source: SecretSource, values: list[bytes]) -> _Trial:
+def _try(db: Database, form: LegacyForm, source: SecretSource, values: list[Row]) -> _Trial:
     try:
         given = legacy_secrets.read(db, Column("", "", (source,), form), form, values)
     except SecretUnavailable:
@@ -131,9 +132,9 @@ def _pgp(
     section.evidence = f"{total} of {times.total()} sampled values are such messages"
 
     as_bytes = replace(form, form=f"{form.form}_bytea")
-    trials = [_try(db, as_bytes, source, values) for source in sources]
+    trials = [_try(db, as_bytes, source, found.rows(values)) for source in sources]
     fitting = sorted((each for each in trials if each.opened), key=lambda each: -len(each.opened))
-    opened = sum(times[value] for value in values if any(value in t.opened for t in fitting))
+    opened = sum(times[row.value] for row in {row for t in fitting for row in t.opened})
     section.secrets = [each.source for each in fitting]
     if fitting:
         section.evidence += f", and {opened} of them decrypt"
@@ -173,8 +174,8 @@ def _options_of_decrypted(db: Database, section: Section, trials: Sequence[_Tria
         as_text = Opener(db, form, trial.secrets, db.encoding).open(values)
         binary += sum(isinstance(result, Failure) for result in as_text)
         if not form.is_public:
-            messages = [form.message(value) or b"" for value in values]
-            own = [b"".join(trial.secrets.of(value)[:1]) for value in values]
+            messages = [form.message(row.value) or b"" for row in values]
+            own = [b"".join(trial.secrets.of(row.tenant)[:1]) for row in values]
             kinds, contents = _native.pgp_open(messages, b"", own)
             insides.update(_inside(*each) for each in zip(kinds, contents, strict=True) if each[0])
     if binary:
@@ -228,7 +229,7 @@ def _raw(
         section.evidence += f" (always {min(lengths)}, as with hashes and tokens)"
     _note_unencrypted(section, [value for value in found.values if value not in sizes])
 
-    tried = list(sizes)[:_RAW_TRIAL_VALUES]
+    tried = found.rows(list(sizes)[:_RAW_TRIAL_VALUES])
     given_ivs = {call.iv for call in found.calls if call.is_raw}
     fixed = [
         replace(section.form, form="raw_iv", iv=iv.hex()) for iv in sorted(filter(None, given_ivs))
@@ -239,7 +240,7 @@ def _raw(
             for base, cipher in product([*fixed, section.form], ciphers):
                 form = replace(base, options=cipher)
                 trial = _try(db, form, replace(source, encoding=encoding), tried)
-                verdict = _raw_verdict(trial, [sizes[value] for value in tried], form)
+                verdict = _raw_verdict(trial, [sizes[row.value] for row in tried], form)
                 if verdict := verdict or _short_verdict(db, trial, tried, form):
                     verdicts.append((verdict, len(trial.opened), form, trial))
     if not verdicts:
@@ -268,16 +269,14 @@ def _raw(
     return section
 
 
-def _short_verdict(db: Database, trial: _Trial, values: list[bytes], form: LegacyForm) -> int:
+def _short_verdict(db: Database, trial: _Trial, values: list[Row], form: LegacyForm) -> int:
     """Under a wrong IV, a value of one block fails the padding check, as under a wrong key."""
-    if not form.is_chained or not any(map(trial.secrets.of, values)):
+    if not form.is_chained or not any(trial.secrets.of(row.tenant) for row in values):
         return 0
     return _NEEDS_IV * ivs.start_with_text(db, form, trial.secrets, ivs.first_blocks(form, values))
 
 
-def _start_with_their_iv(
-    db: Database, form: LegacyForm, trial: _Trial, values: list[bytes]
-) -> bool:
+def _start_with_their_iv(db: Database, form: LegacyForm, trial: _Trial, values: list[Row]) -> bool:
     """With one IV for all, values open in this way too, but lack their first block."""
     if len(values) < 4 or not ivs.are_fresh(db, form, trial.secrets, values):
         return False

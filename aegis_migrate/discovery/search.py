@@ -1,7 +1,7 @@
 """Searches a database for pgcrypto columns, reading a bounded number of pages of each table."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import psycopg
@@ -9,6 +9,7 @@ import psycopg
 from aegis_migrate.checks.cipher_calls import CipherCalls
 from aegis_migrate.checks.usersql.usage import Call
 from aegis_migrate.ciphers import recognition
+from aegis_migrate.ciphers.legacy import Row
 from aegis_migrate.database import catalog, hosting
 from aegis_migrate.database.connection import READ_SETTINGS, Database, is_lost
 from aegis_migrate.database.quoting import ROW, Relation, ident, shown
@@ -56,6 +57,10 @@ class Sampled:
     values: list[bytes] = field(repr=False)
     calls: frozenset[Call] = frozenset()  # of pgcrypto, that the user's SQL makes for it
     decrypting_roles: frozenset[str] = frozenset()
+    tenants: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)  # by value
+
+    def rows(self, values: Iterable[bytes]) -> list[Row]:
+        return [Row(value, self.tenants.get(value)) for value in values]
 
     def __str__(self) -> str:
         return f"{self.table}.{shown(self.column)}"

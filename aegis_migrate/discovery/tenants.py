@@ -6,7 +6,7 @@ from dataclasses import replace
 import psycopg
 
 from aegis_migrate.checks import sources, values
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, of_tenant
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, rows_of
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.quoting import shown
@@ -31,11 +31,11 @@ def _sample(db: Database, found: Sampled) -> tuple[list[bytes], dict[str, Sequen
     except psycopg.errors.InsufficientPrivilege:
         rows = []
     by_name = {name: [row[at] for row in rows] for at, name in enumerate(names, start=1)}
-    return [row[0] for row in rows], dict(by_name)
+    return [row[0].value for row in rows], dict(by_name)
 
 
 def listed_in(db: Database, found: Sampled, source: SecretSource) -> Iterator[tuple[str, Sampled]]:
-    """If the secret is a JSON object: each column whose values it lists, with a marked sample."""
+    """If the secret is a JSON object: each column whose values it lists, with its tenants."""
     try:
         listed = tenant_file.parse(source, providers.read_exact(source))
     except UsageError:
@@ -43,7 +43,10 @@ def listed_in(db: Database, found: Sampled, source: SecretSource) -> Iterator[tu
     stored, by_name = _sample(db, found)
     for name, tenants in by_name.items():
         if sum(tenant in listed for tenant in tenants) * 2 > len(tenants):
-            yield name, replace(found, values=list(map(of_tenant, stored, tenants)))
+            yield (
+                name,
+                replace(found, values=stored, tenants=dict(zip(stored, tenants, strict=True))),
+            )
 
 
 def advice(db: Database, found: Sampled, form: LegacyForm, tried: Sequence[LegacySecrets]) -> str:
@@ -52,7 +55,7 @@ def advice(db: Database, found: Sampled, form: LegacyForm, tried: Sequence[Legac
     opens_with = {
         row: number
         for number, secrets in enumerate(tried)
-        for row, result in enumerate(Opener(db, form, secrets, db.encoding).open(stored))
+        for row, result in enumerate(Opener(db, form, secrets, db.encoding).open(rows_of(stored)))
         if isinstance(result, bytes)
     }
     deciding = []

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import NamedTuple
 
 from aegis_migrate.ciphers import envelope
 from aegis_migrate.ciphers.fast_path import Column, FastPath, Finished
-from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets, of_tenant
+from aegis_migrate.ciphers.legacy import Cause, Failure, LegacySecrets, Row
 from aegis_migrate.database import user_types
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import AegisMigrateError, DecryptionError
@@ -28,14 +29,12 @@ class Values(NamedTuple):
     copies: Sequence[bytes | None] = ()  # the other column's values
     oversized: Sequence[bytes | None] = ()  # the digests of sources that were too large to fetch
     versions: Sequence[bytes | None] = ()  # sent in place of the digests of plaintext sources
+    tenants: Sequence[bytes | None] = ()  # which choose the rows' secrets
 
-    @classmethod
-    def of(cls, tenants: Sequence[bytes] = (), **arrays: Sequence[bytes | None]) -> "Values":
-        """With `tenants`, each value is marked with its row's, which chooses its secret."""
-        for name in arrays if tenants else ():
-            rows = zip(arrays[name], tenants, strict=True)
-            arrays[name] = [None if value is None else of_tenant(value, t) for value, t in rows]
-        return cls(**arrays)
+    def rows(self, values: Sequence[bytes | None]) -> list[Row]:
+        """Takes a value for each row, and leaves out the NULLs."""
+        pairs = zip(values, self.tenants or repeat(None), strict=False)
+        return [Row(value, tenant) for value, tenant in pairs if value is not None]
 
     def of_rows(self, rows: Sequence[int]) -> "Values":
         return Values._make([array[row] for row in rows] if array else () for array in self)
@@ -93,16 +92,16 @@ class ColumnCrypto:
         target = self.target
         return bool(target.reader) and user_types.has_unproved_check(self.db, target.column_type)
 
-    def seal_natively(self, stored: Column) -> Finished | None:
-        return self._fast_path.seal(stored, self._keyring.newest(self.target.key))
+    def seal_natively(self, stored: Column, tenants: Column) -> Finished | None:
+        return self._fast_path.seal(stored, self._keyring.newest(self.target.key), tenants)
 
-    def compare_natively(self, stored: Column, sealed: Column) -> Finished | None:
+    def compare_natively(self, stored: Column, sealed: Column, tenants: Column) -> Finished | None:
         keys = []
         for row in self._keyring.active_versions(self.target.key):
             # A version that does not unwrap is an error only for a value that needs it.
             with suppress(AegisMigrateError):
                 keys.append(self._keyring.key(row))
-        return self._fast_path.compare(stored, sealed, keys)
+        return self._fast_path.compare(stored, sealed, keys, tenants)
 
     def sealer(self, count: int) -> Callable[[bytes], bytes]:
         return self._keyring.newest(self.target.key).sealer(count).seal

@@ -129,7 +129,7 @@ class TableReader:
             return Rows(), 0
         tids, bytes_so_far, keys, *fetched = zip(*found, strict=True)
         arrays = iter(fetched)
-        values = [Values.of(**{name: next(arrays) for name in names}) for names in self._fields]
+        values = [Values(**{name: next(arrays) for name in names}) for names in self._fields]
         return Rows(tids, keys, values), int(bytes_so_far[-1])
 
     def leftovers(self, chunk: Chunk, limit: int) -> Iterator[tuple[Batch, str]]:

@@ -12,8 +12,8 @@ from aegis_migrate.ciphers.legacy import (
     LegacyForm,
     LegacySecrets,
     NativeOpener,
+    Row,
     is_plaintext,
-    of_tenant,
     to_utf8,
 )
 from aegis_migrate.ciphers.legacy_writer import NativeWriter
@@ -34,14 +34,14 @@ class LegacyValues:
     def write(self, plaintexts: list[bytes], tenants: list[bytes]) -> list[bytes]:
         if self._form.is_plain:
             return plaintexts
-        marked = list(map(self._of_row, plaintexts, tenants))
-        if not all(map(self._secrets.of, marked)):
+        rows = list(map(self._of_row, plaintexts, tenants))
+        if not all(self._secrets.of(row.tenant) for row in rows):
             raise UsageError(
                 f"A value for {self._name} was not written: {Cause.NO_SECRET}.",
                 "Add the tenant's secret there, and run `aegis-migrate keys store-tenants`.",
             )
-        written = [each for each in self._writer.write(marked) if each is not None]
-        if len(written) < len(marked):
+        written = [each for each in self._writer.write(rows) if each is not None]
+        if len(written) < len(rows):
             raise UsageError(
                 f"A value for {self._name} can't be stored in its legacy form.",
                 f"Text must have no NUL, and must fit the database's encoding, {self._encoding}.",
@@ -63,19 +63,20 @@ class LegacyValues:
             )
         return opened
 
-    def _of_row(self, value: bytes, tenant: bytes) -> bytes:
-        return of_tenant(value, tenant) if self._form.secret_by else value
+    def _of_row(self, value: bytes, tenant: bytes) -> Row:
+        return Row(value, tenant if self._form.secret_by else None)
 
-    def _decrypt(self, stored: bytes) -> bytes | None:
+    def _decrypt(self, stored: Row) -> bytes | None:
         if self._form.is_raw:
             return self._decrypt_raw(stored)
         (opened,) = self._opener.open([stored])
         found = self._opener.inflate(opened) if isinstance(opened, Compressed) else opened
         return found if isinstance(found, bytes) else None
 
-    def _decrypt_raw(self, stored: bytes) -> bytes | None:
+    def _decrypt_raw(self, stored: Row) -> bytes | None:
         """The C core opens a raw form only on the way to a sealed value, so it gets a spare key."""
-        message, secrets = self._form.message(stored), LegacySecrets(self._secrets.of(stored))
+        message = self._form.message(stored.value)
+        secrets = LegacySecrets(self._secrets.of(stored.tenant))
         bare = replace(self._form, storage="bytea", prefix="", secret_by="")
         key = SealingKey.generate(1, CIPHERS["aegis-128l"])
         done = FastPath(bare, secrets, self._encoding).seal([message], key)

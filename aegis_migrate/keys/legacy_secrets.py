@@ -12,6 +12,7 @@ from aegis_migrate.ciphers.legacy import (
     Failure,
     LegacyForm,
     LegacySecrets,
+    Row,
     is_plaintext,
     to_utf8,
 )
@@ -27,7 +28,7 @@ def read(
     db: Database,
     column: Column,
     form: LegacyForm,
-    sample: Sequence[bytes],
+    sample: Sequence[Row],
     stored: LegacySecrets | None = None,
 ) -> LegacySecrets:
     """If the sample opens with two spellings of a secret alike, the stored spelling is kept."""
@@ -38,7 +39,7 @@ def read(
         text = files.text(providers.read(column.password), column.password)
         password = next(iter(_passphrases(db, [text.encode()])), b"")
     known = stored.keys if stored else ()
-    unopened = [value for value in sample if value.strip()]
+    unopened = [row for row in sample if row.value.strip()]
     keys: list[bytes] = []
     for source in column.secrets:
         likely, unlikely = _spellings(db, source, form)
@@ -72,7 +73,7 @@ def merged(form: LegacyForm, given: LegacySecrets, stored: LegacySecrets) -> Leg
 
 
 def plaintext_kind(
-    db: Database, form: LegacyForm, secrets: LegacySecrets, sample: Sequence[bytes]
+    db: Database, form: LegacyForm, secrets: LegacySecrets, sample: Sequence[Row]
 ) -> str:
     """What most values of a raw form decrypt to, or "" if the sample does not show."""
     opener = Opener(
@@ -113,12 +114,10 @@ def _by_tenant(db: Database, source: SecretSource, form: LegacyForm) -> ByTenant
 
 
 def _failing(
-    db: Database, form: LegacyForm, secrets: LegacySecrets, values: Sequence[bytes]
-) -> list[bytes]:
-    results = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding).open(values)
-    return [
-        value for value, result in zip(values, results, strict=True) if isinstance(result, Failure)
-    ]
+    db: Database, form: LegacyForm, secrets: LegacySecrets, rows: Sequence[Row]
+) -> list[Row]:
+    results = Opener(db, replace(form, unencrypted="reject"), secrets, db.encoding).open(rows)
+    return [row for row, result in zip(rows, results, strict=True) if isinstance(result, Failure)]
 
 
 def _spellings(

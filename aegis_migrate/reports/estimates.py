@@ -107,7 +107,7 @@ def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _
         sealed = [len(seal(each)) for each in opened if isinstance(each, bytes)]
         timings.append(time.perf_counter() - began)
     if len(sealed) * 2 < len(sample):
-        return _Cost(None, sum(map(len, sample)) / len(sample))
+        return _Cost(None, sum(len(row.value) for row in sample) / len(sample))
     return _Cost(min(timings) / len(sample), sum(sealed) / len(sealed))
 
 

@@ -166,6 +166,8 @@ class Target:
 
     def tenant_bytes(self) -> str:
         """The same in UTF-8. SQL_ASCII has no conversion, so there it is as stored."""
+        if not self.legacy.secret_by:
+            return "NULL::bytea"
         own = "pg_catalog.getdatabaseencoding()"
         unicode = f"CASE {own} WHEN 'SQL_ASCII' THEN {own} ELSE 'UTF8' END"
         return f"pg_catalog.convert_to({self.tenant_text()}, {unicode})"

@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 
-from aegis_migrate.ciphers.legacy import LegacySecrets, of_tenant
+from aegis_migrate.ciphers.legacy import LegacySecrets, Row
 from aegis_migrate.database.quoting import ROW, literal
 from aegis_migrate.errors import DecryptionError
 from aegis_migrate.migration.session import Session
@@ -28,9 +28,7 @@ class Values:
     @property
     def stored_sql(self) -> str:
         """Two expressions: a row's legacy value, and the tenant that chooses its secret, if any."""
-        target = self.target
-        tenant = target.tenant_bytes() if target.legacy.secret_by else "NULL::bytea"
-        return f"{target.stored_bytes()}, {tenant}"
+        return f"{self.target.stored_bytes()}, {self.target.tenant_bytes()}"
 
     @property
     def every_secret(self) -> list[bytes]:
@@ -38,7 +36,7 @@ class Values:
         return [*self.secrets.keys, *(key for keys in by_tenant for key in keys)]
 
     def _open(self, stored: bytes, tenant: bytes | None) -> bytes | None:
-        result = next(self._opener.open([_marked(stored, tenant)]))
+        result = next(self._opener.open([Row(stored, tenant)]))
         return result if isinstance(result, bytes) else None
 
     def held(self, stored: bytes | None, tenant: bytes | None, sealed: bytes | None) -> str:
@@ -71,7 +69,7 @@ class Values:
 
     def legacy_sql(self, plaintext: bytes, tenant: bytes | None = None) -> str | None:
         """A literal for the legacy column."""
-        stored = next(self._pgcrypto.encrypt([_marked(plaintext, tenant)]))
+        stored = next(self._pgcrypto.encrypt([Row(plaintext, tenant)]))
         return self.as_column_sql(stored) if isinstance(stored, bytes) else None
 
     def as_column_sql(self, raw: bytes) -> str:
@@ -87,10 +85,6 @@ class Values:
 
 
 Columns = Mapping[Target, Values]
-
-
-def _marked(value: bytes, tenant: bytes | None) -> bytes:
-    return value if tenant is None else of_tenant(value, tenant)
 
 
 def _literal(raw: bytes, is_text: bool) -> str:

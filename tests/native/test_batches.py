@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from aegis_migrate.ciphers import _native, lookup, openpgp, storage
 from aegis_migrate.ciphers.envelope import CIPHERS, KEPT, SealingKey
 from aegis_migrate.ciphers.fast_path import FastPath
-from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, of_tenant
+from aegis_migrate.ciphers.legacy import LegacyForm, LegacySecrets, Row, rows_of
 from aegis_migrate.ciphers.legacy_writer import NativeWriter
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.encrypter import Encrypter
@@ -62,9 +62,9 @@ def test_pgcrypto_opens_what_we_write_and_writes_the_same_shape(client):
     @example(LegacyForm(), [])
     def agree(form, drawn):
         server, texts = Pgcrypto(client, form, SECRETS), TEXTS + drawn
-        ours = NativeWriter(form, SECRETS, "UTF8").write(texts)
-        assert list(server.decrypt(ours)) == texts
-        for our, its in zip(ours, server.encrypt(texts), strict=True):
+        ours = NativeWriter(form, SECRETS, "UTF8").write(rows_of(texts))
+        assert list(server.decrypt(rows_of(ours))) == texts
+        for our, its in zip(ours, server.encrypt(rows_of(texts)), strict=True):
             headers = [openpgp.header(form.message(value)) for value in (our, its)]
             if "s2k" not in form.options.replace("s2k-cipher", ""):
                 assert 65536 <= headers[0].s2k_count < 262144
@@ -91,8 +91,8 @@ def test_raw_values_are_pgcryptos_byte_for_byte_and_open_again(client, aes_path)
         values = [bytes(range(size)) for size in (0, 15, 16, 47, 48, 128, 144, 224)] + drawn
         if "none" in form.options:
             values = [value for value in values if value and len(value) % 16 == 0]
-        stored = list(Pgcrypto(client, form, secrets).encrypt(values))
-        assert NativeWriter(form, secrets, "UTF8").write(values) == stored
+        stored = list(Pgcrypto(client, form, secrets).encrypt(rows_of(values)))
+        assert NativeWriter(form, secrets, "UTF8").write(rows_of(values)) == stored
         assert opened(form, stored, secrets) == values
 
     agree()
@@ -101,7 +101,9 @@ def test_raw_values_are_pgcryptos_byte_for_byte_and_open_again(client, aes_path)
 def test_a_raw_value_with_bad_padding_or_a_blank_is_left(aes_path):
     unpadded = LegacyForm("raw", options="aes/pad:none")
     endings = [b"\x00", b"\x11" * 16, b"\x01\x02", b"\x0f" + b"\x10" * 15, b"\xff"]
-    stored = NativeWriter(unpadded, SECRETS, "UTF8").write([e.rjust(32, b"a") for e in endings])
+    stored = NativeWriter(unpadded, SECRETS, "UTF8").write(
+        rows_of([e.rjust(32, b"a") for e in endings])
+    )
     assert opened(replace(unpadded, options="aes"), [*stored, b"", b"x" * 17]) == [None] * 7
     assert opened(unpadded, [b" \t" * 8]) == [None]
 
@@ -115,7 +117,7 @@ def test_gpg_opens_what_we_write(tmp_path):
     @given(OPTIONS, st.sampled_from(["bytea", "armor"]), st.sampled_from(TEXTS) | st.binary())
     def agree(options, stored_as, value):
         form = LegacyForm("pgp_sym_bytea", stored_as, options)
-        (stored,) = NativeWriter(form, SECRETS, "UTF8").write([value])
+        (stored,) = NativeWriter(form, SECRETS, "UTF8").write(rows_of([value]))
         assert (
             subprocess.run(command, input=stored, capture_output=True, check=True).stdout == value
         )
@@ -124,7 +126,7 @@ def test_gpg_opens_what_we_write(tmp_path):
 
 
 def test_each_message_has_its_own_salt(s2k_path):
-    stored = NativeWriter(LegacyForm(), SECRETS, "UTF8").write([b"same"] * 100)
+    stored = NativeWriter(LegacyForm(), SECRETS, "UTF8").write(rows_of([b"same"] * 100))
     assert len({value[6:14] for value in stored}) == 100
     assert opened(LegacyForm(), stored) == [b"same"] * 100
 
@@ -150,26 +152,26 @@ def test_each_message_has_its_own_salt(s2k_path):
     ],
 )
 def test_the_writer_leaves_the_rest_to_pgcrypto(form, encoding, text):
-    assert NativeWriter(form, SECRETS, encoding).write([text]) == [None]
+    assert NativeWriter(form, SECRETS, encoding).write(rows_of([text])) == [None]
 
 
 def test_the_writer_uses_each_rows_secret_with_the_prefix_and_the_style(client):
     form = replace(QUICK, storage="armor", prefix="enc:", secret_by="tenant")
     style = storage.Style(headers=b"Version: 1\n")
     secrets = LegacySecrets((), by_tenant={b"a": (b"new", b"old"), b"b": (b"b",)}, style=style)
-    values = [of_tenant(b"text", tenant) for tenant in (b"a", b"b", b"unknown")]
+    values = [Row(b"text", tenant) for tenant in (b"a", b"b", b"unknown")]
     *stored, unknown = NativeWriter(form, secrets, "UTF8").write(values)
     assert unknown is None
     for value, secret in zip(stored, (b"new", b"b"), strict=True):
         assert value.startswith(b"enc:-----BEGIN PGP MESSAGE-----\nVersion: 1\n\n")
         server = Pgcrypto(client, replace(form, secret_by=""), LegacySecrets((secret,)))
-        assert list(server.decrypt([value])) == [b"text"]
+        assert list(server.decrypt(rows_of([value]))) == [b"text"]
 
 
 def test_pgcrypto_takes_over_if_it_does_not_open_the_sample(client, monkeypatch, caplog):
     write = _native.write_batch
     monkeypatch.setattr(_native, "write_batch", lambda *a: [v[:-1] for v in write(*a)])
-    stored = list(Encrypter(client, QUICK, SECRETS).encrypt([b"one", b"two"]))
+    stored = list(Encrypter(client, QUICK, SECRETS).encrypt(rows_of([b"one", b"two"])))
     assert opened(QUICK, stored) == [b"one", b"two"]
     assert "pgcrypto does not open" in caplog.text
 
@@ -178,7 +180,7 @@ def test_pgcrypto_takes_over_if_it_does_not_open_the_sample(client, monkeypatch,
 def test_a_batch_finishes_nothing_that_pgcrypto_opens_differently(client, stored_as):
     form, secrets = replace(QUICK, storage=stored_as), LegacySecrets((b"newer", *SECRETS.keys))
     server = Pgcrypto(client, form, SECRETS)
-    valid = list(server.encrypt(TEXTS))
+    valid = list(server.encrypt(rows_of(TEXTS)))
     assert opened(form, valid, secrets) == TEXTS
     pieces = [b"", b"\n", b"\r", b" ", b"=", b"==", b"A", b"\\x", b"\0"]
     edited = [
@@ -198,7 +200,7 @@ def test_a_batch_finishes_nothing_that_pgcrypto_opens_differently(client, stored
     finished = {
         v: text for v, text in zip(edited, opened(form, edited), strict=True) if text is not None
     }
-    assert list(server.decrypt(list(finished))) == list(finished.values())
+    assert list(server.decrypt(rows_of(list(finished)))) == list(finished.values())
 
 
 def test_only_valid_text_is_finished():
@@ -206,7 +208,7 @@ def test_only_valid_text_is_finished():
     packets = tuple(openpgp.streamed(11, b"t\0\0\0\0\0" + text) for text in texts)
     form = (0, 0, SECRETS.keys, False, False, False, b"")
     stored = _native.write_batch(form, packets, (16, 0, 1, -1), bytes(57 * len(texts)))
-    binary = NativeWriter(LegacyForm("pgp_sym_bytea"), SECRETS, "UTF8").write([b"text"])
+    binary = NativeWriter(LegacyForm("pgp_sym_bytea"), SECRETS, "UTF8").write(rows_of([b"text"]))
     assert opened(QUICK, stored + binary) == [None] * 5 + ["é".encode(), None]
     assert opened(QUICK, stored, encoding="LATIN1") == [None] * 6
     assert opened(LegacyForm("pgp_sym_bytea"), stored) == texts
@@ -217,7 +219,7 @@ def test_only_valid_text_is_finished():
 def test_a_batch_seals_and_compares(cipher, normaliser):
     key = SealingKey.generate(1, CIPHERS[cipher], lookup.new_key(normaliser))
     path = FastPath(QUICK, SECRETS, "UTF8")
-    one, other = NativeWriter(QUICK, SECRETS, "UTF8").write([b"One", b"Two"])
+    one, other = NativeWriter(QUICK, SECRETS, "UTF8").write(rows_of([b"One", b"Two"]))
     finished = path.seal([one, None, b"stray", one], key)
     assert finished.left == [2]
     digest = hashlib.sha256(one).digest()
@@ -245,7 +247,7 @@ def test_a_batch_that_pyaegis_does_not_open_is_refused(monkeypatch):
         _native, "seal_batch", lambda f, s, key, n: seal(f, s, (*key[:2], bytes(16), b""), n)
     )
     with pytest.raises(AegisMigrateError, match="disagree"):
-        opened(QUICK, [b"stray", *NativeWriter(QUICK, SECRETS, "UTF8").write([b"text"])])
+        opened(QUICK, [b"stray", *NativeWriter(QUICK, SECRETS, "UTF8").write(rows_of([b"text"]))])
 
 
 @pytest.mark.parametrize(
@@ -269,7 +271,7 @@ def test_text_is_written_in_the_databases_encoding_without_the_server(make_db, e
         for options in ("", "unicode-mode=1", "convert-crlf=1"):
             form = LegacyForm(options=options)
             server = Pgcrypto(client, form, SECRETS)
-            ours = NativeWriter(form, SECRETS, encoding).write(texts)
-            assert list(server.decrypt(ours)) == texts
-            its = list(server.encrypt(texts))
+            ours = NativeWriter(form, SECRETS, encoding).write(rows_of(texts))
+            assert list(server.decrypt(rows_of(ours))) == texts
+            its = list(server.encrypt(rows_of(texts)))
             assert _native.pgp_open(ours, *SECRETS.keys) == _native.pgp_open(its, *SECRETS.keys)

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aegis_migrate.ciphers import storage
-from aegis_migrate.ciphers.legacy import Failure, LegacyForm, LegacySecrets, NativeOpener
+from aegis_migrate.ciphers.legacy import Failure, LegacyForm, LegacySecrets, NativeOpener, rows_of
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
@@ -110,7 +110,7 @@ def test_the_opener_and_the_trigger_treat_strays_alike(project):
         @given(drawn)
         @example(listed)
         def agree(values):
-            ours = Opener(client, form, SECRETS, "UTF8").open(values)
+            ours = Opener(client, form, SECRETS, "UTF8").open(rows_of(values))
             triggers = db.conn.execute(write, [values]).fetchall()
             for value, our, (its,) in zip(values, ours, triggers, strict=True):
                 assert (None if isinstance(our, Failure) else our) == its, (form, value)
@@ -130,7 +130,7 @@ def test_the_common_options_and_every_storage_need_no_server(db):
     messages = [encrypted("'Zoë'", options=each) for each in options]
     for name in ENCODERS:
         opener = NativeOpener(LegacyForm(storage=name), SECRETS, "UTF8")
-        for result in opener.open(encoded(db, name, messages)):
+        for result in opener.open(rows_of(encoded(db, name, messages))):
             assert result is not None
             assert (
                 result if isinstance(result, bytes) else opener.inflate(result)

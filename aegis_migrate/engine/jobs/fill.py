@@ -25,12 +25,14 @@ class Fill(FillingJob):
         return f"({self.has_value(target)} AND {is_unconverted})"
 
     def convert_natively(self, crypto: ColumnCrypto, values: Values) -> Finished | None:
-        return None if any(values.oversized) else crypto.seal_natively(values.sources)
+        if any(values.oversized):
+            return None
+        return crypto.seal_natively(values.sources, values.tenants)
 
     @staticmethod
     def convert(crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         seal = crypto.sealer(len(values.sources))
-        opened = crypto.opener.open([value for value in values.sources if value is not None])
+        opened = crypto.opener.open(values.rows(values.sources))
         for value, digest in zip_longest(values.sources, values.oversized):
             if value is None:
                 yield None if digest is None else Oversized(digest)

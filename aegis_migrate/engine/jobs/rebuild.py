@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import zip_longest
 
 from aegis_migrate.ciphers.envelope import KEPT, MAX_PLAINTEXT_BYTES, MAX_SEALED_BYTES
-from aegis_migrate.ciphers.legacy import Failure, in_row_of
+from aegis_migrate.ciphers.legacy import Failure
 from aegis_migrate.database import catalog
 from aegis_migrate.engine.convert import (
     BAD_SEAL,
@@ -28,16 +28,13 @@ class Rebuild(FillingJob):
     @staticmethod
     def convert(crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
-        encrypted = crypto.encrypter.encrypt(
-            [
-                in_row_of(sealed, plain)
-                for sealed, plain in zip(values.sources, opened, strict=True)
-                if sealed
-                and plain is not None
-                and sealed[:1] != KEPT
-                and len(plain) <= MAX_PLAINTEXT_BYTES
-            ]
-        )
+        to_encrypt = [
+            plain
+            if sealed and sealed[:1] != KEPT and len(plain or b"") <= MAX_PLAINTEXT_BYTES
+            else None
+            for sealed, plain in zip(values.sources, opened, strict=True)
+        ]
+        encrypted = crypto.encrypter.encrypt(values.rows(to_encrypt))
         target = crypto.target
         limit = target.legacy.storage == "base64" and catalog.length_limit(target.column_type)
         for sealed, plaintext, digest in zip_longest(values.sources, opened, values.oversized):

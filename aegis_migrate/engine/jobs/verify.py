@@ -77,20 +77,22 @@ class Verify(RunnableJob):
         if self.source is self.destination or crypto.has_unproved_type:
             return None
         if self.source is Side.NEW:
-            return crypto.compare_natively(values.copies, values.sources)
-        return crypto.compare_natively(values.sources, values.copies)
+            return crypto.compare_natively(values.copies, values.sources, values.tenants)
+        return crypto.compare_natively(values.sources, values.copies, values.tenants)
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         pairs = self._legacy_and_new(values)
         both = [(old, new) for old, new in pairs if old is not None and new is not None]
-        opened = crypto.opener.open([old for old, _ in both])
+        opened = crypto.opener.open(
+            values.rows([None if new is None else old for old, new in pairs])
+        )
         refused: set[bytes] = set()
         if crypto.target.has_spellings or crypto.has_unproved_type:
             sealed = [crypto.unseal(new) for _, new in both]
             if crypto.has_unproved_type:
                 refused = sources.unreadable(crypto.db, crypto.target, sealed)
             opened = sources.spelt_like(crypto.db, crypto.target, list(opened), sealed)
-        for source, (old, new) in zip(values.sources, pairs, strict=True):
+        for row, (source, (old, new)) in enumerate(zip(values.sources, pairs, strict=True)):
             if old is None or new is None:
                 cause = None if old is new else ONLY_A_COPY if source is None else NOT_CONVERTED
             else:
@@ -99,8 +101,10 @@ class Verify(RunnableJob):
                 cause = cause or _fault_in_seal(crypto, new, unsealed, refused)
             if cause is None:
                 yield None
+            elif self.repair:
+                yield self._repaired(crypto, values.of_rows([row]), cause)
             else:
-                yield self._repaired(crypto, source, cause) if self.repair else Failure(cause)
+                yield Failure(cause)
 
     def _legacy_and_new(self, values: Values) -> list[tuple[bytes | None, bytes | None]]:
         """A marker stands for a value that is not converted."""
@@ -121,11 +125,11 @@ class Verify(RunnableJob):
             return f"{BAD_LEGACY} ({plaintext.cause})"
         return BAD_SEAL if unsealed is None else DIFFERENT
 
-    def _repaired(self, crypto: ColumnCrypto, source: bytes | None, cause: str) -> Outcome:
+    def _repaired(self, crypto: ColumnCrypto, row: Values, cause: str) -> Outcome:
         """If the master is NULL or does not open, the copy may be all that is left, so it stays."""
-        if source is None or (cause == WRONG_LOOKUP and self.source is Side.NEW):
+        if row.sources[0] is None or (cause == WRONG_LOOKUP and self.source is Side.NEW):
             return Failure(cause)
-        copy = next(self._make_copies(crypto, Values([source])))
+        copy = next(self._make_copies(crypto, row))
         return Repaired(cause, copy) if isinstance(copy, bytes | Restored) else Failure(cause)
 
     def tally(self, rows: int, rejected: int, also_written: int) -> Tally:
