@@ -101,7 +101,7 @@ def to_plaintext(db: Database, state: State, columns: Mapping[Target, Column]) -
             granted = {current_user}
         # The next command applies the playbook's edits, and leaves other grants as they are.
         applied = applied_roles(state, key)
-        added = listed - applied if state.phase else listed
+        added = listed - applied if state.has_begun else listed
         removed = applied - listed - set(listed_by(others, key))
         holders = sorted(granted - removed | added)
         keys.append(KeyAccess(key, list(map(str, sharing)), holders, members(tuple(holders))))
@@ -117,7 +117,7 @@ def listed_by(states: Iterable[State], key: str) -> dict[str, list[str]]:
     """Each role that a begun or finished migration lists for a key, with those migrations."""
     found: dict[str, list[str]] = {}
     for state in states:
-        if state.phase:
+        if state.has_begun:
             for role in applied_roles(state, key):
                 found.setdefault(role, []).append(state.name)
     return found
@@ -131,7 +131,7 @@ def missing_grants(
     for target, column in columns.items():
         for role in _without_grant(db, stored, target.key, column.roles or ()):
             is_applied = role in applied_roles(state, target.key)
-            name = "missing-grant" if is_applied or state.phase == 5 else "pending-grant"
+            name = "missing-grant" if is_applied or state.was_dropped else "pending-grant"
             yield _missing_grant(name, "The playbook", target.key, role)
 
 
@@ -139,7 +139,7 @@ def missing_grants_of_others(db: Database, apart_from: str | None) -> Iterator[F
     """The same for the other migrations, by what their playbooks last listed."""
     stored = rows.fetch(db)
     for state in state_store.load_all(db):
-        if state.phase and state.name != apart_from and state.mode.uses_extension:
+        if state.has_begun and state.name != apart_from and state.mode.uses_extension:
             for key in dict.fromkeys(target.key for target in state.targets):
                 for role in _without_grant(db, stored, key, applied_roles(state, key)):
                     yield _missing_grant("missing-grant", f"The migration {state.name}", key, role)

@@ -34,7 +34,7 @@ def missing_parts(db: Database, state: State, target: Target) -> Iterator[Findin
             "drift",
             target,
             f"The table {target.table} was renamed or dropped.",
-            f"{LOCATE if state.phase == 5 else 'Give it its name back.'} "
+            f"{LOCATE if state.was_dropped else 'Give it its name back.'} "
             "If it is gone for good, take its columns out of the playbook; "
             "if it was the only one, run `aegis-migrate rollback --to 0 --override drift "
             "--reason ...`.",
@@ -75,9 +75,9 @@ def missing_tables(db: Database, state: State) -> dict[str, Finding]:
     """By their last known names."""
     return {
         str(target.table): next(missing_parts(db, state, target))
-        for target in (state.targets if state.phase else ())
+        for target in (state.targets if state.has_begun else ())
         if not tracking.has_table(db, target)
-        and not (state.phase == 5 and tracking.is_declared_dropped(state, target))
+        and not (state.was_dropped and tracking.is_declared_dropped(state, target))
     }
 
 
@@ -121,7 +121,7 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
                 _REPAIR,
             )
     if (
-        state.phase >= 2
+        state.seals_writes
         and state.mode.uses_extension
         and closing.is_held_closed(db, target) == state.is_open
     ):
@@ -136,7 +136,7 @@ def _differs(state: State, source: str | None, expected: str) -> bool:
 
 def missing_indexes(db: Database, state: State, target: Target) -> Iterator[Finding]:
     """Before phase 4 this is no drift, since `flip` builds them."""
-    for index in lookup_indexes.needed(target, state) if state.phase >= 4 else ():
+    for index in lookup_indexes.needed(target, state) if state.is_flipped else ():
         if not indexes.stands(db, target.table, index):
             name = shown(index.name)
             yield Finding.of(
@@ -149,7 +149,7 @@ def _old_names(target: Target) -> set[str]:
 
 
 def findings(db: Database, state: State) -> Iterator[Finding]:
-    for target in state.targets if state.phase else ():
+    for target in state.targets if state.has_begun else ():
         missing = list(missing_parts(db, state, target))
-        if not (missing and state.phase == 5 and tracking.is_declared_dropped(state, target)):
+        if not (missing and state.was_dropped and tracking.is_declared_dropped(state, target)):
             yield from missing or repairable(db, state, target)

@@ -64,7 +64,7 @@ def findings(
     columns: Mapping[Target, Column],
     secrets: Mapping[Target, LegacySecrets],
 ) -> Iterator[Finding]:
-    encrypted = {target: given for target, given in secrets.items() if not target.legacy.is_plain}
+    encrypted = {target: given for target, given in secrets.items() if target.source.has_secrets}
     if not encrypted:
         return
     holders = {row.name: row.roles for row in rows.fetch(db) if not row.retired_at}
@@ -76,7 +76,7 @@ def findings(
     granting = {
         target: given
         for target, given in encrypted.items()
-        if not state.phase
+        if not state.has_begun
         or set(columns[target].roles or ()) - access.applied_roles(state, target.key)
     }
     yield from _shared_secrets(db, granting, encrypted, list(columns), holders)
@@ -87,9 +87,9 @@ def of_grant(db: Database, keyring: Keyring, key: str, added: Sequence[str]) -> 
     secrets = {
         target: stored
         for state in state_store.load_all(db)
-        if state.phase and state.has_legacy_column and state.mode.uses_extension
+        if state.has_begun and state.has_legacy_column and state.mode.uses_extension
         for target in state.targets
-        if not target.legacy.is_plain and (stored := legacy_record.load(db, keyring, target))
+        if target.source.has_secrets and (stored := legacy_record.load(db, keyring, target))
     }
     holders = {row.name: row.roles for row in keyring.rows if not row.retired_at}
     granting = {target: stored for target, stored in secrets.items() if target.key == key}
@@ -125,7 +125,7 @@ def _shared_secrets(
 
     if not (everyone := {role for target in granting for role in gaining(target.key, "")}):
         return
-    begun = [t for each in state_store.load_all(db) if each.phase for t in each.targets]
+    begun = [t for each in state_store.load_all(db) if each.has_begun for t in each.targets]
     keys = {
         (t.table, c): t.key for t in (*begun, *targets) for c in (t.legacy_column, t.new_column)
     }

@@ -15,7 +15,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, Relation, ident, shown
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook.write import lookup_fields
-from aegis_migrate.schema import lookup_indexes, matcher, sources, user_indexes
+from aegis_migrate.schema import lookup_indexes, matcher, user_indexes
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 from aegis_migrate.wording import counted
@@ -52,7 +52,7 @@ def of_column(
     if not target.lookup or state.new_is_master:
         return
     has_row_security, has_children = db.rows(_TABLE, target.table.sql)[0]
-    if state.phase == 0 and target.matcher:
+    if not state.has_begun and target.matcher:
         yield from _name_is_free(db, target)
     if target.unique is not None:
         yield from _key_columns(db, target, all_targets, has_children)
@@ -72,7 +72,9 @@ def of_column(
             "Search in a SECURITY DEFINER function, or add a condition on an indexed column.",
         )
     replaced = user_indexes.replaced(db, target)
-    is_searched = (target.legacy.is_raw or target.legacy.is_plain) and state.reads == "legacy"
+    is_searched = (
+        target.legacy.is_raw or target.source.is_in_the_clear
+    ) and state.reads == "legacy"
     uses_index = matcher.has_one_ciphertext(target) or matcher.compares_plaintext(target)
     if replaced and target.matcher and is_searched and not uses_index:
         yield Finding.of(
@@ -92,7 +94,7 @@ def of_column(
             "" if each.leads else "If there are any, index those columns before the drop.",
         )
     index = lookup_indexes.of_tags(target)
-    if state.phase == 3 and not indexes.stands(db, target.table, index):
+    if state.is_filled and not state.is_flipped and not indexes.stands(db, target.table, index):
         yield Finding.of(
             "lookup-index",
             target,
@@ -167,14 +169,14 @@ def of_sample(
     db: Database, state: State, target: Target, secrets: LegacySecrets | None
 ) -> Iterator[Finding]:
     """After the back-fill, the index's own build looks at every row."""
-    if not target.lookup or secrets is None or state.phase >= 3:
+    if not target.lookup or secrets is None or state.is_filled:
         return
     others = [n for n in target.unique or () if catalog.column(db, target.table, n)]
     rest = f"ROW({', '.join(f'{ROW}.{ident(name)}' for name in others)})"
     # A key with a NULL in it is never a duplicate.
     more = [f"CASE WHEN {rest} IS NOT NULL THEN {rest}::text END"] if others else []
     sample = values.sample_rows(db, target, *more)
-    opened = sources.opener(db, target, secrets).open([row[0] for row in sample])
+    opened = target.source.opener(db, secrets).open([row[0] for row in sample])
     throwaway = lookup.new_key(target.lookup)
     keys = [
         (lookup.tag(throwaway, plain), *row[1:])
@@ -183,7 +185,7 @@ def of_sample(
     ]
     distinct = len({each[0] for each in keys})
     # Any other form shows equal values already.
-    is_new = target.legacy.is_randomised and state.phase == 0
+    is_new = target.legacy.is_randomised and not state.has_begun
     if is_new and len(keys) >= _ENOUGH_TO_JUDGE and distinct * 4 <= len(keys):
         yield Finding.of(
             "few-values",

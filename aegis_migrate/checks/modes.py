@@ -19,7 +19,7 @@ from aegis_migrate.checks.finding import Finding
 from aegis_migrate.ciphers.legacy import LegacySecrets
 from aegis_migrate.database.connection import Database
 from aegis_migrate.playbook.model import Column, Cutover, Playbook
-from aegis_migrate.schema.modes import APPLICATION, MODES, TRIGGER, Mode
+from aegis_migrate.schema.modes import APPLICATION, TRIGGER, Mode, mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -109,7 +109,7 @@ class ByTrigger(Strategy):
         return reader_path.findings(db, columns)
 
     def missing_grants(self, db: Database, state: State, columns: Columns) -> Iterable[Finding]:
-        return access.missing_grants(db, state, columns) if state.phase else ()
+        return access.missing_grants(db, state, columns) if state.has_begun else ()
 
     def usage(self, db: Database, columns: Columns) -> dict[Target, reader_path.Usage]:
         return reader_path.usage(db, columns)
@@ -144,4 +144,4 @@ def of(mode: Mode) -> Strategy:
 
 def of_playbook(playbook: Playbook) -> Strategy:
     """Before phase 1, only the playbook says which mode it is."""
-    return of(MODES[playbook.cutover.dual_write])
+    return of(mode_of(playbook))

@@ -43,7 +43,7 @@ from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.facts import WriteBack
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -92,7 +92,7 @@ def _of_migration(
     yield from limits.findings(db, playbook)
     yield from mode.unlisted_standbys(db, playbook)
     yield from mode.replicas(playbook, root_keys)
-    if state.phase < 5:
+    if not state.was_dropped:
         yield from workers.findings(db, playbook)
     can_sample = not state.new_is_master and not any(each.blocks for each in basics)
     yield from _of_columns(db, playbook, state, columns, keyring, result, can_sample)
@@ -113,7 +113,9 @@ def _of_table(
         yield from worker_access.row_security(db, playbook, table)
         yield from publications.for_updates(db, targets)
         yield from publications.against_drop(db, targets)
-        if state.phase < 3:  # after the back-fill, the user may put the triggers back as they were
+        if (
+            not state.is_filled
+        ):  # after the back-fill, the user may put the triggers back as they were
             yield from worker_access.fired_by_workers(db, playbook, targets)
         yield from user_triggers.fired_after_ours(db, table)
 
@@ -121,7 +123,7 @@ def _of_table(
 def _of_column(
     db: Database, state: State, target: Target, depended_on: set[str]
 ) -> Iterator[Finding]:
-    if state.phase:
+    if state.has_begun:
         yield from drift.repairable(db, state, target)
     else:
         yield from tables.names_are_free(db, target)
@@ -150,7 +152,7 @@ def _of_columns(
     for target, column in _with_progress(columns):
         yield from server.keys(keyring, target, column, known_roles)
         yield from lookups.key(keyring, target)
-        missing = list(drift.missing_parts(db, state, target)) if state.phase else []
+        missing = list(drift.missing_parts(db, state, target)) if state.has_begun else []
         if out_of_reach := missing or can_alter(target.table):
             yield from out_of_reach
             continue
@@ -158,8 +160,8 @@ def _of_columns(
         found = [*of_table(target.table), *_of_column(db, state, target, depended_on(target.table))]
         if state.has_legacy_column:
             found += sources.tenant_column(db, target, columns)
-            found += tables.legacy_default(db, target, MODES[playbook.cutover.dual_write])
-            found += tables.new_default(db, target) if state.phase else ()
+            found += tables.legacy_default(db, target, mode_of(playbook))
+            found += tables.new_default(db, target) if state.has_begun else ()
         yield from found
         yield from lookups.of_column(db, state, target, list(columns))
         if can_sample and not any(map(_prevents_sample, found)):
@@ -201,18 +203,18 @@ def _values(
     calls: Callable[[], cipher_calls.CipherCalls],
 ) -> Iterator[Finding]:
     """Tries the secrets on a sample, and puts the sample and the secrets in `result`."""
-    stored = legacy_record.load(db, keyring, target) if state.phase else None
+    stored = legacy_record.load(db, keyring, target) if state.has_begun else None
     not_kept = "true"
-    if state.phase:  # what `rejects keep` sealed is known not to open
+    if state.has_begun:  # what `rejects keep` sealed is known not to open
         not_kept = f"substr({ROW}.{target.new_sql}, 1, 1) IS DISTINCT FROM decode('00', 'hex')"
     sample = [row[0] for row in values.sample_rows(db, target, where=not_kept)]
-    if target.legacy.is_plain:
+    if not target.source.has_secrets:
         result.samples[target], result.secrets[target] = sample, LegacySecrets(())
         return
     try:
         given = legacy_secrets.read(db, column, target.legacy, sample, stored)
     except SecretUnavailable as error:
-        if state.phase == 0:
+        if not state.has_begun:
             raise
         if stored is None:
             yield Finding.of(
@@ -245,13 +247,13 @@ def _values(
     is_new = not stored or (secrets.keys, secrets.by_tenant) != (stored.keys, stored.by_tenant)
     given = replace(secrets, keys=given.keys, by_tenant=given.by_tenant) if is_new else secrets
     result.secrets[target] = secrets
-    caveat = _FORM_IS_FIXED if state.phase else ""
+    caveat = _FORM_IS_FIXED if state.has_begun else ""
     if sample:
         result.write_back[target] = write_back.compare(db, target.legacy, secrets, sample)
         yield from write_back.findings(target, result.write_back[target], caveat)
-    if form.is_raw and state.phase >= 2:
+    if form.is_raw and state.seals_writes:
         yield from evidence.other_keys(target, secrets, evidence.rejected_for(db, target))
-    if secrets == stored and state.phase >= 3:
+    if secrets == stored and state.is_filled:
         return
     yield from values.can_write(db, target, given, result.round_trips, caveat)
     if any(row.value.strip() for row in sample):

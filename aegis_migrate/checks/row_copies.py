@@ -167,7 +167,7 @@ def findings(
                     yield _other_key(names, routine, ours, theirs)
                 elif ours and not theirs and (copy.fit is Fit.BY_NAME or is_unnamed):
                     yield from _left_behind(names, routine, ours, into)
-                if ours and not theirs and ours.legacy.is_plain:
+                if ours and not theirs and ours.source.is_in_the_clear:
                     yield _in_the_clear(routine, ours, into)
 
 

@@ -15,6 +15,7 @@ from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.locking import advisory
 from aegis_migrate.playbook.model import Column, Playbook
+from aegis_migrate.schema import sources
 from aegis_migrate.schema.target import Target
 
 OLDEST_VERSION, NEWEST_VERSION = SUPPORTED_VERSIONS[0], SUPPORTED_VERSIONS[-1]
@@ -45,7 +46,7 @@ def basics(db: Database, playbook: Playbook) -> Iterator[Finding]:
             f"This is PostgreSQL {version}.",
             f"Upgrade to {OLDEST_VERSION} or later.",
         )
-    needs_pgcrypto = not all(column.legacy.is_plain for column in playbook.columns)
+    needs_pgcrypto = any(sources.kind_of(each.legacy).has_secrets for each in playbook.columns)
     if needs_pgcrypto and catalog.extension_schema(db, "pgcrypto") is None:
         yield Finding.of(
             "pgcrypto",

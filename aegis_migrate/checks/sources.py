@@ -147,7 +147,7 @@ def tenants_for_rebuild(db: Database, target: Target, secrets: LegacySecrets) ->
     with db.table_read():
         row_security.see_all_rows(db, target.table)
         tenants = db.column(
-            f"""SELECT DISTINCT {target.tenant_bytes()} FROM {target.table.sql} AS {ROW}
+            f"""SELECT DISTINCT {target.source.tenant_bytes()} FROM {target.table.sql} AS {ROW}
             TABLESAMPLE SYSTEM ({min(100, 100 * _SAMPLE_PAGES / max(1, pages))})
             WHERE substr({ROW}.{target.new_sql}, 1, 1) <> decode('00', 'hex')"""
         )

@@ -75,7 +75,7 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
         return
     column = catalog.quote_ident(db, target.column)
     is_text = facts.type == "text" or facts.type.startswith("character varying")
-    if target.legacy.is_plain:
+    if target.source.is_in_the_clear:
         yield from plain.findings(db, target, facts.type)
     elif facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
         yield Finding.of(

@@ -43,7 +43,7 @@ _NOT_ENCRYPTED_AT_ALL = (
 def sample_rows(
     db: Database, target: Target, *more: str, where: str = "true"
 ) -> list[tuple[Any, ...]]:
-    """Stored values from all over the table: each as a `Row`, and the further columns asked for."""
+    """Stored values from all over the table, each as a `Row` with the further columns."""
     pages = sum(leaf.pages for leaf in catalog.leaves(db, target.table))
     stored = f"octet_length({target.stored()})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
@@ -56,7 +56,7 @@ def sample_rows(
         # The second try is for a column that is NULL nearly everywhere.
         for percent in dict.fromkeys((min(100, 100 * _SAMPLE_PAGES / max(1, pages)), 100)):
             found = db.rows(
-                f"""SELECT {", ".join([target.stored_bytes(), target.tenant_bytes(), *more])} FROM (
+                f"""SELECT {", ".join([target.stored_bytes(), target.source.tenant_bytes(), *more])} FROM (
                     SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - ({size}) AS aegis_bytes
                     FROM (SELECT * FROM (
                         SELECT {ROW}.{carried} FROM {target.table.sql} AS {ROW}

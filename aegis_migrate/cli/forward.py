@@ -70,9 +70,9 @@ def backfill(
         Observer(session.playbook, dsn) as observer,
         observer.serving_metrics(metrics_host, metrics_port),
     ):
-        if max_rows_per_second is not None and session.state.phase >= 2 and not dry_run:
+        if max_rows_per_second is not None and session.state.seals_writes and not dry_run:
             steer.set_rate_limit(session, max_rows_per_second)
-        if dry_run or session.state.phase < 3 or session.state.new_is_master:
+        if dry_run or not session.state.is_filled or session.state.new_is_master:
             complete(session, 3, dry_run, "The back-fill is finished.")
             return
         with progress.showing(session.playbook):

@@ -9,6 +9,7 @@ from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.playbook import durations
 from aegis_migrate.reports.estimates import TableEstimate
 from aegis_migrate.reports.plan import Phase, Plan, ShownFinding
+from aegis_migrate.schema import sources
 from aegis_migrate.schema.position import PHASE_NAMES
 from aegis_migrate.wording import counted
 
@@ -147,8 +148,9 @@ def _wal(tables: list[TableEstimate]) -> str:
 def _columns(report: Plan, most: int) -> Iterator[str]:
     yield from _heading("Columns, with the application's SQL after the back-fill (p is the table)")
     for column in report.columns[:most]:
-        kind = column.column_type if column.legacy.is_plain else f"in {column.legacy.storage}"
-        source = f"{column.column} ({column.legacy.form} {kind})"
+        source = (
+            f"{column.column} ({sources.kind_of(column.legacy)(column.legacy, column.column_type)})"
+        )
         line = f"  {source} moves to {column.new_column}, under the key {column.key}"
         if usage := column.application:
             line = f"  {source}: SELECT {usage.read}; SET {usage.write}"

@@ -130,7 +130,7 @@ def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> 
     in_use = {
         (target.table, name): target.key
         for state in state_store.load_all(db)
-        if state.phase
+        if state.has_begun
         for target in state.targets
         for name in (target.column, target.new_column)
     }

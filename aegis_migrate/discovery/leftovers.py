@@ -47,7 +47,7 @@ class Leftovers:
 
 def find(db: Database, playbook: Playbook | None, every_row: bool) -> Leftovers:
     result = Leftovers(db.connection.info.dbname)
-    states = [state for state in state_store.load_all(db) if state.phase]
+    states = [state for state in state_store.load_all(db) if state.has_begun]
     _columns(db, states, _secrets_at_hand(db, playbook), every_row, result)
     with db.transaction(undo=True, **READ_SETTINGS):
         remedy = _REWRITE if catalog.extension_schema(db, "pg_aegis") else _BY_HAND
@@ -71,7 +71,7 @@ def find(db: Database, playbook: Playbook | None, every_row: bool) -> Leftovers:
 
 
 def _without_secrets(states: Sequence[State]) -> set[str]:
-    return {t.record for state in states for t in state.targets if t.legacy.is_plain}
+    return {t.record for state in states for t in state.targets if not t.source.has_secrets}
 
 
 def _secrets_at_hand(db: Database, playbook: Playbook | None) -> list[SecretSource]:
@@ -179,13 +179,13 @@ def _not_reclaimed(db: Database, state: State) -> Iterator[Item]:
     if state.has_legacy_column:
         return
     remedy = f"Run `aegis-migrate reclaim` with the playbook of {state.name}."
-    plain = {target.table for target in state.targets if target.legacy.is_plain}
+    worst_last = sorted(state.targets, key=lambda target: target.source.is_in_the_clear)
+    left = {target.table: target.source.leaves_behind for target in worst_last}
     for table, leaf in rewriting.not_rewritten(db, state):
-        held = "heap and indexes may still hold plaintext" if table in plain else None
-        detail = f"its {held or 'heap may still hold pgcrypto values'}"
+        detail = left[table]
         yield Item("table not reclaimed", str(leaf), detail, remedy)
     if not rewriting.statistics_are_clear(db, state):
-        held = "plaintext" if plain else "values"
+        held = "plaintext" if worst_last[-1].source.is_in_the_clear else "values"
         detail = f"it may still hold {held} of the columns that {state.name} dropped"
         remedy = f"As the database's owner, r{remedy[1:]}"
         yield Item("table not reclaimed", "pg_catalog.pg_statistic", detail, remedy)

@@ -65,7 +65,7 @@ def _propose(db: Database, text: str) -> _Found:
     found = Sampled(tables[0], column, facts.type == "bytea", [])
     for state in state_store.load_all(db):
         taken = {(t.table, each) for t in state.targets for each in (t.column, t.new_column)}
-        if state.phase and (found.table, column) in taken:
+        if state.has_begun and (found.table, column) in taken:
             raise UsageError(
                 f"{found} belongs to the migration {state.name!r}, in {state}.", "Leave it out."
             )

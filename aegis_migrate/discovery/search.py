@@ -103,7 +103,7 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
     taken = {
         (target.table, name): state.name if name == target.legacy_column else ""
         for state in state_store.load_all(db)
-        if state.phase
+        if state.has_begun
         for target in state.targets
         for name in (target.legacy_column, target.new_column)
     }

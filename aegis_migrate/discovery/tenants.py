@@ -27,7 +27,9 @@ def _sample(db: Database, found: Sampled) -> tuple[list[bytes], dict[str, Sequen
 
     names = [name for name in sources.tenant_columns(db, found.table) if name != found.column]
     try:
-        rows = values.sample_rows(db, target(""), *(target(name).tenant_bytes() for name in names))
+        rows = values.sample_rows(
+            db, target(""), *(target(name).source.tenant_bytes() for name in names)
+        )
     except psycopg.errors.InsufficientPrivilege:
         rows = []
     by_name = {name: [row[at] for row in rows] for at, name in enumerate(names, start=1)}

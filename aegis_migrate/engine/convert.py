@@ -14,7 +14,7 @@ from aegis_migrate.database import user_types
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import AegisMigrateError, DecryptionError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import legacy_record, sources
+from aegis_migrate.schema import legacy_record
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
@@ -81,8 +81,8 @@ class ColumnCrypto:
         secrets = legacy_record.load(db, keyring, target) or LegacySecrets(())
         self.db = db
         self.target = target
-        self.opener = sources.opener(db, target, secrets)
-        self.encrypter = sources.writer(db, target, secrets)
+        self.opener = target.source.opener(db, secrets)
+        self.encrypter = target.source.writer(db, secrets, target.table, target.legacy_column)
         self._fast_path = FastPath(target.legacy, secrets, db.encoding)
         self._keyring = keyring
 

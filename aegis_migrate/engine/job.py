@@ -47,7 +47,7 @@ class Side(Enum):
         return f"{text}::{without_length(target.column_type)}" if is_typed else text
 
     def _converted(self, function: str, target: Target, value: str) -> str:
-        if self is Side.NEW or target.holds_bytes:
+        if self is Side.NEW or target.source.holds_bytes:
             return value
         return f"pg_catalog.{function}({value}, pg_catalog.getdatabaseencoding())"
 
@@ -98,7 +98,7 @@ class Job(ABC):
         return f"{ROW}.{self.source.sql(target)} IS NOT NULL"
 
     def reads_plaintext(self, target: Target) -> bool:
-        return self.source is Side.LEGACY and target.legacy.is_plain
+        return self.source is Side.LEGACY and target.source.is_in_the_clear
 
     def digest(self, target: Target) -> str:
         """A write lands only while the source value still has the digest that the worker saw."""

@@ -85,7 +85,7 @@ class TableReader:
             sizes += [f"coalesce(octet_length({sql}), 0)" for sql in read.values()]
             fetched = job.fetched(target, list(read))
             if target.legacy.secret_by and Side.LEGACY in (job.source, job.destination):
-                inner.append(f"{target.tenant_bytes()} AS tenant{number}")
+                inner.append(f"{target.source.tenant_bytes()} AS tenant{number}")
                 fetched["tenants"] = f"tenant{number}"
             if job.reads_plaintext(target):
                 inner.append(f"{job.digest(target)} AS version{number}")

@@ -24,7 +24,7 @@ from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema import legacy_record, names
-from aegis_migrate.schema.modes import APPLICATION, MODES
+from aegis_migrate.schema.modes import APPLICATION, MODES, mode_of
 from aegis_migrate.schema.target import Target
 
 # DROP DATABASE waits five seconds for other sessions, so a test runner can drop its database.
@@ -207,7 +207,7 @@ def _is_meant(schema: str | None, table: str, new: str, listed: Listed) -> bool:
 @cache
 def _listed(path: Path) -> list[Listed]:
     playbook = parse.load(path.absolute())
-    if MODES[playbook.cutover.dual_write].uses_extension:
+    if mode_of(playbook).uses_extension:
         return []
     followers: dict[str, Follower] = {}
     return [Listed(playbook, column, followers) for column in playbook.columns]

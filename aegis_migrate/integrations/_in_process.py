@@ -110,7 +110,7 @@ class InProcess:
         given = [(encoded(text), encoded(tenant)) for text, tenant in rows if text is not None]
         texts, owners = [text for text, _ in given], [tenant for _, tenant in given]
         written = self._with_legacy(lambda legacy: legacy.write(texts, owners))
-        values = (each if self.target.holds_bytes else each.decode() for each in written)
+        values = (each if self.target.source.holds_bytes else each.decode() for each in written)
         return [None if text is None else next(values) for text in plaintexts]
 
     @property
@@ -129,7 +129,8 @@ class InProcess:
         self._require_lookup(ignore_case)
         if self._has_one_legacy_value:
             kind = re.sub(r"\([\d,-]+\)", "", self.legacy_type)
-            stored = f"CAST({bind('stored')} AS {'bytea' if self.target.holds_bytes else 'text'}[])"
+            given = "bytea" if self.target.source.holds_bytes else "text"
+            stored = f"CAST({bind('stored')} AS {given}[])"
             return f"{name(self.target.column)} = ANY (CAST({stored} AS {kind}[]))"
         arms = []
         if self.writes_new:
@@ -231,8 +232,10 @@ class InProcess:
 
     def _packed_sql(self, name: Name) -> str:
         target, stored = self.target, name(self.target.column)
-        if not target.holds_bytes:
-            encoding = "'UTF8'" if target.legacy.is_plain else "pg_catalog.getdatabaseencoding()"
+        if not target.source.holds_bytes:
+            encoding = (
+                "'UTF8'" if target.source.is_in_the_clear else "pg_catalog.getdatabaseencoding()"
+            )
             text = plain.text_sql(stored, target.column_type)
             stored = f"pg_catalog.convert_to({text}, {encoding})"
         head = _bytes_sql(_LEGACY + b"\0")

@@ -12,20 +12,19 @@ from typing import Any
 
 from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
-from aegis_migrate.database.quoting import Relation, ident, literal, sql_file
+from aegis_migrate.database.quoting import Relation, literal, sql_file
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _legacy
 from aegis_migrate.keys import root, rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import constraints, lookup_indexes, names, reader
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema import definition, names, sources
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 # Runs a statement with no parameters in the ORM's transaction, and gives its first row, if any.
 Run = Callable[[str], Any]
 PlaybookPath = str | os.PathLike[str]
-_FINAL = State("", phase=5, reads="aegis")
 _prepared_at = [-math.inf]
 
 
@@ -75,7 +74,9 @@ def find_target(run: Run, column: Column) -> Target | None:
         return None
     name = names.legacy_column(column.column, columns_of(run, table))
     # The ORM types seal text, and cast what the reader gives.
-    return Target.of(column, table, name, "text" if column.legacy.is_plain else "bytea")
+    return Target.of(
+        column, table, name, "text" if sources.kind_of(column.legacy).is_in_the_clear else "bytea"
+    )
 
 
 def prepare_all(run: Run, playbook: Playbook) -> None:
@@ -105,7 +106,7 @@ def prepare_copies(run: Run, playbook: Playbook, source: Target, modelled: Itera
         if target and target.key == source.key and target.table != source.table
     }
     others = {find_table(run, each) for each in modelled} if sharing else set()
-    has_reader = MODES[playbook.cutover.dual_write].uses_extension
+    has_reader = mode_of(playbook).uses_extension
     for column, target in sharing.items():
         if target.table in others or target.column not in columns_of(run, target.table):
             continue
@@ -126,7 +127,7 @@ def _has_trigger_naming(run: Run, table: Relation, other: Relation) -> bool:
 def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False) -> None:
     """Makes sure that the application's new SQL works on this column, or raises."""
     target = find_target(run, column)
-    has_reader = MODES[playbook.cutover.dual_write].uses_extension
+    has_reader = mode_of(playbook).uses_extension
     if has_reader and not column.reader and not is_copy:
         raise UsageError(
             f"{playbook.path} gives {column.table} no reader, which the ORM types need.",
@@ -139,13 +140,13 @@ def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False)
         )
     state = _state(run, playbook.name)
     has_legacy = target.column in columns_of(run, target.table)
-    if state.phase and has_legacy and not has_reader:
+    if state.has_begun and has_legacy and not has_reader:
         _legacy.require_supported(str(target), target.legacy)
     if state.is_open if has_reader else state.phase:  # in application mode, flags lead the way
         return
     if has_legacy:
         # A playbook's columns move together, so one in use keeps the empty ones as they are too.
-        if state.phase or any(_holds_values(run, each) for each in playbook.columns):
+        if state.has_begun or any(_holds_values(run, each) for each in playbook.columns):
             raise GateError(
                 f"The columns of {playbook.path} are in use, and the new ones are closed: the new "
                 "code would fail.",
@@ -155,9 +156,12 @@ def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False)
     has_reader = has_reader and bool(column.reader)
     if not (_has_reader if has_reader else _has_format_check)(run, target):
         _add_key(run, playbook, column, target)
-        _finish_column(run, target)
+        statements = definition.on_table(target)
         if has_reader:
-            _add_reader(run, target)
+            run("CREATE EXTENSION IF NOT EXISTS pg_aegis")
+            statements += definition.functions(target, str(extension_schema(run)))
+        for statement in statements:
+            run(statement)
 
 
 def _has_format_check(run: Run, target: Target) -> bool:
@@ -191,7 +195,7 @@ def _holds_values(run: Run, column: Column) -> bool:
 def _convert(run: Run, target: Target) -> None:
     """The column is renamed, so a value that row security hid fails the CHECK and is not lost."""
     alter, new = f"ALTER TABLE {target.table.sql}", target.new_sql
-    if target.legacy.is_plain:
+    if target.source.is_in_the_clear:
         _drop_pattern_indexes(run, target)
     run(f"{alter} RENAME COLUMN {target.legacy_sql} TO {new}")
     run(
@@ -211,22 +215,6 @@ def _drop_pattern_indexes(run: Run, target: Target) -> None:
     )[0]
     for name in names:
         run(f"DROP INDEX {name}")
-
-
-def _finish_column(run: Run, target: Target) -> None:
-    run(
-        f"ALTER TABLE {target.table.sql} ALTER COLUMN {target.new_sql} SET STORAGE EXTERNAL,"
-        f" ADD CONSTRAINT {ident(target.format_check)} CHECK ({constraints.format_test(target)})"
-    )
-    for index in lookup_indexes.needed(target, _FINAL):
-        run(index.create_sql(target.table))
-
-
-def _add_reader(run: Run, target: Target) -> None:
-    run("CREATE EXTENSION IF NOT EXISTS pg_aegis")
-    schema = str(extension_schema(run))
-    for statement in (*reader.install(target, _FINAL, schema), *reader.publish(target)):
-        run(statement)
 
 
 def _add_key(run: Run, playbook: Playbook, column: Column, target: Target) -> None:

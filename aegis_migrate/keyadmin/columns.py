@@ -51,7 +51,7 @@ class Copy:
 
 def uses(db: Database, key: str) -> Iterator[Use]:
     # Before phase 2, the new column is kept empty.
-    for state in (each for each in state_store.load_all(db) if each.phase >= 2):
+    for state in (each for each in state_store.load_all(db) if each.seals_writes):
         if with_key := [target for target in state.targets if target.key == key]:
             yield use_of(db, state, with_key)
 
@@ -65,7 +65,7 @@ def use_of(db: Database, state: State, targets: Sequence[Target]) -> Use:
 
 def missing(found: Iterable[Use]) -> Iterator[Finding]:
     for use in found:
-        way_back = LOCATE if use.state.phase == 5 else "Give it its name back."
+        way_back = LOCATE if use.state.was_dropped else "Give it its name back."
         for target in use.missing:
             yield Finding.of(
                 "drift",
@@ -83,11 +83,11 @@ def refuse_missing(found: Iterable[Use]) -> None:
 
 def copies(db: Database, key: str, leave: Collection[str] = ()) -> list[Copy]:
     """`leave` names tables to pass over."""
-    states = [state for state in state_store.load_all(db) if state.phase]
+    states = [state for state in state_store.load_all(db) if state.has_begun]
     seen = {(t.table, t.new_column) for state in states for t in state.targets if not t.lost}
     alike = cache(lambda check, *names: db.rows(_LOOKALIKES, list(names), check))
     found = []
-    for state in (each for each in states if each.phase >= 2):
+    for state in (each for each in states if each.seals_writes):
         for target in (each for each in state.targets if each.key == key):
             names = [target.new_column, *target.former_new_columns]
             for schema, name, column, *facts in alike(target.format_check, *names):

@@ -17,7 +17,7 @@ from aegis_migrate.schema.target import Target
 def locate(db: Database, playbook: Playbook, state: State) -> State:
     """Marks each column where the catalog shows it, or else where the playbook says it is."""
     finding.enforce(unfinished_step(state), 1)
-    if state.phase != 5:
+    if not state.was_dropped:
         raise GateError(
             f"{state.name} is in {state}. Only a finished migration follows a rename.",
             "Give the table and its columns their names back until `aegis-migrate drop` is done.",
@@ -45,7 +45,7 @@ def missing_columns(db: Database, table: str) -> list[tuple[str, Target]]:
     missing = [
         (state.name, target)
         for state in state_store.load_all(db)
-        for target in (state.targets if state.phase else ())
+        for target in (state.targets if state.has_begun else ())
         if not tracking.has_column(db, target)
     ]
     named = [each for each in missing if table in (str(each[1].table), each[1].table.name)]

@@ -156,7 +156,7 @@ def set_retired(
 def legacy_records(db: Database, state: State) -> list[KeyRow]:
     """What `forget_legacy` would delete."""
     finding.enforce(unfinished_step(state), 1)
-    if state.phase != 5 or state.activity:
+    if not state.was_dropped or state.activity:
         raise GateError(
             f"{state.name} is in {state}, and still needs its legacy secrets.",
             "They can be forgotten after `aegis-migrate drop`.",

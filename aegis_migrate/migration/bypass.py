@@ -197,7 +197,9 @@ def open_on(db: Database, tables: Collection[Relation]) -> list[Opening]:
     found = bypass.in_place(db)
     if not found:
         return []
-    migrated = [t.table for state in state_store.load_all(db) if state.phase for t in state.targets]
+    migrated = [
+        t.table for state in state_store.load_all(db) if state.has_begun for t in state.targets
+    ]
     others = _trees(db, migrated) - _trees(db, tables)
     return [each for each in found if each.table not in others]
 

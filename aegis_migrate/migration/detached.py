@@ -82,7 +82,9 @@ def _lookalikes(
 ) -> Iterator[tuple[Relation, bool]]:
     """Each table, and whether we may alter it. A table that is itself being migrated is not one."""
     db = session.db
-    migrated = {t.table for state in state_store.load_all(db) if state.phase for t in state.targets}
+    migrated = {
+        t.table for state in state_store.load_all(db) if state.has_begun for t in state.targets
+    }
     ours = [name for t in session.targets for name in (t.column, t.rehearsal_column, t.new_column)]
     for schema, name, is_ours in db.rows(_LOOKALIKES, target.table.sql, columns, ours):
         if (table := Relation(schema, name)) not in migrated:

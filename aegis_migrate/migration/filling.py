@@ -20,7 +20,7 @@ def back_fill(session: Session) -> int:
     rejected = run(session).rows_rejected
     if rejected and session.state.mode.uses_extension:
         marking = _run_job(session, Mark)
-        if marking.rows_done and any(target.legacy.is_plain for target in session.targets):
+        if marking.rows_done and any(target.source.is_in_the_clear for target in session.targets):
             _run_job(session, Fill)  # a plain column's reject is known by its row's version
         if marking.rows_rejected:
             raise GateError(

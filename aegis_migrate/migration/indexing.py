@@ -72,7 +72,7 @@ def removal(session: Session, state: State) -> list[Part]:
     """A back-fill that has built no index is rolled back with no lock on the table."""
     db = session.db
     targets = [target for target in columns.existing(db, state) if target.lookup]
-    indexed = [t for t in targets if state.phase >= 3 or lookup_indexes.any_exist(db, t)]
+    indexed = [t for t in targets if state.is_filled or lookup_indexes.any_exist(db, t)]
     return parts(indexed, lookup_indexes.remove)
 
 

@@ -31,7 +31,7 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
 
     A role that is taken out keeps the key while another migration lists it.
     """
-    db, keyring, is_first = session.db, session.keyring, session.state.phase == 0
+    db, keyring, is_first = session.db, session.keyring, not session.state.has_begun
     wanted, applied = listed_roles(session.columns), session.state.fact(LISTED_ROLES)
     new_secrets = {
         target: given

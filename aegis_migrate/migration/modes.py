@@ -10,7 +10,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.migration import gates, legacy_reads, proof, rebuild, sample
 from aegis_migrate.migration.dropping import Drop
 from aegis_migrate.migration.overrides import Gate
-from aegis_migrate.migration.parts import Builder
+from aegis_migrate.migration.parts import Builder, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Step
 from aegis_migrate.playbook.model import Cutover, Playbook
@@ -26,6 +26,8 @@ class Strategy(ABC):
     reads_statements: bool  # whether the `readers` gate can go by pg_stat_statements
     unseen_reads: str  # what `drop` could not check
     open_sample: sample.Opener  # with code that the workers don't use
+    clock_sides: Sequence[str]  # those that our triggers set from phase 1 on
+    tags_every_write: bool  # before the flip too, so that none escapes our unique index
 
     @abstractmethod
     def setup_sql(self, db: Database) -> list[str]:
@@ -42,6 +44,10 @@ class Strategy(ABC):
     @abstractmethod
     def door(self, db: Database, state: State) -> Builder:
         """Holds a new column closed or open, as `state` has it. It locks no table."""
+
+    @abstractmethod
+    def start_dual_write(self, db: Database, installers: list[Builder]) -> list[Builder]:
+        """The parts of phase 2, given those that install its triggers."""
 
     @abstractmethod
     def before_opening(self, session: Session) -> list[Step]:
@@ -76,6 +82,8 @@ class ByTrigger(Strategy):
         "the soak, or by sessions that switch tracking off"
     )
     open_sample = staticmethod(sample.open_on_server)
+    clock_sides = (*clocks.SIDES, clocks.BOTH)
+    tags_every_write = True
 
     def setup_sql(self, db: Database) -> list[str]:
         return [extension.create_sql(db)]
@@ -90,6 +98,9 @@ class ByTrigger(Strategy):
         if state.is_open:
             return closing.open_
         return partial(closing.close_for_filling if state.activity else closing.close, db)
+
+    def start_dual_write(self, db: Database, installers: list[Builder]) -> list[Builder]:
+        return [together(partial(closing.close, db), installers[0]), *installers[1:]]
 
     def before_opening(self, session: Session) -> list[Step]:
         return [proof.outlast_snapshots(session)]
@@ -117,6 +128,8 @@ class ByApplication(Strategy):
         "own reads name it)"
     )
     open_sample = staticmethod(sample.open_with_c_core)
+    clock_sides = clocks.SIDES
+    tags_every_write = False
 
     def setup_sql(self, db: Database) -> list[str]:
         return []
@@ -130,6 +143,10 @@ class ByApplication(Strategy):
     def door(self, db: Database, state: State) -> Builder:
         return partial(triggers.function, state=state)
 
+    def start_dual_write(self, db: Database, installers: list[Builder]) -> list[Builder]:
+        """The trigger's own code holds the column closed."""
+        return installers
+
     def before_opening(self, session: Session) -> list[Step]:
         """Its reads fall back to the legacy column, and each write names that too."""
         return []
@@ -139,7 +156,7 @@ class ByApplication(Strategy):
 
     def observe_copies(self, db: Database, state: State) -> None:
         # The source may be in another migration.
-        others = [each for each in state_store.load_all(db) if each.phase]
+        others = [each for each in state_store.load_all(db) if each.has_begun]
         tables = {t.table for each in others for t in columns.existing(db, each)}
         found = copies.destinations(db, tables)
         slugs = [

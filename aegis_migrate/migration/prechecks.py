@@ -96,7 +96,7 @@ def _remember_clear_copies(session: Session) -> None:
     """For `leftovers`: by then, the SQL that made them may have been changed."""
     db, state = session.db, session.state
     known = state.fact(CLEAR_COPIES)
-    if state.phase and (found := copies.in_the_clear(db, state.targets) - known):
+    if state.has_begun and (found := copies.in_the_clear(db, state.targets) - known):
         state_store.remember(db, state, CLEAR_COPIES.to(known | found))
 
 

@@ -14,7 +14,7 @@ from aegis_migrate.database.pgcrypto import Pgcrypto
 from aegis_migrate.database.quoting import ROW, ident
 from aegis_migrate.errors import GateError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import closing, legacy_record, sources
+from aegis_migrate.schema import closing, legacy_record, spelling
 from aegis_migrate.schema.target import Target
 
 Opened = bytes | Failure
@@ -37,10 +37,10 @@ def compare(
     key = catalog.row_key_sql(db, target.table, hidden)
     is_sealed = f"substr({new}, 1, 1) <> decode('00', 'hex') AND NOT {closing.is_marker_sql(new)}"
     rows = values.sample_rows(db, target, new, key, where=is_sealed)
-    opener = sources.opener(db, target, secrets)
+    opener = target.source.opener(db, secrets)
     expected = opener.open_with_pgcrypto([stored for stored, _, _ in rows])
     actual = open_sealed(db, keyring, target, [sealed for _, sealed, _ in rows])
-    expected = sources.spelt_like(db, target, list(expected), actual)
+    expected = spelling.spelt_like(db, target, list(expected), actual)
     return len(rows), [
         row_key
         for (_, _, row_key), old, new in zip(rows, expected, actual, strict=True)

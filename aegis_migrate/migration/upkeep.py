@@ -76,7 +76,7 @@ def _warn_of_unread_secrets(session: Session) -> None:
     """The stored secrets serve then, so one that was just added to the playbook was not tried."""
     for target, column in session.columns.items():
         try:
-            if not target.legacy.is_plain:
+            if target.source.has_secrets:
                 legacy_secrets.read(session.db, column, target.legacy, [])
         except SecretUnavailable as error:
             session.warn_once(f"{error.cause} So only the stored secrets of {target} were tried.")
@@ -105,14 +105,14 @@ def _in_place(session: Session, action: Callable[[], T], writes_rows: bool) -> T
 
 
 def new_column_is_in_use(db: Database, state: State) -> bool:
-    if state.phase < 3 or state.new_is_master:
+    if not state.is_filled or state.new_is_master:
         return False
     return state.reads == "aegis" or any(clocks.last_write(db, t, "new") for t in state.targets)
 
 
 def rejected_rows(session: Session, limit: int | None) -> rejects.Listing:
     db, state = session.db, session.state
-    if state.phase < 2 or not state.has_legacy_column:
+    if not state.seals_writes or not state.has_legacy_column:
         return rejects.Listing()
     prechecks.require_tables(session)
     job = (Rebuild if state.new_is_master else Fill)(state.name, state.targets)
@@ -149,7 +149,7 @@ def drift_repair(session: Session) -> list[Step]:
     """Puts our objects back as the state has them. A verify no longer stands."""
     db, state, schema = session.db, session.state, session.extension_schema
     prechecks.require_no_unfinished_step(state)
-    targets = state.targets if state.phase else ()
+    targets = state.targets if state.has_begun else ()
     finding.enforce([each for t in targets for each in drift.missing_parts(db, state, t)], 5)
     if not any(drift.findings(db, state)):
         return []
@@ -165,5 +165,5 @@ def drift_repair(session: Session) -> list[Step]:
             ],
             facts=[VERIFIED.to(None)],
         ),
-        *(indexing.require(session, state) if state.phase >= 4 else []),
+        *(indexing.require(session, state) if state.is_flipped else []),
     ]

@@ -8,15 +8,15 @@ from aegis_migrate.schema.state import State
 
 
 def current_gates(db: Database, state: State, playbook: Playbook) -> list[Gate]:
-    if state.phase < 2 or state.new_is_master:
+    if not state.seals_writes or state.new_is_master:
         return []
     mode = modes.of(state)
     found = mode.write_gates(db, state, playbook.cutover)
-    if state.phase >= 3:
+    if state.is_filled:
         stands = verification.stands(db, state)
         detail = "a clean verify stands" if stands else "the next step verifies every row first"
         found.insert(0, Gate("verify", stands, detail))
-    if state.phase == 4:
+    if state.is_soaking:
         found += [gates.soak(db, state, playbook.cutover), mode.readers_gate(db, state, playbook)]
     return found
 

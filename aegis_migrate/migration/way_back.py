@@ -90,7 +90,7 @@ def store_tenants(session: Session) -> dict[Target, int]:
 
 def _stored(session: Session, target: Target) -> LegacySecrets:
     secrets = legacy_record.load(session.db, session.keyring, target)
-    if secrets is None or not session.state.phase:
+    if secrets is None or not session.state.has_begun:
         raise GateError(
             f"The database holds no legacy secrets of {target}.",
             "`aegis-migrate add-columns` stores them, and they stay until `keys forget-legacy`.",

@@ -17,7 +17,6 @@ from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import cost, shape, slots, throttle
 from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.playbook.model import Backfill, Playbook
-from aegis_migrate.schema import sources
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -102,7 +101,7 @@ def _measure(db: Database, target: Target, seen: Inspection, warm_up: bool) -> _
     # The first round also pays for choosing a code path.
     for _ in range(1 + warm_up if target in seen.secrets else 0):
         began = time.perf_counter()
-        opened = sources.opener(db, target, seen.secrets[target]).open(sample)
+        opened = target.source.opener(db, seen.secrets[target]).open(sample)
         seal = key.sealer(len(sample)).seal
         sealed = [len(seal(each)) for each in opened if isinstance(each, bytes)]
         timings.append(time.perf_counter() - began)
@@ -128,7 +127,7 @@ def _table(
 ) -> TableEstimate:
     job = Fill(state.name, tuple(targets))
     filled = [job.has_value(target) for target in targets]
-    pending = [job.pending(target) for target in targets] if state.phase else filled
+    pending = [job.pending(target) for target in targets] if state.has_begun else filled
     tests = ["true", " OR ".join(pending), *pending, *filled]
     with db.transaction(undo=False, lock_timeout="5s", **READ_SETTINGS):
         row_security.see_all_rows(db, table)

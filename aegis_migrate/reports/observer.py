@@ -91,10 +91,12 @@ class Observer:
         # Until a rebuild is over, the finished back-fill says nothing about what is left to do.
         job = Rebuild.name if state.position is Position.REBUILDING else None
         converting = progress.load(db, state.name, job, other_than=Verify.name)
-        verifying = progress.load(db, state.name, Verify.name) if state.phase >= 3 else Progress()
-        soak = gates.soak_seconds_left(db, state, playbook.cutover) if state.phase == 4 else None
+        verifying = progress.load(db, state.name, Verify.name) if state.is_filled else Progress()
+        soak = gates.soak_seconds_left(db, state, playbook.cutover) if state.is_soaking else None
         missing = drift.missing_tables(db, state)
-        is_stuck = bool(missing) and state.phase < 5  # every step refuses until that is mended
+        is_stuck = (
+            bool(missing) and not state.was_dropped
+        )  # every step refuses until that is mended
         words = "doctor" if is_stuck else next_step.words(db, state, converting.paused)
         lags = self._replicas.lags(db)
         return Snapshot(

@@ -134,7 +134,7 @@ def build(session: Session) -> Plan:
         kinds=[_shown(each, state.position.next_phase) for each in by_kind(seen.findings)],
         ready=not blocking,
         next=words and next_step.command(playbook.path, words),
-        trial=None if state.phase or is_tried else next_step.command(playbook.path, "trial"),
+        trial=None if state.has_begun or is_tried else next_step.command(playbook.path, "trial"),
     )
 
 

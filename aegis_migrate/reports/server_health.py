@@ -21,8 +21,8 @@ from aegis_migrate.locking.standbys import replica_name
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
 from aegis_migrate.reports import health, next_step
 from aegis_migrate.reports.health import at, ok, problem, skipped, warning
-from aegis_migrate.schema import bypass, state_store, uniqueness
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema import bypass, sources, state_store, uniqueness
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.resolve import resolve
 from aegis_migrate.schema.state import Activity, State
 
@@ -32,9 +32,9 @@ SERVER, MIGRATION = "server", "migration"
 def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iterator[Finding]:
     """`ours` are the fingerprints of the playbook's root keys."""
     yield from at(SERVER, _versions(db, playbook))
-    states = [state for state in state_store.load_all(db) if state.phase]
+    states = [state for state in state_store.load_all(db) if state.has_begun]
     modes = {state.mode for state in states}
-    modes |= {MODES[playbook.cutover.dual_write]} if playbook else set()
+    modes |= {mode_of(playbook)} if playbook else set()
     in_use = sorted({row.root_fingerprint for row in rows.fetch(db)})
     if in_use:
         yield from at(SERVER, [_wrapping(in_use, ours)])
@@ -111,7 +111,9 @@ def _versions(db: Database, playbook: Playbook | None) -> Iterator[Finding]:
     yield from _judged(server.untested_version(db), playbook)
     if pgcrypto := db.value("SELECT extversion FROM pg_extension WHERE extname = 'pgcrypto'"):
         yield ok("pgcrypto", f"version {pgcrypto}")
-    elif playbook and all(column.legacy.is_plain for column in playbook.columns):
+    elif playbook and not any(
+        sources.kind_of(each.legacy).has_secrets for each in playbook.columns
+    ):
         yield ok("pgcrypto", "not in this database, and plain columns don't need it")
     else:
         remedy = "Check the database's name. A migration and its rollbacks need pgcrypto."
@@ -208,7 +210,7 @@ def _replicas(
     db: Database, playbook: Playbook, pg_aegis: Callable[[Database], Iterator[Finding]]
 ) -> Iterator[Finding]:
     listed = playbook.cutover.replicas
-    uses_extension = MODES[playbook.cutover.dual_write].uses_extension
+    uses_extension = mode_of(playbook).uses_extension
     if unlisted := monitoring.unlisted_standbys(db, len(listed)):
         remedy = "List each standby in cutover.replicas, so that it is checked too."
         yield from at(SERVER, [warning("replicas", unlisted.rstrip("."), remedy)])
@@ -242,7 +244,7 @@ def _playbook(db: Database, playbook: Playbook) -> Iterator[Finding]:
         severity = Severity.BLOCKER if each.name == "missing-grant" else each.severity
         yield replace(each, name="grants", severity=severity)
     yield from _judged(mode.search_path(db, columns), playbook)
-    if not state.phase:
+    if not state.has_begun:
         yield from _judged(mode.breakage(db, columns), playbook)
 
 

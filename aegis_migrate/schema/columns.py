@@ -10,6 +10,7 @@ from aegis_migrate.schema import closing, domains, legacy_record, tracking
 from aegis_migrate.schema.facts import DROPPED_COLUMNS
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.position import Event
+from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -42,7 +43,7 @@ def add_new(db: Database, state: State, target: Target, mode: Mode) -> list[str]
     ]
 
 
-def set_storage(target: Target) -> list[str]:
+def set_storage(target: SealedColumn) -> list[str]:
     """Ciphertext does not compress, so PostgreSQL should not try."""
     return [_alter(target, f"ALTER COLUMN {target.new_sql} SET STORAGE EXTERNAL")]
 
@@ -159,7 +160,7 @@ def _grantee(role: str | None) -> str:
     return ident(role) if role else "PUBLIC"
 
 
-def _alter(target: Target, action: str) -> str:
+def _alter(target: SealedColumn, action: str) -> str:
     return f"ALTER TABLE {target.table.sql} {action}"
 
 

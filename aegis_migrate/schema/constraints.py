@@ -1,6 +1,7 @@
 """Our two CHECKs: the proof that a column is complete, and the format of the new one."""
 
 from aegis_migrate.database.quoting import ident
+from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.target import Target
 
 
@@ -15,7 +16,7 @@ def remove_proof(target: Target) -> list[str]:
     return [_remove(target, target.proof_check)]
 
 
-def format_test(target: Target) -> str:
+def format_test(target: SealedColumn) -> str:
     """True for what could be a sealed value."""
     length = f"pg_catalog.octet_length({target.new_sql})"
     first = f"pg_catalog.substr({target.new_sql}, 1, 1)"
@@ -26,18 +27,22 @@ def format_test(target: Target) -> str:
     return f"{length} >= 37 AND {first} IN ({formats})"
 
 
-def add_format_check(target: Target) -> list[str]:
+def add_format_check(target: SealedColumn) -> list[str]:
     """This one stays: it stops an INSERT with no column list from shifting other data in here."""
     return [*remove_format_check(target), _add(target, target.format_check, format_test(target))]
 
 
-def remove_format_check(target: Target) -> list[str]:
+def remove_format_check(target: SealedColumn) -> list[str]:
     return [_remove(target, target.format_check)]
 
 
-def _add(target: Target, name: str, test: str) -> str:
+def validate(target: SealedColumn, name: str) -> str:
+    return f"ALTER TABLE {target.table.sql} VALIDATE CONSTRAINT {ident(name)}"
+
+
+def _add(target: SealedColumn, name: str, test: str) -> str:
     return f"ALTER TABLE {target.table.sql} ADD CONSTRAINT {ident(name)} CHECK ({test}) NOT VALID"
 
 
-def _remove(target: Target, name: str) -> str:
+def _remove(target: SealedColumn, name: str) -> str:
     return f"ALTER TABLE {target.table.sql} DROP CONSTRAINT IF EXISTS {ident(name)}"

@@ -7,6 +7,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.indexes import Index
 from aegis_migrate.database.quoting import do_block, fitted, ident, literal
 from aegis_migrate.schema import closing
+from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -16,7 +17,7 @@ _OURS = f"""FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = i.i
     WHERE i.indrelid IN {TREE} AND pg_catalog.starts_with(c.relname, $2) AND NOT c.relispartition"""
 
 
-def prefix(target: Target) -> str:
+def prefix(target: SealedColumn) -> str:
     """What the name of each begins with, on a partition too."""
     return f"aegis_{target.slug[:8]}_"
 
@@ -26,7 +27,7 @@ def tag_sql(value: str) -> str:
     return f"pg_catalog.substr({value}, 6, 16)"
 
 
-def of_tags(target: Target) -> Index:
+def of_tags(target: SealedColumn) -> Index:
     keys = [tag_sql(target.new_sql), *map(ident, target.unique or ())]
     return Index(fitted(prefix(target), target.column, "_lookup"), keys, target.unique is not None)
 
@@ -51,7 +52,7 @@ def is_unfilled_sql(target: Target, row: str) -> str:
     )
 
 
-def is_marked_sql(target: Target, row: str) -> str:
+def is_marked_sql(target: SealedColumn, row: str) -> str:
     """A marker's tag begins with eight zeros, so the index on tags finds it."""
     new = f"{row}.{target.new_sql}"
     lowest, highest = (f"pg_catalog.decode('{'00' * 8}{end * 8}', 'hex')" for end in ("00", "ff"))
@@ -65,11 +66,11 @@ def needed(target: Target, state: State) -> list[Index]:
     return [of_tags(target), *([] if state.new_is_master else [of_unfilled_rows(target)])]
 
 
-def any_exist(db: Database, target: Target) -> bool:
+def any_exist(db: Database, target: SealedColumn) -> bool:
     return bool(db.value(f"SELECT true {_OURS} LIMIT 1", target.table.sql, prefix(target)))
 
 
-def remove(target: Target) -> list[str]:
+def remove(target: SealedColumn) -> list[str]:
     """They are found under the lock, since a build may begin after this was planned."""
     if not target.lookup:
         return []

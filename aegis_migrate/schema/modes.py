@@ -5,6 +5,8 @@ What each mode checks is in checks/modes.py, and its steps and gates are in migr
 
 from dataclasses import dataclass
 
+from aegis_migrate.playbook.model import Playbook
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -26,3 +28,7 @@ APPLICATION = Mode(
     why_rows_stay_unfilled="The application may still write the legacy column alone.",
 )
 MODES = {mode.name: mode for mode in (TRIGGER, APPLICATION)}
+
+
+def mode_of(playbook: Playbook) -> Mode:
+    return MODES[playbook.cutover.dual_write]

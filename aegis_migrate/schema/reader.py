@@ -7,48 +7,54 @@ from collections.abc import Callable
 
 from aegis_migrate.database.quoting import body, ident, literal
 from aegis_migrate.schema import closing, matcher
+from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 
+def final_code(column: SealedColumn, extension_schema: str) -> str:
+    return f"SELECT {_opened(column, ident(extension_schema))}"
+
+
 def code(target: Target, state: State, extension_schema: str) -> str:
-    schema, twin = ident(extension_schema), "" if target.legacy.is_text else "_bytea"
-    legacy = f"{schema}.aegis_legacy_decrypt{twin}($1.{target.legacy_sql}, {_record(target)})"
-    new = f"{schema}.aegis_decrypt{twin}($1.{target.new_sql}, {literal(target.key)}::text)"
-    if target.legacy.is_plain:
-        legacy = f"{schema}.aegis_legacy_value($1.{target.legacy_sql}, {literal(target.key)})"
-        new = _as_column_type(target, new, schema)
+    schema, key = ident(extension_schema), literal(target.key)
+    legacy = target.source.read_sql(schema, f"$1.{target.legacy_sql}", key, literal(target.record))
     if state.reads == "legacy":
         return f"SELECT {legacy}"
     if state.new_is_master:
-        return f"SELECT {new}"
+        return final_code(target, extension_schema)
     # A row may hold the marker, or be unfilled since our trigger was disabled.
     is_unconverted = closing.is_unconverted_sql(f"$1.{target.new_sql}")
-    return f"SELECT CASE WHEN {is_unconverted} THEN {legacy} ELSE {new} END"
+    return f"SELECT CASE WHEN {is_unconverted} THEN {legacy} ELSE {_opened(target, schema)} END"
 
 
-def _as_column_type(target: Target, plaintext: str, schema: str) -> str:
+def _opened(column: SealedColumn, schema: str) -> str:
     """A cast would depend on the session's settings, and quote a plaintext that it refuses."""
-    if target.has_spellings:
-        return f"{schema}.aegis_value({plaintext}, NULL::{target.column_type})"
-    is_domain = target.column_type not in ("text", "bytea")
-    return f"{plaintext}::{target.column_type}" if is_domain else plaintext
-
-
-def _record(target: Target) -> str:
-    """The arguments that choose the legacy secrets."""
-    tenant = f", {target.tenant_text('$1')}" if target.legacy.secret_by else ""
-    return literal(target.record) + tenant
+    kind, key = column.plaintext_type, literal(column.key)
+    plaintext = f"{schema}.aegis_decrypt{column.twin}($1.{column.new_sql}, {key}::text)"
+    if column.has_spellings:
+        return f"{schema}.aegis_value({plaintext}, NULL::{kind})"
+    return plaintext if kind in ("text", "bytea") else f"{plaintext}::{kind}"
 
 
 def install(target: Target, state: State, extension_schema: str) -> list[str]:
-    """Not STRICT and with no SET clause, since either would stop the planner inlining it."""
-    if target.reader is None:
-        return []
+    given = (target, state, extension_schema)
+    return _create(target, code(*given), matcher.code(*given))
+
+
+def install_final(column: SealedColumn, extension_schema: str) -> list[str]:
+    given = (column, extension_schema)
+    return _create(column, final_code(*given), matcher.final_code(*given))
+
+
+def _create(column: SealedColumn, reads: str, matches: str) -> list[str]:
+    """Not STRICT and with no SET clause, since either would stop the planner inlining them."""
+    functions = [(column.reader_signature, column.plaintext_type, reads)] if column.reader else []
+    functions += [(matcher.signature(column), "boolean", matches)] if column.matcher else []
     return [
-        f"CREATE OR REPLACE FUNCTION {target.reader_signature} RETURNS {target.plaintext_type}"
-        f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(code(target, state, extension_schema))}",
-        *matcher.install(target, state, extension_schema),
+        f"CREATE OR REPLACE FUNCTION {signature} RETURNS {kind}"
+        f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(sql)}"
+        for signature, kind, sql in functions
     ]
 
 
@@ -56,12 +62,12 @@ def installer(state: State, extension_schema: str) -> Callable[[Target], list[st
     return lambda target: install(target, state, extension_schema)
 
 
-def publish(target: Target) -> list[str]:
+def publish(target: SealedColumn) -> list[str]:
     """The key's grant decides who can read; default privileges should not."""
     grant = f"GRANT EXECUTE ON FUNCTION {target.reader_signature} TO PUBLIC"
     return [grant, *matcher.publish(target)] if target.reader else []
 
 
-def remove(target: Target) -> list[str]:
+def remove(target: SealedColumn) -> list[str]:
     drop = f"DROP FUNCTION IF EXISTS {target.reader_signature}"
     return [*matcher.remove(target), drop] if target.reader else []

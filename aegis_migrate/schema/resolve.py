@@ -8,14 +8,14 @@ from itertools import count
 
 import psycopg
 
-from aegis_migrate.database import catalog, plain, row_security
+from aegis_migrate.database import catalog, row_security
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import MAX_NAME_BYTES, ROW, Relation, shown, unquoted
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.keys import rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import inheritance, names, state_store, tracking
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema import inheritance, names, sources, state_store, tracking
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -29,8 +29,10 @@ def resolve(
     catalog does not show where a column went, an edited playbook does; with `confirmed`, so does
     one that was not edited.
     """
-    others = [each for each in state_store.load_all(db) if each.phase and each.name != state.name]
-    stored = state.targets if state.phase else ()
+    others = [
+        each for each in state_store.load_all(db) if each.has_begun and each.name != state.name
+    ]
+    stored = state.targets if state.has_begun else ()
     tables = [_table(db, column.table, stored) for column in playbook.columns]
     matches = _match(stored, playbook.columns, tables)
     taken = {target.stable_name for other in others for target in other.targets}
@@ -40,7 +42,7 @@ def resolve(
             _refuse_if_in_other_migration(others, table, column)
             unmatched = [known] if known else [t for t in stored if t.lost and t not in matches]
             known = _relocated(db, unmatched, table, column, confirmed) or known
-        if state.phase and known is None:
+        if state.has_begun and known is None:
             raise _edited(state, f"{table}.{column.column} is not one of its columns")
         target = _target(db, playbook, column, table, known)
         if known and (change := _difference(known, target)):
@@ -51,7 +53,7 @@ def resolve(
     for target in stored:  # only one whose table is gone may be left out
         if target.slug not in by_slug and tracking.has_table(db, target):
             raise _edited(state, f"{target} is no longer in it")
-    if state.phase and playbook.cutover.dual_write != state.mode.name:
+    if state.has_begun and playbook.cutover.dual_write != state.mode.name:
         raise _edited(state, f"dual_write was {state.mode.name!r}")
     columns = dict([by_slug[target.slug] for target in stored if target.slug in by_slug] or found)
     return dict(zip(inheritance.with_children(db, columns), columns.values(), strict=True))
@@ -184,12 +186,15 @@ def _target(
     db: Database, playbook: Playbook, column: Column, table: Relation, known: Target | None
 ) -> Target:
     name, column_type = (known.column, known.column_type) if known else _column(db, table, column)
-    if column.legacy.is_plain:
-        is_bytea = known.holds_bytes if known else plain.base_type(db, column_type) == "bytea"
-        column = replace(column, legacy=replace(column.legacy, storage=names.storage(is_bytea)))
+    if not column.legacy.storage:
+        if known:  # the legacy column and its type may be gone by now
+            storage = names.storage(known.source.holds_bytes)
+        else:
+            storage = sources.kind_of(column.legacy).default_storage(db, column_type)
+        column = replace(column, legacy=replace(column.legacy, storage=storage))
     first_table = (*known.former_tables, known.table)[0] if known else table  # names the key
     target = replace(Target.of(column, first_table, name, column_type), table=table)
-    if not MODES[playbook.cutover.dual_write].uses_extension:
+    if not mode_of(playbook).uses_extension:
         target = replace(target, reader=None)
     _refuse_long(target.reader, target.new_column)
     if known and target.new_column in known.former_new_columns:

@@ -17,7 +17,9 @@ class Activity(StrEnum):
     """What has begun and not ended. The values are stored, and never change."""
 
     BACKFILL = "backfill"
-    DROP = "drop"
+    DROP = "drop"  # the new column is being proved whole. Nothing is lost by calling that off
+    # Writes no longer have to reach the legacy columns, and some of those still exist. In trigger
+    # mode, that is only so between the transactions of a drop that needs several.
     HANDOVER = "handover"
     REBUILD = "rebuild"
 
@@ -58,12 +60,45 @@ class State:
         return Position.REHEARSED if self.renamed else END_OF_PHASE[self.phase]
 
     @property
+    def has_begun(self) -> bool:
+        """The new columns and the keys exist."""
+        return self.phase >= 1
+
+    @property
+    def seals_writes(self) -> bool:
+        """Dual-write has been turned on, so the new columns may hold values."""
+        return self.phase >= 2
+
+    @property
+    def is_filled(self) -> bool:
+        """The back-fill has ended."""
+        return self.phase >= 3
+
+    @property
+    def is_flipped(self) -> bool:
+        return self.phase >= 4
+
+    @property
+    def is_soaking(self) -> bool:
+        return self.phase == 4
+
+    @property
+    def was_dropped(self) -> bool:
+        """`drop` has ended. This holds until its rollback has ended too."""
+        return self.phase == 5
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.has_begun and not self.was_dropped
+
+    @property
     def has_legacy_column(self) -> bool:
+        """Whether any may exist. In a drop or a rebuild that is partly done, only some do."""
         return self.phase < 5 or self.activity is not None
 
     @property
     def new_is_master(self) -> bool:
-        """True once the legacy column may lack a committed write."""
+        """True once a legacy column may lack a committed write, so only a rebuild leads back."""
         return self.phase == 5 or self.activity is Activity.HANDOVER
 
     @property

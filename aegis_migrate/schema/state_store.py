@@ -58,7 +58,7 @@ def create(db: Database) -> None:
 
 def has_old_functions(state: State) -> bool:
     """The next command that works on such a migration replaces them. The drop's are the same."""
-    return 0 < state.phase < 5 and state.fact(facts.OBJECTS_VERSION) < VERSION
+    return state.is_under_way and state.fact(facts.OBJECTS_VERSION) < VERSION
 
 
 def load_all(db: Database) -> list[State]:

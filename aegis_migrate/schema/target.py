@@ -1,39 +1,35 @@
-"""A playbook's column as it is found in the database, and the names of what we add to it."""
+"""A column in a migration: a sealed column, and the source that its values come from."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database import plain
-from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, shown, unquoted
+from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, unquoted
 from aegis_migrate.playbook.model import Column
-from aegis_migrate.schema import names
+from aegis_migrate.schema import names, sources
+from aegis_migrate.schema.sealed import SealedColumn
+from aegis_migrate.schema.sources import Source
 
 TRIGGER_PREFIX = "~aegis"  # sorts last, and so fires last
 
 
-@dataclass(frozen=True)
-class Target:
-    table: Relation
-    column: str
-    column_type: str
-    new_column: str
-    reader: str | None
-    key: str
-    cipher: str
+@dataclass(frozen=True, kw_only=True)
+class Target(SealedColumn):
+    column_type: str  # of the legacy column
     legacy: LegacyForm
     renamed: bool = False  # while a drop is rehearsed, and while a rebuild fills the column
-    lookup: str | None = None  # exact or caseless
-    unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
-    children: tuple[Relation, ...] = field(default=(), compare=False)  # by INHERITS; not stored
-    # The rest differs from the default only after a finished migration's names have changed.
-    pinned_name: str | None = field(default=None, compare=False)
-    former_tables: tuple[Relation, ...] = field(default=(), compare=False)  # oldest first
-    former_new_columns: tuple[str, ...] = field(default=(), compare=False)
-    reader_schema: str | None = field(default=None, compare=False)  # if not the table's
-    lost: bool = field(default=False, compare=False)  # the catalog does not show its table
+    # These follow from the fields above.
+    source: Source = field(init=False, compare=False, repr=False)
+    plaintext_type: str = field(init=False)
+    is_text: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        source = sources.kind_of(self.legacy)(self.legacy, self.column_type)
+        object.__setattr__(self, "source", source)
+        object.__setattr__(self, "plaintext_type", source.plaintext_type)
+        object.__setattr__(self, "is_text", self.legacy.is_text)
 
     @classmethod
     def of(cls, column: Column, table: Relation, name: str, column_type: str = "bytea") -> "Target":
@@ -55,36 +51,10 @@ class Target:
             ),
         )
 
-    def __str__(self) -> str:
-        return f"{self.table}.{shown(self.column)}"
-
-    @property
-    def stable_name(self) -> str:
-        """What the names of its record and objects derive from. No rename changes it."""
-        return self.pinned_name or str(self)
-
-    def moved_to(self, table: Relation, new_column: str) -> "Target":
-        """The same column, with the same record and objects, under its present names."""
-        if (table, new_column) == (self.table, self.new_column):
-            return replace(self, lost=False)
-        return replace(
-            self,
-            table=table,
-            new_column=new_column,
-            pinned_name=self.stable_name,
-            former_tables=tuple(dict.fromkeys((*self.former_tables, self.table))),
-            former_new_columns=tuple(dict.fromkeys((*self.former_new_columns, self.new_column))),
-            lost=False,
-        )
-
     @property
     def record(self) -> str:
         """The name of its legacy secrets in `aegis.keys`."""
         return f"legacy:{self.stable_name}"
-
-    @property
-    def slug(self) -> str:
-        return hashlib.sha256(self.stable_name.encode()).hexdigest()[:12]
 
     @property
     def legacy_column(self) -> str:
@@ -99,26 +69,8 @@ class Target:
         return ident(self.legacy_column)
 
     @property
-    def new_sql(self) -> str:
-        return ident(self.new_column)
-
-    @property
-    def reader_signature(self) -> str:
-        schema = self.reader_schema or self.table.schema
-        return f"{ident(schema, self.reader or '')}({self.table.sql})"
-
-    @property
-    def matcher(self) -> str | None:
-        """The name of the function that searches it. A column with no reader has none."""
-        return names.matcher(self.column) if self.lookup and self.reader else None
-
-    @property
     def proof_check(self) -> str:
         return fitted("aegis_", self.column, "_complete")
-
-    @property
-    def format_check(self) -> str:
-        return fitted("aegis_", self.column, "_format")
 
     @property
     def domain_check(self) -> str:
@@ -135,7 +87,7 @@ class Target:
     def stored_bytes(self) -> str:
         """SQL for the legacy value's bytes, whatever the column's type."""
         value = self.stored()
-        if self.holds_bytes:
+        if self.source.holds_bytes:
             return value
         return f"pg_catalog.convert_to({value}, pg_catalog.getdatabaseencoding())"
 
@@ -143,45 +95,6 @@ class Target:
         """SQL for the legacy value as text or bytea. Read it under `text_settings`."""
         value = f"{ROW}.{self.legacy_sql}"
         return plain.text_sql(value, self.column_type) if self.has_spellings else value
-
-    @property
-    def holds_bytes(self) -> bool:
-        return not self.legacy.is_text if self.legacy.is_plain else self.column_type == "bytea"
-
-    @property
-    def plaintext_type(self) -> str:
-        """What the reader returns."""
-        if self.legacy.is_plain:
-            return self.column_type
-        return "text" if self.legacy.is_text else "bytea"
-
-    @property
-    def has_spellings(self) -> bool:
-        """True if different plaintexts can stand for one value of the column, as for a date."""
-        return self.legacy.is_plain and self.legacy.is_text and self.column_type != "text"
-
-    def tenant_text(self, row: str = ROW) -> str:
-        """SQL for what chooses the row's secret, under `legacy.secret_by`."""
-        return f"coalesce({row}.{ident(self.legacy.secret_by)}::pg_catalog.text, '')"
-
-    def tenant_bytes(self) -> str:
-        """The same in UTF-8. SQL_ASCII has no conversion, so there it is as stored."""
-        if not self.legacy.secret_by:
-            return "NULL::bytea"
-        own = "pg_catalog.getdatabaseencoding()"
-        unicode = f"CASE {own} WHEN 'SQL_ASCII' THEN {own} ELSE 'UTF8' END"
-        return f"pg_catalog.convert_to({self.tenant_text()}, {unicode})"
-
-    def sealed_under(self, key_ids: Iterable[int]) -> str:
-        """SQL that is true if the new column's value names one of these keys.
-
-        It reads only a value's header. `rejects keep` puts one zero byte before that header.
-        """
-        value = f"{ROW}.{self.new_sql}"
-        is_kept = f"pg_catalog.substr({value}, 1, 1) = pg_catalog.decode('00', 'hex')"
-        key_id = f"pg_catalog.substr({value}, CASE WHEN {is_kept} THEN 3 ELSE 2 END, 4)"
-        listed = ", ".join(f"pg_catalog.decode('{each:08x}', 'hex')" for each in key_ids)
-        return f"{key_id} IN ({listed})" if listed else "false"
 
     def to_json(self) -> dict[str, Any]:
         """The stored form. Databases hold these keys for years, so none may be renamed."""
@@ -259,7 +172,7 @@ def text_settings(targets: Iterable[Target]) -> dict[str, str]:
 
 def plain_columns(targets: Iterable[Target], table: Relation) -> list[str]:
     """The table's columns that hold plaintext, and so must not serve to name a row."""
-    return [t.legacy_column for t in targets if t.legacy.is_plain and t.table == table]
+    return [t.legacy_column for t in targets if t.source.is_in_the_clear and t.table == table]
 
 
 def by_table(targets: Iterable[Target]) -> dict[Relation, list[Target]]:

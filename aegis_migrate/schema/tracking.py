@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.schema import facts
+from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -54,7 +55,7 @@ class _Reader:
     source: str
 
 
-def mark(target: Target) -> list[str]:
+def mark(target: SealedColumn) -> list[str]:
     """These take SHARE UPDATE EXCLUSIVE on the table alone, which blocks no query."""
     name = f"aegis_migrate.{_marker(target)}"
     return [
@@ -64,16 +65,16 @@ def mark(target: Target) -> list[str]:
     ]
 
 
-def _marker(target: Target) -> str:
+def _marker(target: SealedColumn) -> str:
     return f"marker_{target.slug}"
 
 
-def has_table(db: Database, target: Target) -> bool:
+def has_table(db: Database, target: SealedColumn) -> bool:
     query = f"SELECT true FROM {_TABLES} WHERE (n.nspname, c.relname) = ($1, $2)"
     return not target.lost and bool(db.value(query, target.table.schema, target.table.name))
 
 
-def has_column(db: Database, target: Target) -> bool:
+def has_column(db: Database, target: SealedColumn) -> bool:
     """Whether its table, and not a view of that name, has its new column. Any role may ask."""
     return not target.lost and bool(
         db.value(
@@ -96,7 +97,7 @@ def with_reader_schema(db: Database, target: Target) -> Target:
 
 def follow(db: Database, states: list[State]) -> list[State]:
     """The states, with each finished migration's targets where they are today, or else lost."""
-    finished = [target for state in states if state.phase == 5 for target in state.targets]
+    finished = [target for state in states if state.was_dropped for target in state.targets]
     if not finished:
         return states
     markers = {row[0]: (Relation(*row[1:3]), row[3]) for row in db.rows(_MARKERS)}
@@ -111,7 +112,7 @@ def follow(db: Database, states: list[State]) -> list[State]:
         return _with_reader_schema(target.moved_to(*places[target.slug]), readers)
 
     return [
-        replace(state, targets=tuple(map(followed, state.targets))) if state.phase == 5 else state
+        replace(state, targets=tuple(map(followed, state.targets))) if state.was_dropped else state
         for state in states
     ]
 
@@ -124,14 +125,14 @@ def _find_unmarked(
         (target, state.fact(facts.HAS_MARKERS))
         for state in states
         for target in state.targets
-        if state.phase == 5 and target.slug not in places
+        if state.was_dropped and target.slug not in places
     ]
     checks: dict[str, list[_Checked]] = defaultdict(list)
     for name, schema, table, column, has_dropped_column in db.rows(
         _CHECKS, [target.format_check for target, _ in unmarked]
     ):
         checks[name].append(_Checked((Relation(schema, table), column), has_dropped_column))
-    taken = {(t.table, t.new_column) for s in states if 0 < s.phase < 5 for t in s.targets}
+    taken = {(t.table, t.new_column) for s in states if s.is_under_way for t in s.targets}
     taken |= set(places.values())
     # Those that stayed come first, so that their tables are no candidates for those that moved.
     stayed = {(t.table, t.new_column) for t, _ in unmarked}

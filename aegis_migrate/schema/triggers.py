@@ -31,7 +31,7 @@ class Duty(StrEnum):
 
 
 def _duty(state: State) -> Duty | None:
-    if state.phase == 0 or not state.has_legacy_column:
+    if not state.has_begun or not state.has_legacy_column:
         return None
     if state.phase == 1:
         return Duty.GUARD
@@ -187,22 +187,15 @@ def _code(target: Target, state: State) -> str:
             both_clock=literal(clocks.name(target, clocks.BOTH)),
         )
     master, copy = ("new", "legacy") if _duty(state) is Duty.REBUILD else ("legacy", "new")
-    # A raw or plain form stores the same for the same plaintext, so a write can look like none.
-    repeats = {
-        "legacy": str(target.legacy.is_raw or target.legacy.is_plain).lower(),
-        "new": "false",
-    }
-    test = "NEW.{0} IS DISTINCT FROM OLD.{0}"
-    if target.legacy.is_plain:  # its type may have no `=`, or one that ignores case or scale
-        test = "NOT pg_catalog.record_image_eq(ROW(NEW.{0}), ROW(OLD.{0}))"
+    repeats = {"legacy": str(target.source.may_repeat).lower(), "new": "false"}
     # A value with no tag would escape our unique index, on which the flipped application relies.
     needs_copy = copy == "new" and target.unique is not None and state.reads == "aegis"
     headers = [f"pg_catalog.substr({row}.{target.new_sql}, 1, 5)" for row in ("NEW", "OLD")]
     return _APPLICATION.format(
         master=ident(columns[master]),
         copy=ident(columns[copy]),
-        master_changed=test.format(ident(columns[master])),
-        copy_changed=test.format(ident(columns[copy])),
+        master_changed=target.source.changed_sql(ident(columns[master])),
+        copy_changed=target.source.changed_sql(ident(columns[copy])),
         master_name=literal(columns[master]),
         copy_name=literal(columns[copy]),
         copy_trigger=literal(target.trigger(copy)),
@@ -232,7 +225,7 @@ def _tenant_check(target: Target, is_master: bool) -> str:
     empty = f"NEW.{legacy} := NULL; RETURN NEW;"  # the rebuild fills it again
     # Under a raw form, two tenants with one key have the same bytes.
     return f"""    IF NEW.{legacy} = OLD.{legacy} AND NEW.{target.new_sql} IS NOT NULL
-        AND {target.tenant_text("NEW")} <> {target.tenant_text("OLD")}
+        AND {target.source.tenant_text("NEW")} <> {target.source.tenant_text("OLD")}
         AND NOT ({names_legacy} AND {target.legacy.is_raw}) THEN
         {refuse if is_master else empty}
     END IF;

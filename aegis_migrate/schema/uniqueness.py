@@ -26,7 +26,7 @@ _UNFINISHED = """SELECT DISTINCT k.name FROM aegis_migrate.history rotation
 def lapsed_keys(db: Database, state: State) -> list[str]:
     """The keys whose `unique` columns wait for `keys reencrypt`, if this role may see them."""
     keys = [target.key for target in state.targets if target.unique is not None]
-    if state.phase < 3 or not keys or not db.has_relation("aegis", "keys"):
+    if not state.is_filled or not keys or not db.has_relation("aegis", "keys"):
         return []
     try:
         with db.transaction():

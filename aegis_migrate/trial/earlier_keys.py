@@ -26,7 +26,7 @@ _SEALED = re.compile(rb"(?<=\\x)([01][123]([0-9a-f]{8})[0-9a-f]+)")
 def targets(source: Session) -> list[Target]:
     """The columns of production's other migrations."""
     others = [each for each in state_store.load_all(source.db) if each.name != source.state.name]
-    return [target for each in others if each.phase for target in each.targets]
+    return [target for each in others if each.has_begun for target in each.targets]
 
 
 def install(source: Session, db: Database, place: Scratch, sample: Sample) -> Sample:

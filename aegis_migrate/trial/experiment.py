@@ -23,7 +23,7 @@ from aegis_migrate.migration.phases import p1_add_columns
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.sandbox.common import without_step_logs
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.position import PHASE_NAMES
 from aegis_migrate.schema.target import Target
 from aegis_migrate.trial import (
@@ -57,7 +57,7 @@ def run(source: Session, scratch_dsn: str = "", sql_files: Sequence[Path] = ()) 
             f"A trial needs the legacy columns, and the migration is in {source.state}.",
             "Run it in phases 0 to 4, with no step or rehearsal under way.",
         )
-    needs_aegis = MODES[source.playbook.cutover.dual_write].uses_extension
+    needs_aegis = mode_of(source.playbook).uses_extension
     needs_aegis |= bool(catalog.extension_schema(source.db, "pg_aegis"))
     log.info("Copying the schema and a few rows.")
     dump = production.schema(source.db, report)
@@ -114,7 +114,7 @@ class _Experiment:
         self._seen = production.recent_statements(source.db, tables, report)
         code = [each.sql for each in dump if each.is_code]
         self._texts = [*code, *(each.sql for each in self._seen), *self._files.texts]
-        is_under_way = source.state.phase > 0
+        is_under_way = source.state.has_begun
         sample = rows.sample(source.db, targets, "\n".join(self._texts), is_under_way, report)
         self._sample = earlier_keys.install(source, self._sql.db, self._place, sample)
         report.rows = sum(len(each.lines) for each in self._sample.rows)
@@ -164,7 +164,7 @@ class _Experiment:
         tables = [t for t in self._sample.tables if sql.db.has_relation(t.schema, t.name)]
         self._actors = Actors(source.db, self._place, columns, self._texts)
         self._prober = Prober(sql, columns, tables, self._copy.state)
-        self._has_key = MODES[source.playbook.cutover.dual_write].uses_extension
+        self._has_key = mode_of(source.playbook).uses_extension
         self._exercise = Exercise(
             self._prober, self._actors, source.columns, self._wording, report, self._has_key
         )

@@ -96,7 +96,7 @@ class Prober:
             select.format(
                 number,
                 values.stored_sql if state.has_legacy_column else "NULL::bytea, NULL::bytea",
-                f"{ROW}.{target.new_sql}" if state.phase else "NULL::bytea",
+                f"{ROW}.{target.new_sql}" if state.has_begun else "NULL::bytea",
                 0,
                 target.table.sql,
             )

@@ -9,7 +9,6 @@ from aegis_migrate.ciphers.legacy import LegacySecrets, Row
 from aegis_migrate.database.quoting import ROW, literal
 from aegis_migrate.errors import DecryptionError
 from aegis_migrate.migration.session import Session
-from aegis_migrate.schema import sources
 from aegis_migrate.schema.target import Target
 
 UNREADABLE, OUT_OF_STEP = "a value that does not open", "two columns that disagree"
@@ -21,14 +20,14 @@ class Values:
         db = session.db
         self.target, self.secrets = target, secrets
         self._session = session
-        self._opener = sources.opener(db, target, secrets)
-        self._pgcrypto = sources.writer(db, target, secrets)
+        self._opener = target.source.opener(db, secrets)
+        self._pgcrypto = target.source.writer(db, secrets, target.table, target.legacy_column)
         self.open = cache(self._open)
 
     @property
     def stored_sql(self) -> str:
         """Two expressions: a row's legacy value, and the tenant that chooses its secret, if any."""
-        return f"{self.target.stored_bytes()}, {self.target.tenant_bytes()}"
+        return f"{self.target.stored_bytes()}, {self.target.source.tenant_bytes()}"
 
     @property
     def every_secret(self) -> list[bytes]:
@@ -73,7 +72,7 @@ class Values:
         return self.as_column_sql(stored) if isinstance(stored, bytes) else None
 
     def as_column_sql(self, raw: bytes) -> str:
-        return _literal(raw, is_text=not self.target.holds_bytes)
+        return _literal(raw, is_text=not self.target.source.holds_bytes)
 
     def plaintext_sql(self, plaintext: bytes) -> str:
         return _literal(plaintext, self.target.legacy.is_text)

@@ -35,7 +35,9 @@ def copies_from(db: Database, tables: Collection[Relation]) -> set[tuple[Column,
 
 def in_the_clear(db: Database, targets: Collection[Target]) -> frozenset[ClearCopy]:
     """Where the plain ones are copied to. A whole row's copy counts even once they are dropped."""
-    plain = {(each.table, each.column): str(each) for each in targets if each.legacy.is_plain}
+    plain = {
+        (each.table, each.column): str(each) for each in targets if each.source.is_in_the_clear
+    }
     if not plain:
         return frozenset()
     names, found = Tables.of(db, targets), set()

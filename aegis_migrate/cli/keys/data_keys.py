@@ -17,7 +17,7 @@ from aegis_migrate.keyadmin import grants, inventory
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema.history import History
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def create(
             db, keys.current(db), History(db, loaded), name, cipher, roles or (), lookup
         )
     use = f"in SQL: aegis_encrypt($1, {literal(name)})"
-    if not MODES[loaded.cutover.dual_write].uses_extension:
+    if not mode_of(loaded).uses_extension:
         use = f"in the application: Client.encrypt(value, {name!r})"
     output.say(
         f"{done(is_new)}: the key {name} uses {FORMATS[row.format].cipher}"

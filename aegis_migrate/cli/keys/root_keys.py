@@ -18,7 +18,7 @@ from aegis_migrate.keys import root, root_files, wrapped
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema.history import History
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def init(
         "Back it up, apart from the database's backups: without it, no value can be read."
         + (f"\nA backup that outlives the HSM: {export}, kept offline." if hsm else "")
     )
-    if MODES[loaded.cutover.dual_write].uses_extension:
+    if mode_of(loaded).uses_extension:
         output.say(f"Next, make the file that each database host needs: {export}")
     else:
         output.say(f"Next: give it to the application, and run {output.command(loaded, 'plan')}")

@@ -91,11 +91,15 @@ class Expressions:
         row = self.row_of(inner)
         if not row or not (target := row.targets.get(name)):
             return None
-        return Use(row, target, inner.at) if inner is node or not target.legacy.is_plain else None
+        return (
+            Use(row, target, inner.at)
+            if inner is node or not target.source.is_in_the_clear
+            else None
+        )
 
     def plain_use(self, node: Node) -> Use | None:
         use = self.use(node)
-        return use if use and use.target.legacy.is_plain else None
+        return use if use and use.target.source.is_in_the_clear else None
 
     def row_of(self, reference: Node) -> Range | None:
         """None if that can't be told."""
@@ -141,12 +145,12 @@ class Expressions:
         if node.kind == "SetToDefault":
             self.source.doubt(node.at, f"it sets {target} to its default: write NULL or a value")
             return
-        inner = node if target.legacy.is_plain else _unwrapped(node)
+        inner = node if target.source.is_in_the_clear else _unwrapped(node)
         use, span = self.use(inner), self.source.span(node)
         self.used.add(target)
         if inner.kind == "A_Const" and inner["isnull"]:
             self.source.replace(span, "NULL")
-        elif target.legacy.is_plain:
+        elif target.source.is_in_the_clear:
             if self.names.is_sized_array(target):
                 reason = f"it writes {target}, whose elements have a length: check that by hand"
                 self.source.doubt(span[0], reason)
@@ -211,11 +215,11 @@ class Expressions:
 
     def _encrypted(self, node: Node) -> Use | None:
         use = self.use(node)
-        return use if use and not use.target.legacy.is_plain else None
+        return use if use and not use.target.source.is_in_the_clear else None
 
     def _read(self, node: Node, use: Use) -> None:
         text, span = f"{self._call(use, use.target.reader)})", self.source.span(node)
-        if use.target.legacy.is_plain:
+        if use.target.source.is_in_the_clear:
             text += self.names.declaration(use.target)
             if " COLLATE " in text or self.source.key_after(span) == "[":
                 text = f"({text})"

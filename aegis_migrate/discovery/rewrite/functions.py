@@ -269,7 +269,11 @@ def _declared(queries: Queries, name: str, kind: Tokens) -> Range:
         return replace(queries.variables.get(words[-1], Range(name)), name=name)
     if words[-1:] == ["type"] and len(words) > 2:
         row = queries.names.of_table("", words[:-2], queries.path)
-        if (target := row.targets.get(words[-2])) and target.legacy.is_plain and not row.doubt:
+        if (
+            (target := row.targets.get(words[-2]))
+            and target.source.is_in_the_clear
+            and not row.doubt
+        ):
             last = next(each for each in reversed(kind) if each.key == "type")
             queries.source.replace((kind[0].start, last.end), target.column_type)
         elif target:

@@ -135,7 +135,7 @@ class Names:
         """What goes before and after a plaintext."""
         schema, declared = self.quote(self._extension_schema), target.column_type
         before = after = ""
-        if target.legacy.is_plain:
+        if target.source.is_in_the_clear:
             before, after = "CAST(", f" AS {declared})"
             if sized := self._sized(declared):
                 name, header = _LENGTH_CASTS[sized[1]]

@@ -19,6 +19,7 @@ from aegis_migrate.keys import providers, rows
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import dependents
+from aegis_migrate.schema.modes import mode_of
 
 FORWARD, UNDO = "forward.sql", "undo.sql"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -136,7 +137,7 @@ def lines(change: Change) -> list[str]:
 
 def prepare(session: Session) -> Rewrite:
     db, playbook = session.db, session.playbook
-    if playbook.cutover.dual_write == "application":
+    if not mode_of(playbook).uses_extension:
         raise UsageError(
             'With dual_write = "application" the server has no key, so no SQL can read or write '
             "the new column.",

@@ -28,5 +28,5 @@ class Keep(SweepingJob):
         """A value that opens by now is converted as usual."""
         for value, outcome in zip(values.sources, Fill.convert(crypto, values), strict=True):
             # A kept value's digest is stored, which would give a plaintext away.
-            is_reject = isinstance(outcome, Failure) and not crypto.target.legacy.is_plain
+            is_reject = isinstance(outcome, Failure) and not crypto.target.source.is_in_the_clear
             yield Kept(crypto.keep(value)) if value is not None and is_reject else outcome

@@ -49,7 +49,7 @@ class Rebuild(FillingJob):
             elif isinstance(stored := next(encrypted), bytes) and limit and len(stored) > limit:
                 # A varchar that was sized for base64 on one line has no room for line breaks.
                 yield stored.replace(b"\n", b"")
-            elif isinstance(stored, bytes) and target.legacy.is_plain:
+            elif isinstance(stored, bytes) and target.source.is_in_the_clear:
                 yield Restored(stored)
             else:
                 yield stored
@@ -63,7 +63,7 @@ class FirstRebuild(Rebuild):
 
 def _restore(crypto: ColumnCrypto, stored: bytes) -> Restored | Failure:
     # Anyone can put 0x00 before a sealed value; restoring that would publish its plaintext.
-    was_kept = not crypto.target.legacy.is_plain and crypto.db.value(
+    was_kept = not crypto.target.source.is_in_the_clear and crypto.db.value(
         "SELECT true FROM aegis_migrate.kept WHERE target = $1 AND digest = $2",
         crypto.target.slug,
         sha256(stored).digest(),

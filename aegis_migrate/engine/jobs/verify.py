@@ -27,7 +27,7 @@ from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.engine.queue import Chunk
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import sources
+from aegis_migrate.schema import spelling
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -90,8 +90,8 @@ class Verify(RunnableJob):
         if crypto.target.has_spellings or crypto.has_unproved_type:
             sealed = [crypto.unseal(new) for _, new in both]
             if crypto.has_unproved_type:
-                refused = sources.unreadable(crypto.db, crypto.target, sealed)
-            opened = sources.spelt_like(crypto.db, crypto.target, list(opened), sealed)
+                refused = spelling.unreadable(crypto.db, crypto.target, sealed)
+            opened = spelling.spelt_like(crypto.db, crypto.target, list(opened), sealed)
         for row, (source, (old, new)) in enumerate(zip(values.sources, pairs, strict=True)):
             if old is None or new is None:
                 cause = None if old is new else ONLY_A_COPY if source is None else NOT_CONVERTED
@@ -201,7 +201,7 @@ class VerifySeals(Verify):
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
-        refused = sources.unreadable(crypto.db, crypto.target, opened)
+        refused = spelling.unreadable(crypto.db, crypto.target, opened)
         for sealed, unsealed in zip(values.sources, opened, strict=True):
             cause = None if sealed is None else _fault_in_seal(crypto, sealed, unsealed, refused)
             yield Failure(cause) if cause else None

@@ -18,7 +18,7 @@ from aegis_migrate.integrations import _schema
 from aegis_migrate.integrations._django import common
 from aegis_migrate.playbook import parse
 from aegis_migrate.schema import names
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 
 
 def switch(editor: Any, model: Any, name: str, path: _schema.PlaybookPath) -> None:
@@ -26,7 +26,7 @@ def switch(editor: Any, model: Any, name: str, path: _schema.PlaybookPath) -> No
     run, field = common.runner(editor.connection), model._meta.get_field(name)
     table = _schema.find_table(run, editor.quote_name(model._meta.db_table))
     playbook = parse.load(Path(path))
-    if not MODES[playbook.cutover.dual_write].uses_extension and not field.listed:
+    if not mode_of(playbook).uses_extension and not field.listed:
         raise UsageError(
             f"{path} is in application mode, and no playbook in the setting "
             f"AEGIS_PLAYBOOKS lists the field {common.label(field)}.",

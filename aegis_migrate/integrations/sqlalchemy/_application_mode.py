@@ -13,7 +13,7 @@ from aegis_migrate.integrations._schema import PlaybookPath
 from aegis_migrate.integrations.sqlalchemy._following import Following
 from aegis_migrate.integrations.sqlalchemy._writing import WritingCompiler, hook_assignments
 from aegis_migrate.playbook import parse
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -32,7 +32,7 @@ def use_playbook(
     gives a short-lived token for that connection, and is called in another thread.
     """
     path = Path(playbook).absolute()
-    if MODES[parse.load(path).cutover.dual_write].uses_extension:
+    if mode_of(parse.load(path)).uses_extension:
         return
     engine = engine if isinstance(engine, sa.Engine) else engine.sync_engine
     dsn, dialect = dsn or _dsn_of(engine.url), engine.dialect

@@ -217,7 +217,7 @@ class WritingCompiler(ReadingCompiler):
                 return column.seal_legacy([plaintext], [tenant_of(given)])[0]
             return column.seal_new(plaintext)
 
-        if side.is_legacy and not side.compiled.target.holds_bytes:
+        if side.is_legacy and not side.compiled.target.source.holds_bytes:
             return f"CAST(CAST({self.made(seal, **options)} AS text) AS {side.type})"
         return f"CAST({self.made(seal, **options)} AS bytea)"
 

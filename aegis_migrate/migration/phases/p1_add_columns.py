@@ -13,7 +13,7 @@ from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops, Task, for_each
 from aegis_migrate.schema import clocks, columns, reader, state_store, triggers
 from aegis_migrate.schema.facts import LISTED_ROLES, OBJECTS_VERSION
-from aegis_migrate.schema.modes import MODES
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -25,12 +25,10 @@ def forward(
     """`secrets` come from the preflight. A dry run has none."""
     db, schema = session.db, session.extension_schema
     targets = state.targets if state.unfinished else session.targets
-    after = replace(
-        state, phase=1, targets=targets, mode=MODES[session.playbook.cutover.dual_write]
-    )
+    after = replace(state, phase=1, targets=targets, mode=mode_of(session.playbook))
     add_new = partial(columns.add_new, db, session.state, mode=after.mode)
     setup = modes.of(after).setup_sql(db)
-    sides = (*clocks.SIDES, clocks.BOTH) if after.mode.uses_extension else clocks.SIDES
+    sides = modes.of(after).clock_sides
 
     def store_keys() -> None:
         with db.transaction():

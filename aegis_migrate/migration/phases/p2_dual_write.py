@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from aegis_migrate.migration import gates, orphans
+from aegis_migrate.migration import gates, modes, orphans
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops
-from aegis_migrate.schema import closing, columns, triggers
+from aegis_migrate.schema import columns, triggers
 from aegis_migrate.schema.facts import IS_CLOSED, VERIFIED
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import State
@@ -18,10 +18,8 @@ from aegis_migrate.schema.target import Target
 def forward(session: Session, state: State) -> list[Step]:
     closed = IS_CLOSED.to(True)
     after = replace(state, phase=2, writes="both").with_fact(closed)
-    first, *others = triggers.installers(after, session.extension_schema)
-    if state.mode.uses_extension:
-        first = together(partial(closing.close, session.db), first)
-    installing = parts(state.targets, first, *others)
+    installers = triggers.installers(after, session.extension_schema)
+    installing = parts(state.targets, *modes.of(state).start_dual_write(session.db, installers))
     return [Change(Event.DUAL_WRITE, "Turning dual-write on.", after, installing, facts=[closed])]
 
 

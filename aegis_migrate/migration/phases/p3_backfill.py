@@ -44,7 +44,7 @@ def forward(session: Session, state: State) -> list[Step]:
 
 def backward(session: Session, state: State) -> list[Step]:
     """A column that an earlier release opened in phase 2 closes only once it has been whole."""
-    db, closed = session.db, IS_CLOSED.to(state.phase >= 3 or not state.is_open)
+    db, closed = session.db, IS_CLOSED.to(state.is_filled or not state.is_open)
     after = replace(state, phase=2, activity=None).with_fact(closed)
 
     def recheck(_: Sequence[Target]) -> None:

@@ -16,8 +16,8 @@ from aegis_migrate.schema.target import Target
 def forward(session: Session, state: State) -> list[Step]:
     after = replace(state, phase=4, reads="aegis")
     readers = for_each(state.targets, upgrade.functions(session, after))
-    # Until the flip, such a mode lets a write of the legacy column alone escape our unique index.
-    needs_quiet = not state.mode.uses_extension and any(t.unique is not None for t in state.targets)
+    has_unique = any(target.unique is not None for target in state.targets)
+    needs_quiet = has_unique and not modes.of(state).tags_every_write
     began = time.monotonic()
 
     def require_quiet(_: Sequence[Target]) -> None:
@@ -48,6 +48,6 @@ def backward(session: Session, state: State) -> list[Step]:
     after = replace(state, phase=3, reads="legacy")
     targets = columns.existing(session.db, state)
     readers = for_each(targets, upgrade.functions(session, after))
-    has_plain = any(target.legacy.is_plain for target in targets)
-    summary = f"Switching reads back to {'the legacy columns' if has_plain else 'pgcrypto'}."
+    places = sorted({target.source.read_from for target in state.targets})
+    summary = f"Switching reads back to {' and '.join(places)}."
     return [Change("rollback flip", summary, after, statements=readers, is_rollback=True)]

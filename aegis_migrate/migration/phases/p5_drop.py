@@ -172,10 +172,5 @@ def _rebuild_rows(session: Session) -> Task:
         rebuild.fill(session)
         session.overrides.enforce(verification.verify(session, repair=True).gate)
 
-    ways = {
-        "writing every row's plaintext back"
-        if target.legacy.is_plain
-        else "encrypting every row with pgcrypto"
-        for target in session.targets
-    }
+    ways = {target.source.rebuilt_by for target in session.targets}
     return Task(f"{', and '.join(sorted(ways)).capitalize()}.", run, locks.OF_WRITING_JOB)

@@ -1,30 +1,12 @@
-"""What opens a target's legacy values, and what makes them: pgcrypto, or nothing but its type."""
+"""Asks the server whether plaintexts are values of a column's type, and the same ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from aegis_migrate.ciphers.legacy import Failure, LegacySecrets, to_utf8
-from aegis_migrate.database import catalog, user_types
+from aegis_migrate.ciphers.legacy import Failure, to_utf8
+from aegis_migrate.database import user_types
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.encrypter import Encrypter
-from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.plain import PlainValues, without_length
 from aegis_migrate.schema.target import Target
-
-
-def opener(db: Database, target: Target, secrets: LegacySecrets) -> Opener | PlainValues:
-    if target.legacy.is_plain:
-        return PlainValues(db, target.legacy, target.column_type)
-    return Opener(db, target.legacy, secrets, db.encoding)
-
-
-def writer(db: Database, target: Target, secrets: LegacySecrets) -> Encrypter | PlainValues:
-    if not target.legacy.is_plain:
-        return Encrypter(db, target.legacy, secrets)
-    # The user may have widened the column, so that a rebuild can finish.
-    with db.transaction(search_path="pg_catalog"):
-        now = catalog.column(db, target.table, target.legacy_column)
-    is_resized = now and without_length(now.type) == without_length(target.column_type)
-    return PlainValues(db, target.legacy, now.type if now and is_resized else target.column_type)
 
 
 def spelt_like(
