@@ -53,10 +53,7 @@ def utf8_bytes_sql(expression: str) -> str:
 
 
 def decode_text(raw: bytes | None) -> str:
-    try:
-        return (raw or b"").decode()
-    except UnicodeDecodeError:
-        return (raw or b"").decode("cp1252", "replace")
+    return (raw or b"").decode(errors="replace")
 
 
 def leaves(db: Database, table: Relation) -> list[Leaf]:

@@ -16,7 +16,7 @@ def existing(db: Database, names: Iterable[str]) -> set[str]:
 
 
 def to_show(db: Database, condition: str, *params: object) -> list[str]:
-    """The roles `r` that meet a condition. A name in another encoding is decoded by guess."""
+    """The roles `r` that meet a condition. In a name, bytes that are not UTF-8 are replaced."""
     found = f"FROM pg_roles r WHERE {condition} ORDER BY rolname"
     try:
         with db.transaction():

@@ -47,10 +47,10 @@ def refusal(load, content):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ("a." * 2000 + "b = 1", "line 9: a dotted name has more than 8 parts"),
-        ("[" + '"a" . ' * 2000 + "b]", "line 9: a dotted name has more than 8 parts"),
-        ("x = { " + "'#'." * 2000 + "b = 1 }", "line 9: a dotted name has more than 8 parts"),
-        ("".join(f"a{n}.b.c.d.e.f = 1\n" for n in range(11_000)), "more than 50,000 tables"),
+        ("a." * 2000 + "b = 1", "line 9: it has more than 500 dots"),
+        ("[" + '"a" . ' * 2000 + "b]", "line 9: it has more than 500 dots"),
+        ("x = { " + "'#'." * 2000 + "b = 1 }", "line 9: it has more than 500 dots"),
+        ("".join(f"a{n}.b.c.d.e.f = 1\n" for n in range(21_000)), "more than 100,000 dots"),
         ("#" * 2_000_000, "limit of 2 MB"),
     ],
     ids=["key", "header", "inline", "many", "large"],

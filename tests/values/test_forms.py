@@ -321,7 +321,8 @@ def test_a_role_named_in_another_databases_encoding(make_db, make_project, ours,
     role = f"Ö\\ {other.name}"
     other.conn.execute(f'CREATE ROLE "{role}" SUPERUSER')
     try:
-        assert role in project.run("plan", "--json").json["access"]["superusers"]
+        shown = role if theirs == "UTF8" else role.replace("Ö", "\ufffd")
+        assert shown in project.run("plan", "--json").json["access"]["superusers"]
         project.to(5)
         project.run("keys", "list")
         project.back_to(0)
