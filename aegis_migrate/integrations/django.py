@@ -23,7 +23,14 @@ from django.db.models.lookups import Exact, IExact, In
 from aegis_migrate.ciphers.envelope import MARKER_LEN
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.integrations import _following, _matchers, _schema, _texts
-from aegis_migrate.integrations._django import common, extension, migrating, raw, reads, writes
+from aegis_migrate.integrations._django import (
+    common,
+    extension,
+    migrating,
+    patches,
+    reads,
+    writes,
+)
 from aegis_migrate.integrations._django.common import Sql, quoted, runner
 from aegis_migrate.integrations._in_process import needs_plaintext
 from aegis_migrate.schema import names
@@ -146,12 +153,9 @@ class _AegisField(models.Field):
 
     def contribute_to_class(self, *args: Any, **options: Any) -> None:
         super().contribute_to_class(*args, **options)
-        extension.install()
-        migrating.install()
-        raw.install()
+        patches.for_either_mode()
         if getattr(settings, "AEGIS_PLAYBOOKS", None):
-            reads.install()
-            writes.install()
+            patches.for_application_mode()
 
     @cached_property
     def listed(self) -> _following.Listed | None:

@@ -1,7 +1,7 @@
 """Finds a field's column in application mode, through the settings and a connection."""
 
-from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -85,14 +85,3 @@ def runner(connection: Any) -> _schema.Run:
             return cursor.fetchone() if cursor.description else None
 
     return run
-
-
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """The wrapper is called with Django's own method, and then with that method's arguments."""
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def method(*args: Any, **options: Any) -> Any:
-        return wrapper(original, *args, **options)
-
-    setattr(owner, name, method)

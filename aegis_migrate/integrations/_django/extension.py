@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
-
-from django.db.models.sql import Query
 
 from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations import _schema
@@ -57,15 +55,10 @@ def _run_uncounted(connection: Any, statement: str) -> Any:
         return cursor.fetchone()
 
 
-def _print(original: Callable[..., Any], query: Any) -> Any:
+def wrap_print(original: Callable[..., Any], query: Any) -> Any:
+    """`str(queryset.query)` sends nothing, and must work with no database."""
     token = _is_printing.set(True)
     try:
         return original(query)
     finally:
         _is_printing.reset(token)
-
-
-@cache
-def install() -> None:
-    """`str(queryset.query)` sends nothing, and must work with no database."""
-    common.wrap(Query, "sql_with_params", _print)

@@ -6,11 +6,8 @@ that it would report as done, though they can't work, are refused.
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 from aegis_migrate.database.quoting import unquoted
 from aegis_migrate.errors import GateError, UsageError
@@ -72,7 +69,7 @@ def _is_replayed(editor: Any, field: Any) -> bool:
     return not field.listed and not (table and run(f"SELECT 1 FROM {table.sql} LIMIT 1"))
 
 
-def _alter_field(
+def wrap_alter_field(
     original: Callable[..., Any], editor: Any, model: Any, old: Any, new: Any, strict: bool = False
 ) -> Any:
     is_leaving = common.is_ours(old) and not common.is_ours(new)
@@ -90,13 +87,13 @@ def _alter_field(
     return original(editor, model, old, new, strict)
 
 
-def _remove_field(original: Callable[..., Any], editor: Any, model: Any, field: Any) -> Any:
+def wrap_remove_field(original: Callable[..., Any], editor: Any, model: Any, field: Any) -> Any:
     if common.is_ours(field):
         _require_drop(editor, model, field, "be removed")
     return original(editor, model, field)
 
 
-def _effective_default(original: Callable[..., Any], editor: Any, field: Any) -> Any:
+def wrap_effective_default(original: Callable[..., Any], editor: Any, field: Any) -> Any:
     if common.is_ours(field) and editor._effective_default(field) is not None:
         raise UsageError(
             f"A migration can't fill {common.label(field)} with a default, since it is encrypted.",
@@ -119,28 +116,15 @@ def _check_unique(fields: Sequence[Any]) -> None:
             raise UsageError(cause, remedy)
 
 
-def _unique_sql(
+def wrap_unique_sql(
     original: Callable[..., Any], editor: Any, model: Any, fields: Any, *rest: Any, **options: Any
 ) -> Any:
     _check_unique(fields or ())
     return original(editor, model, fields, *rest, **options)
 
 
-def _column_sql(
+def wrap_column_sql(
     original: Callable[..., Any], editor: Any, model: Any, field: Any, *rest: Any, **options: Any
 ) -> Any:
     _check_unique([field] if field.unique else [])
     return original(editor, model, field, *rest, **options)
-
-
-@cache
-def install() -> None:
-    for name, wrapper in (
-        ("alter_field", _alter_field),
-        ("remove_field", _remove_field),
-        ("effective_default", _effective_default),
-        ("column_sql", _column_sql),
-        ("_unique_sql", _unique_sql),
-        ("_create_unique_sql", _unique_sql),
-    ):
-        common.wrap(BaseDatabaseSchemaEditor, name, wrapper)

@@ -5,11 +5,9 @@ would load as None. Where the row does not settle the value, the field is left d
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 from django.db import connections
-from django.db.models.query import RawModelIterable, RawQuerySet
 from psycopg.postgres import types
 
 from aegis_migrate.integrations._django import common
@@ -22,7 +20,7 @@ def _ours(queryset: Any) -> list[Any]:
     return list(filter(common.is_ours, queryset.model._meta.fields))
 
 
-def _init_order(original: Callable[..., Any], queryset: Any) -> Any:
+def wrap_init_order(original: Callable[..., Any], queryset: Any) -> Any:
     names, positions, annotations = original(queryset)
     if not (fields := _ours(queryset)):
         return names, positions, annotations
@@ -52,7 +50,7 @@ def _init_order(original: Callable[..., Any], queryset: Any) -> Any:
     return names, positions, annotations
 
 
-def _iterate(original: Callable[..., Any], iterable: Any) -> Iterator[Any]:
+def wrap_iterate(original: Callable[..., Any], iterable: Any) -> Iterator[Any]:
     queryset = iterable.queryset
     if not (fields := _ours(queryset)):
         yield from original(iterable)
@@ -79,9 +77,3 @@ def _settle(loaded: dict[str, Any], field: Any, is_sealed: bool, connection: Any
         loaded[field.attname] = field.from_text(column.open_legacy_text(legacy))
     elif has_legacy or not column or column.writes_legacy:
         loaded.pop(field.attname, None)
-
-
-@cache
-def install() -> None:
-    common.wrap(RawQuerySet, "resolve_model_init_order", _init_order)
-    common.wrap(RawModelIterable, "__iter__", _iterate)

@@ -8,15 +8,13 @@ Any other use would work on ciphertext and give a wrong answer, so it raises.
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
 from django.db.models import Expression, Lookup, Subquery, Value
-from django.db.models.expressions import Col, Ref
+from django.db.models.expressions import Col
 from django.db.models.lookups import Exact, IExact, In, IsNull
 from django.db.models.sql import Query
-from django.db.models.sql.compiler import PositionRef, SQLCompiler
 
 from aegis_migrate.integrations import _texts
 from aegis_migrate.integrations._django import common
@@ -78,14 +76,16 @@ class _Opened(Expression):
         )
 
 
-def _get_converters(original: Callable[..., Any], compiler: Any, expressions: Any) -> Any:
+def wrap_get_converters(original: Callable[..., Any], compiler: Any, expressions: Any) -> Any:
     def opened(each: Any) -> Any:
         return _Opened(each) if not isinstance(each, Col) and _selected_field(each) else each
 
     return original(compiler, list(map(opened, expressions)))
 
 
-def _get_select(original: Callable[..., Any], compiler: Any, with_col_aliases: bool = False) -> Any:
+def wrap_get_select(
+    original: Callable[..., Any], compiler: Any, with_col_aliases: bool = False
+) -> Any:
     named: list[Any] = []
     token = _named.set(named)
     try:
@@ -118,7 +118,7 @@ def _is_key_of(value: Any, other: Any) -> bool:
     return are_columns and other.target.primary_key and other.alias == value.alias
 
 
-def _as_sql(
+def wrap_as_sql(
     original: Callable[..., Any],
     compiler: Any,
     with_limits: bool = True,
@@ -162,19 +162,10 @@ def _is_null(expression: Any) -> bool:
     return isinstance(expression, Value) and expression.value is None
 
 
-def _compile_ref(original: Callable[..., Any], ref: Any, compiler: Any, connection: Any) -> Any:
+def ref_as_postgresql(ref: Any, compiler: Any, connection: Any) -> Any:
     if field := _selected_field(ref.source):
         raise needs_plaintext(common.label(field), "to filter, order, group or compute")
-    return original(ref, compiler, connection)
-
-
-@cache
-def install() -> None:
-    common.wrap(SQLCompiler, "get_select", _get_select)
-    common.wrap(SQLCompiler, "get_converters", _get_converters)
-    common.wrap(SQLCompiler, "as_sql", _as_sql)
-    common.wrap(Ref, "as_sql", _compile_ref)
-    common.wrap(PositionRef, "as_sql", _compile_ref)
+    return ref.as_sql(compiler, connection)
 
 
 class _IsNull(IsNull):

@@ -7,13 +7,11 @@ For the time of compiling, each of our fields gives way to one stand-in for each
 # mypy: allow-subclassing-any
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 from django.db import models
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast
-from django.db.models.sql.compiler import SQLInsertCompiler, SQLUpdateCompiler
 
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _texts
@@ -74,7 +72,7 @@ def _tenant(field: Any, value: Any, connection: Any) -> Any:
     return field.get_db_prep_save(value, connection)
 
 
-def _insert(original: Callable[..., Any], compiler: Any) -> Any:
+def wrap_insert(original: Callable[..., Any], compiler: Any) -> Any:
     query = compiler.query
     given = query.fields, query.update_fields, query.unique_fields
     if not any(map(common.is_in_process, query.fields or ())):
@@ -122,7 +120,7 @@ def _tag(compiler: Any, field: Any) -> str:
     return tag_sql(common.quoted(field.column))
 
 
-def _update(original: Callable[..., Any], compiler: Any) -> Any:
+def wrap_update(original: Callable[..., Any], compiler: Any) -> Any:
     query, given = compiler.query, compiler.query.values
     if not any(common.is_in_process(field) for field, _, _ in given):
         return original(compiler)
@@ -203,9 +201,3 @@ def _rebuilt(value: Any, field: Any, column: str, sealed: Iterator[Any]) -> Any:
 def refuse_expression(field: Any, value: Any) -> None:
     if hasattr(value, "resolve_expression"):
         raise needs_plaintext(common.label(field), "to store what the server computes")
-
-
-@cache
-def install() -> None:
-    common.wrap(SQLInsertCompiler, "as_sql", _insert)
-    common.wrap(SQLUpdateCompiler, "as_sql", _update)

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations._following import Listed
 from aegis_migrate.integrations._in_process import InProcess
+from aegis_migrate.integrations.sqlalchemy import _internals
 from aegis_migrate.integrations.sqlalchemy._following import MARK, Execution, Following, executing
 from aegis_migrate.integrations.sqlalchemy._type import is_sealed
 
@@ -91,7 +92,7 @@ class ParameterCompiler(_DriverCompiler):  # type: ignore[misc]
             )
         if bind in self._withheld:
             return self._withheld[bind]
-        withheld = bind._with_binary_element_type(_Withheld())
+        withheld = _internals.with_type(bind, _Withheld())
         withheld.expanding = withheld.literal_execute = False
         super().visit_bindparam(withheld, is_upsert_set=options.get("is_upsert_set", False))
         return self._withheld.setdefault(bind, self.bind_names[withheld])

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import orm
 
+from aegis_migrate.integrations.sqlalchemy import _internals
 from aegis_migrate.integrations.sqlalchemy._alembic import runner
 from aegis_migrate.integrations.sqlalchemy._reading import origins
 from aegis_migrate.integrations.sqlalchemy._type import BYTEA_OID, is_sealed, stored_form_selected
@@ -45,7 +46,7 @@ def _sealed_columns(query: Any) -> Iterator[tuple[int | None, Any]]:
             if is_sealed(column):
                 yield position if raw.positional else None, column
     if isinstance(raw, sa.TextClause | sa.TextualSelect) and raw is not query:
-        wanted = sa.select(*query._raw_columns).selected_columns
+        wanted = sa.select(*_internals.selected_entities(query)).selected_columns
         yield from ((None, each) for each in wanted if is_sealed(each))
 
 

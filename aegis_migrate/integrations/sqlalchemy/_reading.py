@@ -16,6 +16,7 @@ from sqlalchemy.sql import operators
 from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations._following import Listed
 from aegis_migrate.integrations._in_process import Name, needs_plaintext
+from aegis_migrate.integrations.sqlalchemy import _internals
 from aegis_migrate.integrations.sqlalchemy._alembic import runner
 from aegis_migrate.integrations.sqlalchemy._following import Following
 from aegis_migrate.integrations.sqlalchemy._parameters import Given, ParameterCompiler
@@ -75,7 +76,7 @@ class ReadingCompiler(ParameterCompiler):
         label = partial(super()._label_select_column, select, column, gives_result)
         if not is_sealed(column):
             return label(*arguments, **options)
-        if select is not None and select._distinct and not _has_distinct_on(select):
+        if select is not None and _internals.is_distinct_without_on(select):
             _require_row_key(select, column, "with DISTINCT")
         outer = self._result_type
         if gives_result and (origin := next(origins(column), None)) is not None:
@@ -265,10 +266,6 @@ def _bare(element: Any) -> Any:
 
 def _name(word: str) -> str:
     return word[1:-1] if word.startswith('"') else word.lower()
-
-
-def _has_distinct_on(select: Any) -> bool:
-    return bool(select._distinct_on) or getattr(select, "_pre_columns_clause", None) is not None
 
 
 def _require_row_key(select: Any, column: Any, use: str) -> None:

@@ -6,12 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.sql import crud
 
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations._following import Listed
 from aegis_migrate.integrations._in_process import InProcess
+from aegis_migrate.integrations.sqlalchemy import _internals
 from aegis_migrate.integrations.sqlalchemy._parameters import Given
 from aegis_migrate.integrations.sqlalchemy._reading import ReadingCompiler, refusal, stored_column
 from aegis_migrate.integrations.sqlalchemy._type import is_sealed
@@ -119,7 +119,7 @@ class WritingCompiler(ReadingCompiler):
                     + self._value_sql(value, side, is_upsert_set=True)
                     for side in self._sides(column, copied)
                 )
-        clause = on_conflict._clone()
+        clause = _internals.copy_of(on_conflict)
         clause.update_values_to_set = given
         sql = super().visit_on_conflict_do_update(clause, **options)
         for held, assignments in replacements.items():
@@ -129,7 +129,7 @@ class WritingCompiler(ReadingCompiler):
     def _on_conflict_target(self, clause: Any, **options: Any) -> Any:
         given = clause.inferred_target_elements or ()
         if any(map(is_sealed, given)):
-            clause = clause._clone()
+            clause = _internals.copy_of(clause)
             clause.inferred_target_elements = [
                 self._unique_tag(each) if is_sealed(each) else each for each in given
             ]
@@ -241,17 +241,13 @@ def _needs_tenant(side: _Side) -> UsageError:
 
 @cache
 def hook_assignments() -> None:
-    """SQLAlchemy has no public way to add a column to every kind of INSERT and UPDATE.
+    """If a later SQLAlchemy went round this, `visit_bindparam` would refuse the write."""
+    _internals.wrap_assignments(_assignments)
 
-    So this wraps the one function that lists their columns, and changes nothing for other engines.
-    If a later SQLAlchemy went round it, `visit_bindparam` would refuse the write.
-    """
-    original = crud._get_crud_params
 
-    def get_crud_params(compiler: Any, stmt: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(compiler, WritingCompiler):
-            return original(compiler, stmt, *arguments, **options)
-        found = original(compiler, stmt, *arguments, is_assigned=True, **options)
-        return compiler.with_both_columns(stmt, found)
-
-    crud._get_crud_params = get_crud_params
+def _assignments(original: Any, compiler: Any, stmt: Any, *arguments: Any, **options: Any) -> Any:
+    """It changes nothing for other engines."""
+    if not isinstance(compiler, WritingCompiler):
+        return original(compiler, stmt, *arguments, **options)
+    found = original(compiler, stmt, *arguments, is_assigned=True, **options)
+    return compiler.with_both_columns(stmt, found)
