@@ -46,7 +46,8 @@ def run(
     """Without `all_copies`, only a copy that has our CHECK is updated. A view never is."""
     state_store.retry(db, playbook.name, partial(locate.follow_playbook, db, playbook))
     work = partial(_run, db, playbook, keys, key, leave, all_copies)
-    return bypass.past_row_security(db, playbook, columns.tables(db, playbook, key, leave), work)
+    with bypass.Bypass(db, playbook, columns.tables(db, playbook, key, leave)) as way:
+        return way.past_row_security(work)
 
 
 def _run(

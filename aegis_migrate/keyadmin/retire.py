@@ -103,7 +103,8 @@ def retire(
 def _holders(db: Database, playbook: Playbook, row: KeyRow, leave: Sequence[str]) -> dict[str, str]:
     """What still holds values under this version, each with its remedy."""
     tables = columns.tables(db, playbook, row.name, leave)
-    return bypass.past_row_security(db, playbook, tables, partial(_count, db, playbook, row, leave))
+    with bypass.Bypass(db, playbook, tables) as way:
+        return way.past_row_security(partial(_count, db, playbook, row, leave))
 
 
 def _count(db: Database, playbook: Playbook, row: KeyRow, leave: Sequence[str]) -> dict[str, str]:

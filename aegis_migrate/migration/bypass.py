@@ -5,10 +5,10 @@ finds it closed fails safely, opens it again and repeats its work.
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import psycopg
 
@@ -31,6 +31,7 @@ from aegis_migrate.schema.target import by_table
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Needed = Callable[[], list[Opening]]  # what is not open yet
 
 REPAIR = "`aegis-migrate doctor --repair` closes it."
 # Replacing a trigger takes up to twice as long as a step's longest part.
@@ -48,33 +49,119 @@ _IN_A_LONG_STATEMENT = """SELECT DISTINCT nspname, relname FROM pg_stat_activity
       AND a.pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)"""
 
 
-def retry(session: Session, action: Callable[[], T], reads_rows: bool = True) -> T:
-    """`session.retry`, for the whole of a command's work."""
-    around = past_row_security if reads_rows else then_closing
-    tables = by_table(session.targets)
-    return around(session.db, session.playbook, tables, partial(session.retry, action))
+class Bypass:
+    """A context around a command or a job. It closes what is open when that ends, or fails.
 
+    That includes what a killed command left.
+    """
 
-def past_row_security(
-    db: Database, playbook: Playbook, tables: Collection[Relation], action: Callable[[], T]
-) -> T:
-    """Runs an action that is safe to repeat. It ends by closing what a killed command left too."""
+    def __init__(
+        self,
+        db: Database,
+        playbook: Playbook,
+        tables: Collection[Relation],
+        closes: Collection[Kind] = tuple(Kind),
+    ) -> None:
+        self._db, self._playbook, self._tables, self._closes = db, playbook, tables, closes
 
-    def needed() -> list[Opening]:
-        return [
-            each for table in _existing(db, tables) for each in bypass.policies_needed(db, table)
-        ]
+    def __enter__(self) -> Self:
+        return self
 
-    def explained() -> T:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
+            self._retried(self._close_unused)
+        elif self._playbook.backfill.bypass:
+            self._db.close()  # it may be in the middle of a statement
+            try:
+                self._close_unused()
+            except (AegisMigrateError, psycopg.Error):  # it must not hide the first failure
+                log.warning("The bypass may still be open. %s", REPAIR)
+
+    def past_row_security(self, action: Callable[[], T]) -> T:
+        """Runs an action that is safe to repeat."""
+        explained = partial(self._naming_row_security, action)
+        if not self._playbook.backfill.bypass:
+            return explained()
+        return self._kept_open(Kind.POLICY, self._policies_needed, explained)
+
+    def past_triggers(self, written: Mapping[Relation, list[str]], action: Callable[[], T]) -> T:
+        """The same, for workers that write these columns."""
+        return self._kept_open(Kind.TRIGGER, partial(self._triggers_needed, written), action)
+
+    def _naming_row_security(self, action: Callable[[], T]) -> T:
         try:
             return action()
         except psycopg.errors.InsufficientPrivilege:
-            for table in _existing(db, tables):
-                finding.enforce(worker_access.row_security(db, playbook, table), 5)
+            for table in self._existing:
+                finding.enforce(worker_access.row_security(self._db, self._playbook, table), 5)
             raise
 
-    work = partial(_kept_open, db, playbook, tables, Kind.POLICY, needed, explained)
-    return then_closing(db, playbook, tables, work if playbook.backfill.bypass else explained)
+    def _policies_needed(self) -> list[Opening]:
+        return [each for t in self._existing for each in bypass.policies_needed(self._db, t)]
+
+    def _triggers_needed(self, written: Mapping[Relation, list[str]]) -> list[Opening]:
+        as_replica = catalog.may_silence_triggers(self._db)
+        found = [
+            each
+            for table, columns in written.items()
+            for each in bypass.triggers_needed(self._db, table, columns, as_replica)
+        ]
+        finding.enforce(worker_access.irreplaceable(self._db, found), 5)
+        return found
+
+    def _kept_open(self, kind: Kind, needed: Needed, action: Callable[[], T]) -> T:
+        while True:
+            seen = self._retried(partial(self._open, kind, needed))
+            try:
+                return action()
+            except Superseded:  # such as by a rollback, which closed the bypass for good
+                raise
+            except (psycopg.Error, AegisMigrateError):
+                if self._retried(partial(self._stamps, kind)) == seen:
+                    raise
+                log.info("A %s was changed meanwhile. Looking again.", kind)
+
+    def _open(self, kind: Kind, needed: Needed) -> set[str]:
+        """Gives the stamps of the triggers or policies, once all that is needed is open."""
+        for _attempt in range(_ATTEMPTS_TO_OPEN):
+            seen = self._stamps(kind)
+            if not (openings := needed()):
+                return seen
+            log.info("Opening the bypass: %s.", bypass.listed(openings))
+            _change(self._db, self._playbook, "bypass opened", openings, bypass.open_sql)
+        raise GateError(
+            f"Something keeps changing {bypass.listed(openings)}.",
+            "Run the command again when the table's schema is left alone.",
+        )
+
+    def _close_unused(self) -> None:
+        db = self._db
+        if found := [each for each in closable(db, self._tables) if each.kind in self._closes]:
+            busy = tables_in_use(db)
+            close(db, self._playbook, [each for each in found if each.table not in busy])
+            if any(each.table in busy for each in found):
+                log.info(
+                    "Another command is at work, and will close the bypass when it ends. If that "
+                    "one was killed, %s",
+                    REPAIR,
+                )
+
+    def _stamps(self, kind: Kind) -> set[str]:
+        return {each for t in self._existing for each in bypass.stamps(self._db, t, kind)}
+
+    def _retried(self, action: Callable[[], T]) -> T:
+        return state_store.retry(self._db, self._playbook.name, lambda _: action())
+
+    @property
+    def _existing(self) -> list[Relation]:
+        return _existing(self._db, self._tables)
+
+
+def retry(session: Session, action: Callable[[], T], reads_rows: bool = True) -> T:
+    """`session.retry`, for the whole of a command's work."""
+    with Bypass(session.db, session.playbook, by_table(session.targets)) as way:
+        work = partial(session.retry, action)
+        return way.past_row_security(work) if reads_rows else work()
 
 
 def run_job(
@@ -94,102 +181,18 @@ def run_job(
         table: [job.destination.column(target) for target in targets]
         for table, targets in by_table(job.targets).items()
     }
-
-    def needed() -> list[Opening]:
-        as_replica = catalog.may_silence_triggers(db)
-        found = [
-            each
-            for table, columns in written.items()
-            for each in bypass.triggers_needed(db, table, columns, as_replica)
-        ]
-        finding.enforce(worker_access.irreplaceable(db, found), 5)
-        return found
-
-    def unless_rolled_back() -> engine.Outcome:
-        """A rollback closes the bypass, which can fail a last batch before its worker stops."""
-        try:
-            return run()
-        except (psycopg.Error, AegisMigrateError):
-            if state_store.retry(db, state.name, lambda now: now.epoch) != state.epoch:
-                raise Stale from None
-            raise
-
-    work = partial(_kept_open, db, playbook, written, Kind.TRIGGER, needed, unless_rolled_back)
-    return _then_closing(db, playbook, written, work, [Kind.TRIGGER])
+    with Bypass(db, playbook, written, closes=[Kind.TRIGGER]) as way:
+        return way.past_triggers(written, partial(_unless_rolled_back, db, state, run))
 
 
-def _kept_open(
-    db: Database,
-    playbook: Playbook,
-    tables: Collection[Relation],
-    kind: Kind,
-    needed: Callable[[], list[Opening]],
-    action: Callable[[], T],
-) -> T:
-    def stamps() -> set[str]:
-        return {each for table in _existing(db, tables) for each in bypass.stamps(db, table, kind)}
-
-    def open_all(_: State) -> set[str]:
-        for _attempt in range(_ATTEMPTS_TO_OPEN):
-            seen = stamps()
-            if not (openings := needed()):
-                return seen
-            log.info("Opening the bypass: %s.", bypass.listed(openings))
-            _change(db, playbook, "bypass opened", openings, bypass.open_sql)
-        raise GateError(
-            f"Something keeps changing {bypass.listed(openings)}.",
-            "Run the command again when the table's schema is left alone.",
-        )
-
-    while True:
-        seen = state_store.retry(db, playbook.name, open_all)
-        try:
-            return action()
-        except Superseded:  # such as by a rollback, which closed the bypass for good
-            raise
-        except (psycopg.Error, AegisMigrateError):
-            if state_store.retry(db, playbook.name, lambda _: stamps()) == seen:
-                raise
-            log.info("A %s was changed meanwhile. Looking again.", kind)
-
-
-def then_closing(
-    db: Database, playbook: Playbook, tables: Collection[Relation], action: Callable[[], T]
-) -> T:
-    """Runs the action, and then closes whatever is open, also if the action fails."""
-    return _then_closing(db, playbook, tables, action, list(Kind))
-
-
-def _then_closing(
-    db: Database,
-    playbook: Playbook,
-    tables: Collection[Relation],
-    action: Callable[[], T],
-    kinds: Collection[Kind],
-) -> T:
-    def close_unused(_: State) -> None:
-        if found := [each for each in closable(db, tables) if each.kind in kinds]:
-            busy = tables_in_use(db)
-            close(db, playbook, [each for each in found if each.table not in busy])
-            if any(each.table in busy for each in found):
-                log.info(
-                    "Another command is at work, and will close the bypass when it ends. If that "
-                    "one was killed, %s",
-                    REPAIR,
-                )
-
+def _unless_rolled_back(db: Database, state: State, run: Callable[[], T]) -> T:
+    """A rollback closes the bypass, which can fail a last batch before its worker stops."""
     try:
-        result = action()
-    except BaseException:
-        if playbook.backfill.bypass:
-            db.close()  # it may be in the middle of a statement
-            try:
-                close_unused(State(playbook.name))
-            except (AegisMigrateError, psycopg.Error):  # it must not hide the first failure
-                log.warning("The bypass may still be open. %s", REPAIR)
+        return run()
+    except (psycopg.Error, AegisMigrateError):
+        if state_store.retry(db, state.name, lambda now: now.epoch) != state.epoch:
+            raise Stale from None
         raise
-    state_store.retry(db, playbook.name, close_unused)
-    return result
 
 
 def open_on(db: Database, tables: Collection[Relation]) -> list[Opening]:
