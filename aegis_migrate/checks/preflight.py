@@ -32,7 +32,7 @@ from aegis_migrate.checks import (
 )
 from aegis_migrate.checks.finding import Finding, judged
 from aegis_migrate.checks.modes import Columns
-from aegis_migrate.ciphers.legacy import LegacySecrets, Row, values_of
+from aegis_migrate.ciphers.legacy import LegacySecrets, Row
 from aegis_migrate.database import roles
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ROW, Relation
@@ -41,7 +41,7 @@ from aegis_migrate.keys import legacy_secrets
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import legacy_record
+from aegis_migrate.schema import legacy_record, secrets_to_store
 from aegis_migrate.schema.facts import WriteBack
 from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
@@ -230,20 +230,12 @@ def _values(
         given = stored
     result.samples[target] = sample
     form = target.legacy
-    if stored:
-        secrets = legacy_secrets.merged(form, given, stored)
-    else:  # only now, since our own writes would blur the sample
-        secrets = replace(
-            given, style=write_back.style(form, values_of(sample)), needs_grant=form.is_raw
-        )
-    if form.is_raw:
-        kind = column.plaintext or secrets.plaintext
-        if not kind and (result.is_extension_current or not stored):
-            kind = legacy_secrets.plaintext_kind(db, form, secrets, sample)
-        is_lenient = legacy_access.lets_anyone_convert(playbook, target)
-        secrets = replace(
-            secrets, plaintext=kind, needs_grant=secrets.needs_grant and not is_lenient
-        )
+    secrets = secrets_to_store.of(
+        *(db, form, sample, given, stored),
+        plaintext=column.plaintext,
+        may_gain_fields=result.is_extension_current,
+        lets_anyone_convert=legacy_access.lets_anyone_convert(playbook, target),
+    )
     is_new = not stored or (secrets.keys, secrets.by_tenant) != (stored.keys, stored.by_tenant)
     given = replace(secrets, keys=given.keys, by_tenant=given.by_tenant) if is_new else secrets
     result.secrets[target] = secrets

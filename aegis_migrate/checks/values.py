@@ -50,13 +50,14 @@ def sample_rows(
     carried = (
         f"*, {ROW}.ctid, {ROW}.tableoid" if more or target.legacy.secret_by else target.legacy_sql
     )
+    selected = ", ".join([target.stored_bytes(), target.source.tenant_bytes(), *more])
     found: list[Any] = []
     with db.transaction(undo=False, **READ_SETTINGS, **text_settings([target])):
         row_security.see_all_rows(db, target.table)
         # The second try is for a column that is NULL nearly everywhere.
         for percent in dict.fromkeys((min(100, 100 * _SAMPLE_PAGES / max(1, pages)), 100)):
             found = db.rows(
-                f"""SELECT {", ".join([target.stored_bytes(), target.source.tenant_bytes(), *more])} FROM (
+                f"""SELECT {selected} FROM (
                     SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - ({size}) AS aegis_bytes
                     FROM (SELECT * FROM (
                         SELECT {ROW}.{carried} FROM {target.table.sql} AS {ROW}

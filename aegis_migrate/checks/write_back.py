@@ -59,17 +59,6 @@ _DIFFERENCES = {
 }
 
 
-def style(form: LegacyForm, sample: Sequence[bytes]) -> storage.Style:
-    """The headers and line breaks that all encrypted values of the sample share."""
-    return storage.shared_style(form.storage, _encoded(form, sample))
-
-
-def _encoded(form: LegacyForm, sample: Sequence[bytes]) -> list[bytes]:
-    if form.storage == "armor":  # also what only the server decodes
-        return [value[len(form.prefix) :] for value in sample if b"-----BEGIN PGP" in value]
-    return [value[len(form.prefix) :] for value in sample if form.looks_encrypted(value)]
-
-
 def compare(
     db: Database, form: LegacyForm, secrets: LegacySecrets, sample: Sequence[Row]
 ) -> WriteBack:

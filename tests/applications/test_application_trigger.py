@@ -14,9 +14,14 @@ from applications.helpers import as_owner
 from support.servers import Database
 
 TARGET = Target(
-    Relation("public", "player"),
-    *("pii", "bytea", "pii_aegis", None, "pii", "aegis-128l"),
-    LegacyForm(form="pgp_sym", storage="bytea"),
+    table=Relation("public", "player"),
+    column="pii",
+    column_type="bytea",
+    new_column="pii_aegis",
+    reader=None,
+    key="pii",
+    cipher="aegis-128l",
+    legacy=LegacyForm(),
 )
 DUAL_WRITE = state.State("test", phase=2, writes="both", mode=modes.APPLICATION)
 CLOSED = DUAL_WRITE.with_fact(IS_CLOSED.to(True))

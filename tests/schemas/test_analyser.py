@@ -23,7 +23,14 @@ from support.servers import Database
 
 EXAMPLES = int(os.environ.get("AEGIS_TEST_QUERIES", "600"))
 TARGET = Target(
-    Relation("public", "t"), "v", "int", "v_aegis", None, "k", "", LegacyForm("pgp_sym")
+    table=Relation("public", "t"),
+    column="v",
+    column_type="int",
+    new_column="v_aegis",
+    reader=None,
+    key="k",
+    cipher="",
+    legacy=LegacyForm(),
 )
 COLUMN = TARGET.table, "v"
 NAME, ROW, DOUBT, NO = Answer

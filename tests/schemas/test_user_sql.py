@@ -55,7 +55,16 @@ def found_in(catalog, sql, tables="t", keys=None):
     """Each finding's name, with the phase if it blocks."""
     form, keys = LegacyForm("pgp_sym"), keys or {}
     targets = [
-        Target(Relation("public", n), "v", "bytea", "v_aegis", None, keys.get(n, "k"), "", form)
+        Target(
+            table=Relation("public", n),
+            column="v",
+            column_type="bytea",
+            new_column="v_aegis",
+            reader=None,
+            key=keys.get(n, "k"),
+            cipher="",
+            legacy=form,
+        )
         for n in tables.split()
     ]
     with catalog.transaction(undo=True):
