@@ -1,5 +1,7 @@
 """The errors that users see: each names its cause and remedy, and carries an exit code."""
 
+from collections.abc import Iterable
+
 
 class AegisMigrateError(Exception):
     """Something failed. The text never holds a key, a passphrase or plaintext."""
@@ -22,9 +24,13 @@ class UsageError(AegisMigrateError):
 
 
 class GateError(AegisMigrateError):
-    """A safety gate said no."""
+    """A safety gate said no. `names` are those of the gates or the findings, if it has any."""
 
     exit_code = 3
+
+    def __init__(self, cause: str, remedy: str = "", names: Iterable[str] = ()) -> None:
+        super().__init__(cause, remedy)
+        self.names = frozenset(names)
 
 
 class DecryptionError(AegisMigrateError):

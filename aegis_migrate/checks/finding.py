@@ -104,11 +104,12 @@ def _as_in_playbook(playbook: Playbook, finding: Finding) -> Finding:
 
 def enforce(findings: Iterable[Finding], phase: int) -> None:
     blocking = by_kind(each for each in findings if each.blocks and each.phase <= phase)
+    names = [each.name for each in blocking]
     if len(blocking) == 1:
-        raise GateError(blocking[0].message, blocking[0].remedy)
+        raise GateError(blocking[0].message, blocking[0].remedy, names)
     if blocking:
         listed = "".join(f"\n- {each}" for each in blocking)
-        raise GateError(f"{len(blocking)} things are in the way:{listed}")
+        raise GateError(f"{len(blocking)} things are in the way:{listed}", names=names)
 
 
 def by_kind(findings: Iterable[Finding]) -> list[Finding]:

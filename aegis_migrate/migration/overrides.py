@@ -36,7 +36,7 @@ class Overrides:
         shut = [gate for gate in gates if not gate.is_open]
         if refusing := [gate for gate in shut if gate.name not in self]:
             lines = [f"The gate `{g.name}` is shut: {g.detail}. {g.remedy}" for g in refusing]
-            raise GateError("\n".join(lines))
+            raise GateError("\n".join(lines), names=[gate.name for gate in refusing])
         for gate in shut:
             if gate.name not in self._recorded:
                 self._recorded.add(gate.name)

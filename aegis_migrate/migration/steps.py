@@ -112,7 +112,7 @@ def _apply(session: Session, change: Change) -> None:
             done = "This step changed nothing."
             if session.state.unfinished or session.state.revision != revision:
                 done = "The step is partly done. That is safe, and it can be rolled back."
-            raise GateError(error.cause, f"{error.remedy} {done}".strip()) from None
+            raise GateError(error.cause, f"{error.remedy} {done}".strip(), error.names) from None
         if not queue.remove(batch):
             return
         if set(_tables(batch)) & set(_tables(queue.next_batch())):

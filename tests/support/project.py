@@ -27,6 +27,7 @@ class Result:
     code: int
     out: str
     err: str
+    refused_by: frozenset = frozenset()  # gates and findings; known only in this process
 
     @property
     def text(self):
@@ -78,6 +79,7 @@ class Project:
             mock.patch.object(sys, "argv", ["aegis-migrate", *map(str, args)]),
             mock.patch.object(sys, "stdin", io.StringIO(stdin)),
             mock.patch.object(typer.main, "get_command", _command_tree),
+            mock.patch.object(cli.output, "fail", wraps=cli.output.fail) as fail,
             redirect_stdout(out),
             redirect_stderr(err),
         ):
@@ -90,7 +92,12 @@ class Project:
                     signal.signal(number, handler)
         if cli.Interrupted.seen:  # meant for pytest, not for the command
             raise KeyboardInterrupt
-        return _checked(Result(code, out.getvalue(), err.getvalue()), expect)
+        names = getattr(fail.call_args.args[0], "names", ()) if fail.called else ()
+        return _checked(Result(code, out.getvalue(), err.getvalue(), frozenset(names)), expect)
+
+    def refusal(self, *args):
+        """The names of the gates and findings that refuse this command."""
+        return self.run(*args, expect=3).refused_by
 
     def start(self, *args, prefix=()):
         """Start the CLI as a process, in a group of its own with its workers."""
