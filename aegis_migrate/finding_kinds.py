@@ -108,6 +108,7 @@ KINDS = {
     "rate-limit": Kind(Harm.COST),
     "raw-plaintext": Kind(Harm.NONE),
     "reader-path": Kind(Harm.COST),
+    "rejects": Kind(Harm.FAILURE),
     "rejects-expected": Kind(Harm.COST),
     "repeatable-read": Kind(Harm.NONE),
     "replaced-index": Kind(Harm.NONE),

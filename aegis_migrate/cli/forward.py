@@ -1,4 +1,4 @@
-"""The commands of phases 1 to 4, and `run`."""
+"""The commands of phases 1 to 4, and `run`. `drop` uses `complete` too."""
 
 from typing import Annotated
 
@@ -80,7 +80,8 @@ def backfill(
         found = "Every row is converted"
         if rejected:
             found = f"{counted(rejected, 'row is', 'rows are')} still rejected"
-        output.conclude(session, f"Already done. The table was checked again. {found}.")
+        happened = f"Already done. The table was checked again. {found}."
+        output.conclude(session, happened, "rejects" if rejected else None)
 
 
 def flip(

@@ -89,12 +89,12 @@ def command(playbook: Playbook, words: str) -> str:
     return next_step.command(playbook.path, words)
 
 
-def conclude(session: Session, happened: str) -> None:
+def conclude(session: Session, happened: str, then: str | None = None) -> None:
     """Says what happened, where the migration stands, and what to run next."""
     say(f"{happened} {session.state.name} is in {session.state}.")
     if advice := next_step.deploying(session.state):
         say(advice)
-    if words := next_step.words(session.db, session.state):
+    if words := then or next_step.words(session.db, session.state):
         why = ", to get the old column's space back." if words == "reclaim" else ""
         say(f"Next: {command(session.playbook, words)}{why}")
 

@@ -57,7 +57,8 @@ def conclude(session: Session, report: Report) -> None:
     session.overrides.enforce(report.gate)
     every = "the 1 row" if report.rows == 1 else f"all {report.rows:,} rows"
     if not session.state.has_legacy_column:
-        output.conclude(session, f"The values of {every} open.")
+        but = ", apart from those that `rejects keep` sealed unread" * report.has_kept
+        output.conclude(session, f"The values of {every} open{but}.")
         return
     repaired = f"Repaired {counted(report.repaired, 'value')}. " if report.repaired else ""
     agree = f"{every.capitalize()} {'agrees' if report.rows == 1 else 'agree'}"

@@ -101,5 +101,6 @@ def converted(db: Database, state: State) -> Gate:
         return Gate("converted", False, f"{lacking} no AEGIS value", remedy)
     if rejected:
         remedy = "`aegis-migrate rejects` lists them, and says how to go on."
-        return Gate("converted", False, f"{rejected:,} rejected rows have no AEGIS value", remedy)
+        lacking = counted(rejected, "rejected row has", "rejected rows have")
+        return Gate("converted", False, f"{lacking} no AEGIS value", remedy)
     return Gate("converted", True, "every row has its AEGIS value")

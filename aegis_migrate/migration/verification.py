@@ -51,6 +51,7 @@ class Report:
     repaired: int = 0
     masters: Sequence[Target] = ()  # those whose new column is the master, which no repair changes
     server_has_key: bool = True
+    has_kept: bool = False  # some values were sealed unread, and so have no plaintext
 
     @property
     def gate(self) -> Gate:
@@ -132,6 +133,8 @@ def verify(
         sampled_on_server=report.sampled,
     )
     masters = job.targets if state.new_is_master else ()
+    kept = "SELECT EXISTS (SELECT FROM aegis_migrate.kept WHERE target = ANY ($1))"
+    report = replace(report, has_kept=db.value(kept, [target.slug for target in job.targets]))
     return replace(report, masters=masters, server_has_key=state.mode.uses_extension)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import psycopg
+from psycopg import errors
 
 from aegis_migrate.checks import (
     access,
@@ -20,19 +21,22 @@ from aegis_migrate.checks.finding import Finding, by_kind, judged
 from aegis_migrate.checks.preflight import Inspection
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.database.connection import Database, is_lost
+from aegis_migrate.engine.jobs.fill import Fill
 from aegis_migrate.errors import AegisMigrateError, UsageError
 from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.keys import root, rows
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.locking import footprint
 from aegis_migrate.locking.locks import Lock
-from aegis_migrate.migration import bypass, runner, steps
+from aegis_migrate.migration import bypass, gates, runner, steps
+from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step
 from aegis_migrate.playbook import durations
-from aegis_migrate.reports import estimates, next_step
+from aegis_migrate.reports import estimates, next_step, progress
 from aegis_migrate.schema.bypass import Kind, Opening
 from aegis_migrate.schema.position import PHASE_NAMES
+from aegis_migrate.schema.state import State
 
 _NO_LOCK = "None that blocks a read or a write."
 
@@ -102,6 +106,8 @@ def build(session: Session) -> Plan:
     estimated = estimates.of(db, state, playbook, session.targets, seen)
     if wal_bytes := sum(table.wal_bytes for table in estimated.tables):
         seen.findings = judged([*seen.findings, *replication.slots(db, wal_bytes)], playbook)
+    if all(target.table in seen.tables for target in state.targets):
+        seen.findings += _rejects(db, state)
     blocking = [each for each in seen.findings if each.blocks]
     mode = modes.of_playbook(playbook)
     usage = mode.usage(db, session.columns)
@@ -138,10 +144,26 @@ def build(session: Session) -> Plan:
     )
 
 
+def _rejects(db: Database, state: State) -> list[Finding]:
+    """Only a back-fill that left rejects makes this read the table, to see if they remain."""
+    if not state.is_filled or state.new_is_master or state.unfinished:
+        return []
+    if not progress.load(db, state.name, Fill.name).rows_rejected:
+        return []
+    try:
+        gate = gates.converted(db, state)
+    except errors.InsufficientPrivilege:  # row security, which a finding of its own names
+        gate = Gate(
+            "converted", False, "the back-fill left rejects", "Run `aegis-migrate rejects`."
+        )
+    detail = f"{gate.detail[0].upper()}{gate.detail[1:]}."
+    return [] if gate.is_open else [Finding.of("rejects", "", detail, gate.remedy)]
+
+
 def build_past_row_security(session: Session) -> Plan:
     if not session.playbook.backfill.bypass:
         raise UsageError("--bypass needs the playbook's consent.", worker_access.OFFER)
-    return bypass.retry(session, partial(build, session))
+    return bypass.around_command(session, partial(build, session))
 
 
 def _shown(finding: Finding, next_phase: int) -> ShownFinding:

@@ -46,7 +46,7 @@ def test_mixed_columns_and_tables_are_listed_retried_kept_and_restored(project):
     assert rejected(project) == lasting | older
     listing = project.run("rejects", "--limit", 2)
     assert_says(listing, "7 values were not converted (2 are listed)", "rejects retry")
-    assert_says(project.run("flip", expect=BLOCKED), "rejected rows have no AEGIS value")
+    assert project.refusal("flip") == {"converted"}
 
     (project.folder / "older").write_text("older\n")
     both = {"legacy.secret": [{"env": "PII_PASSPHRASE"}, {"file": "older"}]}
@@ -185,7 +185,7 @@ def test_a_row_that_a_trigger_cannot_read_is_freed_by_the_printed_sql(project):
         CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
             AS 'BEGIN INSERT INTO public.log VALUES (pii_plain(OLD)); RETURN NULL; END';
         CREATE TRIGGER "Audit" AFTER UPDATE ON player FOR EACH ROW EXECUTE FUNCTION audit()""")
-    assert "trigger-reads" not in project.run("plan", "--json").out
+    assert "trigger-reads" not in project.run("plan", "--json", expect=BLOCKED).out
     said = project.run("rejects").text
     assert_says(project.run("rejects", "keep", "--yes"), '"Audit" reads public.player.pii')
     assert "trigger-reads" in project.run("plan", "--json").out
@@ -212,3 +212,26 @@ def test_an_unread_secret_is_named_and_a_row_that_was_not_tried_is_kept(project)
     db.conn.execute(lose, [2])
     assert_says(project.run("rejects", "keep", "--yes"), "No row is rejected any more")
     project.run("flip", "--yes")
+
+
+def test_no_verdict_overlooks_a_reject_or_a_kept_value(project):
+    def blockers():
+        report = project.run("plan", "--json", expect=None).json
+        return [each["name"] for each in report["findings"] if each["blocks"]]
+
+    create_player(project.db, 9)
+    damage = "UPDATE player SET pii = 'damaged' WHERE id = %s"
+    project.to(2)
+    project.db.conn.execute(damage, [1])
+    project.run("backfill")
+    assert blockers() == ["rejects"]
+    project.db.conn.execute("UPDATE player SET pii = NULL WHERE id = 1")
+    assert blockers() == []
+
+    project.to(4)
+    project.db.conn.execute(damage, [2])
+    assert project.run("backfill").out.endswith("Next: aegis-migrate rejects\n")
+    assert blockers() == ["rejects"]
+    project.run("rejects", "keep", "--yes")
+    project.to(5)
+    assert_says(project.run("verify"), "apart from those that `rejects keep` sealed")
