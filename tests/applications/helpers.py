@@ -120,7 +120,7 @@ def cross(project, old, deploy, after_each_step=lambda: None):
     assert old.emails("seed") == expected
     old.stop()
     # The gate sees the old version's last statements, and takes none of the new one's for such.
-    assert "`readers` is shut" in project.run("drop", "--yes", expect=3).text
+    assert project.refusal("drop", "--yes") == {"readers"}
     new.served()
     new.served()
     step("drop", "--rehearse", "--yes")  # On PostgreSQL 18, an alias can hide a reader.

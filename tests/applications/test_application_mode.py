@@ -82,13 +82,13 @@ def test_the_gates_show_what_the_application_writes(hosted, client):
     found = gates(hosted)
     assert "wrote both columns" in found["both-columns"]["detail"]
     assert found["both-columns"]["open"] and found["quiet"]["open"]
-    assert "`new-writes` is shut" in hosted.run("rollback", "--yes", expect=3).text
+    assert hosted.refusal("rollback", "--yes") == {"new-writes"}
 
     hosted.run("backfill")
     write_legacy(db.conn, 2, "alone")
     found = gates(hosted)
     assert not found["both-columns"]["open"] and not found["quiet"]["open"]
-    assert "`converted` is shut" in hosted.run("flip", expect=3).text
+    assert hosted.refusal("flip") == {"converted"}
     hosted.run("backfill")
 
     # The trigger can't see that two fresh values disagree.
@@ -100,7 +100,7 @@ def test_the_gates_show_what_the_application_writes(hosted, client):
     hosted.run("verify", "--repair", "--yes")
     assert client.decrypt(db.one("SELECT pii_aegis FROM player WHERE id = 3"), "pii") == "one"
     hosted.run("flip")
-    assert "`quiet` is shut" in hosted.run("drop", "--yes", expect=3).text
+    assert hosted.refusal("drop", "--yes") == {"quiet"}
 
 
 @pytest.mark.slow

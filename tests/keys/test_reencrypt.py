@@ -52,7 +52,7 @@ def test_a_trigger_that_would_fire_stops_it(migrated):
            ALTER TABLE player ENABLE ALWAYS TRIGGER audit"""
     )
     rotate(migrated)
-    assert "trigger audit" in migrated.run("keys", "reencrypt", "pii", expect=3).text
+    assert migrated.refusal("keys", "reencrypt", "pii") == {"user-triggers"}
     assert versions_in(migrated.db) == {1: 50}
 
 

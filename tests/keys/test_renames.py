@@ -153,7 +153,7 @@ def test_a_copy_does_not_stand_in_for_a_dropped_table(project):
     project.db.conn.execute("CREATE TABLE spare (LIKE player INCLUDING ALL); DROP TABLE player")
     project.db.conn.execute("CREATE TABLE player (pii_aegis bytea)")
     for command in (["verify"], ["reclaim", "--vacuum-full", "--yes"]):
-        assert "renamed or dropped" in project.run(*command, expect=3).text
+        assert project.refusal(*command) == {"drift"}
     assert "renamed or dropped" in project.run("keys", "list").err
 
 

@@ -40,7 +40,7 @@ def test_an_override_needs_a_reason_and_the_history_keeps_everything(project):
     project.write(soak="1h").to(4)
     project.run("drop", "--rehearse", "--yes")
     drop = ("drop", "--yes", "--override")
-    assert "`soak` is shut" in project.run("drop", "--yes", expect=3).err
+    assert project.refusal("drop", "--yes") == {"soak"}
     assert "needs a reason" in project.run(*drop, "soak", "--reason", " ", expect=2).err
     project.run(*drop, "converted", "--reason", "no time", expect=2)
     project.run(*drop, "quiet", "--reason", "another gate", expect=3)

@@ -30,7 +30,7 @@ def test_it_opens_with_the_back_fill_and_closes_behind_the_gate_new_writes(playe
         player.to(phase)
         assert is_open(player) == (phase == 3)
     player.db.conn.execute(WRITE)
-    assert "`new-writes`" in player.run("rollback", "--yes", expect=3).text
+    assert player.refusal("rollback", "--yes") == {"new-writes"}
     assert is_open(player)
     player.write().back_to(2)
     assert not is_open(player)
@@ -71,7 +71,7 @@ def test_a_reject_is_marked_before_the_column_opens_and_is_tried_again(player):
     player.write({"lookup": "exact"}, accept=["unreadable-sample"]).run("backfill")
     assert db.one("SELECT count(DISTINCT pii_aegis) FROM player WHERE length(pii_aegis) = 21") == 2
     assert player.run("rejects", "--json", expect=None).json["total"] == 2
-    assert "`converted`" in player.run("flip", expect=3).text
+    assert player.refusal("flip") == {"converted"}
 
     db.conn.execute("UPDATE player SET pii_aegis = coalesce(pii_aegis, aegis_encrypt('-', 'pii'))")
     player.env["OTHER"] = "another passphrase"
@@ -132,7 +132,7 @@ def test_the_reader_and_the_matcher_fall_back_on_a_marker_through_the_index(play
     assert db.one(search) == [1]
     assert "Seq Scan" not in str(db.conn.execute(f"EXPLAIN {search}").fetchall())
     assert db.one(search.replace("pii_is", "NOT pii_is")) == list(range(2, 51))
-    assert "`converted`" in player.run("drop", "--yes", expect=3).text
+    assert player.refusal("drop", "--yes") == {"converted"}
     player.run("backfill")
     assert new_plaintext(db, 1) == "with no key"
 
@@ -168,7 +168,7 @@ def test_a_default_serves_both_versions_until_the_drop(player):
     expected = ["none", "none", "new", None]
     assert [legacy_plaintext(db, id) for id in range(101, 105)] == expected
 
-    assert "DROP DEFAULT" in player.run("drop", "--yes", expect=3).text
+    assert player.refusal("drop", "--yes") == {"column-default"}
     db.conn.execute("ALTER TABLE player ALTER pii DROP DEFAULT; DROP FUNCTION nothing")
     player.to(5)
     db.conn.execute("INSERT INTO player (id) VALUES (105)")
@@ -197,5 +197,5 @@ def test_under_unique_a_write_without_a_tag_during_the_checks_stops_the_flip(pla
     player.write({"lookup": "exact", "unique": True}, dual_write="application").to(3)
     require_clean = verification.require_clean
     monkeypatch.setattr(verification, "require_clean", check_and_write)
-    assert "`quiet`" in player.run("flip", expect=3).text
+    assert player.refusal("flip") == {"quiet"}
     assert player.status()["phase"] == 3

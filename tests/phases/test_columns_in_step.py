@@ -64,7 +64,7 @@ def test_a_value_that_the_trigger_cannot_convert_is_written_and_shuts_the_gate(p
         "UPDATE player SET pii = pgp_sym_encrypt('x', 'another passphrase') WHERE id = 1"
     )
     assert len(db.one("SELECT pii_aegis FROM player WHERE id = 1")) == 21  # the marker
-    assert "1 row has no AEGIS value" in player.run("flip", expect=3).text
+    assert player.refusal("flip") == {"converted"}
     write_legacy(db.conn, 1, "mended")
     player.run("flip")
 

@@ -163,7 +163,7 @@ def test_an_edited_playbook_may_change_tuning_and_roles_but_not_the_columns(play
 def test_a_table_that_is_gone_can_be_rolled_back_only_on_purpose(player, phase):
     player.to(phase)
     player.db.conn.execute("DROP TABLE player CASCADE")
-    assert "renamed or dropped" in player.run("rollback", "--to", 0, "--yes", expect=3).text
+    assert player.refusal("rollback", "--to", 0, "--yes") == {"drift"}
     player.run("rollback", "--to", 0, "--yes", "--override", "drift", "--reason", "table retired")
     create_player(player.db)
     player.to(3)

@@ -26,7 +26,7 @@ def test_verify_names_each_bad_row_shuts_the_gate_and_repairs(player):
     assert "secret 4" not in result.text
     assert "not the same" not in result.text
     player.run("backfill")
-    assert "`verify` is shut" in player.run("flip", expect=3).text
+    assert player.refusal("flip") == {"verify"}
     repair = player.run("verify", "--repair", "--json", expect=3)
     assert (repair.json["repaired"], new_plaintext(db, 6)) == (2, "secret 6")
     assert "To erase it, set the new column to NULL" in " ".join(repair.err.split())
@@ -102,7 +102,7 @@ def test_no_rollback_closes_the_column_while_the_new_version_writes(player):
     player.write(quiet="1h").to(5)
     player.back_to(4)
     player.db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('new', 'pii') WHERE id = 1")
-    assert "`new-writes` is shut" in player.run("rollback", "--to", 0, "--yes", expect=3).text
+    assert player.refusal("rollback", "--to", 0, "--yes") == {"new-writes"}
     assert player.status()["phase"] == 4  # refused before the first step
     player.back_to(3)
 

@@ -147,7 +147,7 @@ def test_other_work_is_refused_until_the_step_is_finished(split):
     split.to(4)
     assert cut_short(split, DROP)
     for command in (["verify"], ["doctor", "--repair"]):
-        assert "drop" in split.run(*command, expect=3).text
+        assert split.refusal(*command) == {"unfinished-step"}
     assert split.status()["next_command"] == "aegis-migrate drop"
     split.run(*DROP)
     split.run("verify")

@@ -68,7 +68,7 @@ def test_a_table_too_large_for_the_lock_table_is_refused(make_server, make_db, m
     server = make_server(settings=few | {"max_worker_processes": 1})
     project = make_project(db := make_db(server=server))
     create_partitioned(db, 50)
-    assert "leave few to spare" in project.run("add-columns", expect=3).text
+    assert project.refusal("add-columns") == {"lock-headroom"}
     for n in range(50, 70):
         db.conn.execute(f"CREATE TABLE player_{n} PARTITION OF player FOR VALUES IN ({n})")
     refusal = project.run("add-columns", expect=3).text
@@ -162,7 +162,7 @@ def test_readers_on_a_listed_standby_are_waited_out(make_server, make_db, make_p
         assert report.execute("SELECT count(*) FROM player").fetchone() == (3,)
         report.commit()
         step.finish()
-    assert "does not answer" in project.write(replicas=listed).run("dual-write", expect=3).text
+    assert project.write(replicas=listed).refusal("dual-write") == {"standby-readers"}
     assert "does not answer" in project.back_to(0).text
 
 

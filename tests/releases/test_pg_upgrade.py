@@ -86,7 +86,7 @@ def test_migrations_are_finished_and_undone_after_pg_upgrade(make_server, make_d
         assert application.project.status()["phase"] == phase
         application.write()
         if phase == 4:  # pg_stat_statements starts empty, so the soak's evidence is gone.
-            assert "`readers` is shut" in application.project.run("drop", "--yes", expect=3).err
+            assert application.project.refusal("drop", "--yes") == {"readers"}
         application.project.to(5)
         application.check_finished()
         application.project.back_to(0)

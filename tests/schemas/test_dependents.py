@@ -92,7 +92,7 @@ def test_triggers_and_rules_that_would_fire_are_refused_for_the_back_fill_only(p
     project.to(3)
     db.conn.execute("ALTER TABLE player ENABLE ALWAYS TRIGGER always")
     project.to(5)
-    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "is marked ALWAYS")
+    assert project.refusal("rollback", "--yes") == {"user-triggers"}
     assert column(db, "SELECT what FROM audit") == []
 
 

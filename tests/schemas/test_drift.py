@@ -21,7 +21,7 @@ def test_a_downgraded_trigger_shuts_each_gate_until_it_is_repaired(project):
         refusal = project.run(*command.split(), expect=BLOCKED)
         assert_says(refusal, "no longer ENABLE ALWAYS", "doctor --repair")
         project.run("doctor", "--repair", expect=None)
-    assert_says(project.run("drop", "--yes", expect=BLOCKED), "the two plaintexts differ")
+    assert project.refusal("drop", "--yes") == {"verify"}
     project.run("verify", "--repair", "--yes")
     project.run("drop", "--yes")
     assert db.one("SELECT p.pii_plain FROM player p WHERE id = 1") == "reloaded"

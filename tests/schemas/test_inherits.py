@@ -70,7 +70,7 @@ def test_a_child_that_is_added_mid_way_refuses_writes_until_it_is_repaired(proje
     for write in writes:
         with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="doctor --repair"):
             db.connect(role).execute(write)
-    assert "doctor --repair" in project.run("drop", "--yes", expect=3).text
+    assert project.refusal("drop", "--yes") == {"drift"}
     project.run("doctor", "--repair", expect=None)
     for write in writes[::2]:
         db.connect(role).execute(write)

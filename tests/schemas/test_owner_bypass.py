@@ -236,7 +236,7 @@ def test_what_it_cannot_pass_is_refused_with_a_remedy_that_works(project):
 
     # A restrictive policy that comes later fails the reads. It never hides rows from them.
     it.conn.execute("ALTER TABLE player FORCE ROW LEVEL SECURITY")
-    assert_says(project.run("rejects", expect=BLOCKED), "is restrictive")
+    assert project.refusal("rejects") == {"row-security"}
     with pytest.raises(psycopg.errors.UndefinedObject, match="tenant"):
         it.conn.execute("SELECT FROM player")
 

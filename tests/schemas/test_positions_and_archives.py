@@ -86,7 +86,7 @@ def test_an_archive_keeps_getting_the_value_and_its_plaintext_is_a_leftover(proj
     project.write(SSN, accept=["plaintext-copy"]).to(4)
     db.conn.execute(archiving(*whole))
     for rehearse in (["--rehearse"], []):
-        assert_says(project.run("drop", "--yes", *rehearse, expect=BLOCKED), "copy-by-name")
+        assert project.refusal("drop", "--yes", *rehearse) == {"copy-by-name"}
     db.conn.execute("ALTER TABLE t_archive ADD ssn_aegis bytea")
     project.to(5)
     db.conn.execute("DELETE FROM t WHERE id = 2")

@@ -50,7 +50,7 @@ def test_the_flip_waits_until_each_listed_standby_can_serve_reads(
         wait_until(lambda: db.one("SELECT count(*) FROM pg_stat_replication"), "the standby")
         assert_says(project.to(3), "1 replicas are connected, and the playbook lists 0")
         assert_says(refusal_with(bare), f"{bare.port} could not serve reads", "not installed")
-    assert_says(project.run("flip", expect=BLOCKED), "could not serve reads: Can't connect")
+    assert project.refusal("flip") == {"replicas"}
     with primary.standby() as standby:
         standby.install_root_keys([bytes(range(32))])
         assert_says(refusal_with(standby), "it lacks the root key with fingerprint")

@@ -259,7 +259,7 @@ def test_a_copy_made_after_the_drop_blocks_the_rebuild(project):
     project.to(5)
     project.db.conn.execute(HISTORY)
     project.run("doctor")
-    assert_says(project.run("rollback", "--yes", expect=BLOCKED), "After a rollback of `drop`")
+    assert project.refusal("rollback", "--yes") == {"row-copy"}
 
 
 def test_row_security_is_among_the_plans_missing_privileges(project):

@@ -123,7 +123,7 @@ class Project:
     def see_old_readers_stop(self):
         """Tries phase 5 once: the gate refuses when it first sees the old version's SQL."""
         result = self.run("run", "--to", 5, "--yes", expect=None)
-        assert result.code == 0 or "`readers` is shut" in result.text, result.text
+        assert result.code == 0 or result.refused_by == {"readers"}, result.text
 
     def status(self):
         return self.run("status", "--json").json

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from schemas.helpers import BLOCKED, assert_says, column, encrypted, rejected
+from schemas.helpers import assert_says, column, encrypted, rejected
 from support import need
 from support.ledger import PASSPHRASE
 from support.project import create_player
@@ -270,7 +270,7 @@ def test_public_key_forms_with_armored_binary_and_protected_keys(project, gpg):
     through_all_phases(project, forms, "--secret-file=open", "--secret-file=locked")
 
     project.env["UNLOCK"] = "wrong"
-    assert_says(project.run("add-columns", expect=BLOCKED), "legacy.password")
+    assert project.refusal("add-columns") == {"legacy-options", "unreadable-sample"}
     (project.folder / "open").write_bytes(gpg("--export", "open"))
     assert_says(project.run("add-columns", expect=2), "There is no OpenPGP private key")
 

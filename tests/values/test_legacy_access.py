@@ -46,7 +46,7 @@ def test_a_grant_by_command_has_the_risks_of_one_by_playbook(project, db):
     assert "public.staff.pii" in project.run("keys", "grant", "pii", app, expect=BLOCKED).text
     project.write(accept=["shared-secret:public.player.pii"]).run("keys", "grant", "pii", app)
     for command in (("grant", "pii", anon), ("create", "other", "--role", anon)):
-        assert f"open-role:{anon}" in project.run("keys", *command, expect=BLOCKED).text
+        assert project.refusal("keys", *command) == {"open-role"}
     assert anon not in project.run("keys", "list").text
 
 

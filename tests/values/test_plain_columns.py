@@ -389,7 +389,7 @@ def test_a_copy_in_the_clear_is_named_and_the_reader_is_no_user_of_the_column(pr
     assert "to public.log.was, where it stays in plaintext" in said
     assert "`aegis-migrate rewrite` writes the DDL" in said
 
-    assert "plaintext-copy:" in project.run("add-columns", expect=3).text
+    assert project.refusal("add-columns") == {"plaintext-copy"}
     project.write(plain(), accept=["plaintext-copy"]).to(3)
     db.conn.execute(audit.format("length(pii_plain(OLD))"))
     assert "legacy-users" not in project.run("plan", "--json").out

@@ -75,7 +75,7 @@ def test_drop_verifies_again_after_the_type_is_altered(project, name, change):
     create_moods(project, name).to(4)
     db.conn.execute(change)
     expected = column(db, f"SELECT {name}::text FROM player ORDER BY id")
-    assert_says(project.run("drop", "--yes", expect=BLOCKED), "verify --repair")
+    assert project.refusal("drop", "--yes") == {"verify"}
     project.run("verify", "--repair", "--yes")
     project.run("drop", "--yes")
     assert column(db, f"SELECT p.{name}_plain::text FROM player p ORDER BY id") == expected
