@@ -100,7 +100,7 @@ def status(db: Database, run: UUID) -> RunStatus:
 
 
 def sweep(db: Database, job: Job) -> tuple[dict[str, Count], list[PageRange]]:
-    """Counts each table in one unlocked read, and finds the pages that have rows left to do."""
+    """Counts each table in one read, with no row locks, and finds the pages with rows left."""
     counts: dict[str, Count] = {}
     ranges: list[PageRange] = []
     for table, targets in by_table(job.targets).items():

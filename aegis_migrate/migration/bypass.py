@@ -52,7 +52,8 @@ _IN_A_LONG_STATEMENT = """SELECT DISTINCT nspname, relname FROM pg_stat_activity
 class Bypass:
     """A context around a command or a job. It closes what is open when that ends, or fails.
 
-    That includes what a killed command left.
+    That includes what a killed command left. To open it and to close it each take a table's
+    ACCESS EXCLUSIVE lock, within the budget of any other DDL, and outside the list of steps.
     """
 
     def __init__(
@@ -157,8 +158,8 @@ class Bypass:
         return _existing(self._db, self._tables)
 
 
-def retry(session: Session, action: Callable[[], T], reads_rows: bool = True) -> T:
-    """`session.retry`, for the whole of a command's work."""
+def around_command(session: Session, action: Callable[[], T], reads_rows: bool = True) -> T:
+    """Runs a command's work with `session.retry`, past row security if the playbook asks that."""
     with Bypass(session.db, session.playbook, by_table(session.targets)) as way:
         work = partial(session.retry, action)
         return way.past_row_security(work) if reads_rows else work()

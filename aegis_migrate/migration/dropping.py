@@ -33,14 +33,14 @@ _SUMMARY = "Stopping dual-write, and dropping the legacy columns."
 class Drop:
     session: Session
     state: State
-    proved: Sequence[Target]  # those whose legacy column is still the master
+    to_hand_over: Sequence[Target]  # those whose legacy column is still the master
 
     def check_quiet(self) -> Task:
         return Task("Checking the gates.", self._require_quiet)
 
-    def at_once(self) -> Change:
+    def without_waiting(self) -> Change:
         """With a trigger that converts, no application needs to be told."""
-        moving = self._if_proved(self._move_attributes, self._remove_proof_if_not_null)
+        moving = self._if_to_hand_over(self._move_attributes, self._remove_proof_if_not_null)
         change = self._first(Event.DROP, _SUMMARY, self._done, moving, self._drop)
         return replace(change, facts=[*change.facts, facts.HAS_MARKERS.to(True)])
 
@@ -52,9 +52,9 @@ class Drop:
             "Telling the application to write only the new columns.",
             handed,
             together(
-                self._if_proved(self._move_attributes, allow_null),
+                self._if_to_hand_over(self._move_attributes, allow_null),
                 constraints.remove_proof,
-                triggers.main(handed, ""),
+                triggers.main(handed, self.session.extension_schema),
             ),
         )
 
@@ -83,7 +83,10 @@ class Drop:
             facts=[] if self.state.new_is_master else kept,
             stops=Stops.WORKERS,
             recheck=self._recheck,
-            midway=replace(self.state, activity=Activity.HANDOVER) if self.proved else self.state,
+            # If it takes several transactions, some new columns are the masters after the first.
+            midway=replace(self.state, activity=Activity.HANDOVER)
+            if self.to_hand_over
+            else self.state,
         )
 
     @property
@@ -100,8 +103,8 @@ class Drop:
             tracking.mark,
         )
 
-    def _if_proved(self, *builders: Builder) -> Builder:
-        return lambda target: together(*builders)(target) if target in self.proved else []
+    def _if_to_hand_over(self, *builders: Builder) -> Builder:
+        return lambda target: together(*builders)(target) if target in self.to_hand_over else []
 
     def _remove_proof_if_not_null(self, target: Target) -> list[str]:
         """NOT NULL then says the same, and the part that drops the column has less to do."""
@@ -118,7 +121,9 @@ class Drop:
 
     def _legacy_columns_now(self) -> dict[Target, ColumnFacts]:
         db, state = self.session.db, self.session.state
-        return {t: found for t in self.proved if (found := columns.legacy_facts(db, state, t))}
+        return {
+            t: found for t in self.to_hand_over if (found := columns.legacy_facts(db, state, t))
+        }
 
     @cached_property
     def _indexes(self) -> dict[str, list[Index]]:
@@ -128,7 +133,7 @@ class Drop:
     def _indexes_now(self) -> dict[str, list[Index]]:
         return {
             target.slug: [each.index for each in user_indexes.replaced(self.session.db, target)]
-            for target in self.proved
+            for target in self.to_hand_over
             if target.lookup
         }
 
@@ -141,8 +146,8 @@ class Drop:
                 raise Stale
             if self._indexes_now() != self._indexes:
                 raise Stale
-        proved = [target for target in targets if target in self.proved]
-        _, unverified = partitions.verified_and_not(session.db, session.state, proved)
+        left = [target for target in targets if target in self.to_hand_over]
+        _, unverified = partitions.verified_and_not(session.db, session.state, left)
         if unverified and "verify" not in session.overrides:
             raise Stale
 

@@ -222,7 +222,10 @@ def restore_names(session: Session, rebuilding: State) -> Change:
         Event.REBUILD_NAMED,
         "Giving the legacy columns their names, and telling the application to write both.",
         after,
-        parts(after.targets, together(columns.restore_name, *triggers.installers(after, ""))),
+        parts(
+            after.targets,
+            together(columns.restore_name, *triggers.installers(after, session.extension_schema)),
+        ),
         stops=Stops.WORKERS,
         is_rollback=True,
         recheck=partial(_require_free_names, session),

@@ -92,7 +92,7 @@ def rehearse(session: Session) -> None:
             steps.execute(session, rehearsal(session))
 
     prechecks.before_bypass(session)
-    bypass.retry(session, attempt)
+    bypass.around_command(session, attempt)
 
 
 def rehearsal(session: Session) -> list[Step]:
@@ -160,7 +160,7 @@ def _withdrawing_proof_on_failure(
     session: Session, move: Callable[[], None], reads_rows: bool
 ) -> None:
     try:
-        bypass.retry(session, move, reads_rows)
+        bypass.around_command(session, move, reads_rows)
     except Superseded:
         raise
     except BaseException:

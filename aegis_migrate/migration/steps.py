@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 
-from aegis_migrate.checks import modes
+from aegis_migrate.checks import modes as mode_checks
 from aegis_migrate.database.quoting import Relation, literal
 from aegis_migrate.errors import GateError, Stale
 from aegis_migrate.locking import ddl, locks
@@ -63,7 +63,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Task:
-    """Work or a check that is safe to repeat, and takes no lock that blocks a whole table."""
+    """Work or a check that is safe to repeat, and does not move the state. It lists its locks."""
 
     summary: str
     run: Callable[[], object]
@@ -97,7 +97,7 @@ def _queue(session: Session, change: Change) -> PartQueue:
 def _apply(session: Session, change: Change) -> None:
     queue, revision = _queue(session, change), session.state.revision
     if change.parts:
-        mode = modes.of_playbook(session.playbook)
+        mode = mode_checks.of_playbook(session.playbook)
         for warning in mode.unlisted_standbys(session.db, session.playbook):
             session.warn_once(str(warning))
     while True:

@@ -101,7 +101,7 @@ def _in_place(session: Session, action: Callable[[], T], writes_rows: bool) -> T
         return action()
 
     prechecks.before_bypass(session)
-    return bypass.retry(session, attempt)
+    return bypass.around_command(session, attempt)
 
 
 def new_column_is_in_use(db: Database, state: State) -> bool:
@@ -118,7 +118,9 @@ def rejected_rows(session: Session, limit: int | None) -> rejects.Listing:
     job = (Rebuild if state.new_is_master else Fill)(state.name, state.targets)
     # Until a back-fill has ended, a row that it has not reached is no reject.
     has_ended = state.position in (Position.BACKFILLED, Position.FLIPPED)
-    return bypass.retry(session, lambda: rejects.unconverted(db, job, limit, untried_too=has_ended))
+    return bypass.around_command(
+        session, lambda: rejects.unconverted(db, job, limit, untried_too=has_ended)
+    )
 
 
 def bypass_closing(session: Session) -> list[Step]:
@@ -142,7 +144,7 @@ def _in_transaction(openings: Sequence[Opening]) -> list[str]:
 
 def repair_drift(session: Session) -> None:
     if drift_repair(session):  # it may build an index, and then list duplicates
-        bypass.retry(session, lambda: steps.execute(session, drift_repair(session)))
+        bypass.around_command(session, lambda: steps.execute(session, drift_repair(session)))
 
 
 def drift_repair(session: Session) -> list[Step]:

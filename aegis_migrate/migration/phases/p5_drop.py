@@ -1,4 +1,8 @@
-"""Phase 5: the new column is proved complete, and the legacy column goes."""
+"""Phase 5: the new column is proved complete, and the legacy column goes.
+
+The last changes are in migration/dropping.py. Trigger mode takes `without_waiting`. Application
+mode takes `handover`, waits for the application, and then takes `after_handover`.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -39,7 +43,9 @@ def forward(session: Session, state: State) -> list[Step]:
 
     return [
         Task(
-            "Checking that the soak is clean.", lambda: _check_soak(session), locks.OF_READING_JOB
+            "Checking the gates, and that every row is converted and verified.",
+            lambda: _check_soak(session),
+            locks.OF_READING_JOB,
         ),
         proof.outlast_snapshots(session),
         Change(
@@ -76,13 +82,13 @@ def _check_soak(session: Session) -> None:
     log.warning("Not checked: %s.", mode.unseen_reads)
 
 
-def _finish(session: Session, state: State, proved: Sequence[Target]) -> list[Step]:
+def _finish(session: Session, state: State, to_hand_over: Sequence[Target]) -> list[Step]:
     def verify_new_partitions() -> None:
-        verification.cover_partitions(session, proved)
+        verification.cover_partitions(session, to_hand_over)
 
     return [
         Task("Looking for new partitions.", verify_new_partitions, locks.OF_READING_JOB),
-        *modes.of(state).drop_steps(session, Drop(session, state, proved)),
+        *modes.of(state).drop_steps(session, Drop(session, state, to_hand_over)),
         *([detached.restore_names(session, state.targets)] if state.renamed else []),
         detached.warn_after_drop(session, state.targets),
     ]
