@@ -48,7 +48,9 @@ def sample_rows(
     stored = f"octet_length({target.stored()})"
     size = " + ".join([stored, *(f"coalesce(pg_column_size({each}), 0)" for each in more)])
     carried = (
-        f"*, {ROW}.ctid, {ROW}.tableoid" if more or target.legacy.secret_by else target.legacy_sql
+        f"*, {ROW}.ctid, {ROW}.tableoid"
+        if more or target.source.other_columns
+        else target.legacy_sql
     )
     selected = ", ".join([target.stored_bytes(), target.source.tenant_bytes(), *more])
     found: list[Any] = []

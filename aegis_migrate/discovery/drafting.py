@@ -160,7 +160,7 @@ def _name(db: Database, columns: Sequence[Sampled]) -> str:
     tables = {each.table.name for each in columns}
     subject = tables.pop() if len(tables) == 1 else db.connection.info.dbname
     stem = "-".join(_words(f"{subject} {columns[0].column if len(columns) == 1 else 'pii'}"))
-    taken = {state.name for state in state_store.load_all(db) if state.phase}
+    taken = {state.name for state in state_store.load_all(db) if state.has_begun}
     numbered = ((stem or "pii") + (f"-{number}" if number > 1 else "") for number in count(1))
     return next(name for name in numbered if name not in taken)
 

@@ -84,7 +84,7 @@ class TableReader:
             inner += [f"{sql} AS {alias}" for alias, sql in read.items()]
             sizes += [f"coalesce(octet_length({sql}), 0)" for sql in read.values()]
             fetched = job.fetched(target, list(read))
-            if target.legacy.secret_by and Side.LEGACY in (job.source, job.destination):
+            if target.source.other_columns and Side.LEGACY in (job.source, job.destination):
                 inner.append(f"{target.source.tenant_bytes()} AS tenant{number}")
                 fetched["tenants"] = f"tenant{number}"
             if job.reads_plaintext(target):

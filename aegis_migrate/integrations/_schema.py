@@ -142,7 +142,7 @@ def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False)
     has_legacy = target.column in columns_of(run, target.table)
     if state.has_begun and has_legacy and not has_reader:
         _legacy.require_supported(str(target), target.legacy)
-    if state.is_open if has_reader else state.phase:  # in application mode, flags lead the way
+    if state.is_open if has_reader else state.has_begun:  # in application mode, flags lead the way
         return
     if has_legacy:
         # A playbook's columns move together, so one in use keeps the empty ones as they are too.

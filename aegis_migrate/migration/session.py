@@ -60,7 +60,7 @@ class Session:
 
     @property
     def targets(self) -> tuple[Target, ...]:
-        return self._state.targets if self._state.phase else tuple(self._columns)
+        return self._state.targets if self._state.has_begun else tuple(self._columns)
 
     @property
     def keyring(self) -> Keyring:
@@ -74,7 +74,7 @@ class Session:
         """Reads the state, and finds the playbook's columns."""
         self.reload_state()
         self._columns = resolve(self.db, self.playbook, self._state)
-        if self._state.phase:  # without the tables that are gone and no longer in the playbook
+        if self._state.has_begun:  # without the tables that are gone and no longer in the playbook
             self._state = replace(self._state, targets=tuple(self._columns))
 
     def reload_state(self) -> None:

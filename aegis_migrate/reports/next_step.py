@@ -27,7 +27,7 @@ def words(db: Database, state: State, is_paused: bool = False) -> str | None:
 
 def deploying(state: State) -> str:
     """Whether the application's new version may go out. After phase 3 that goes without saying."""
-    if state.phase not in (1, 2, 3):
+    if not state.has_begun or state.is_flipped:
         return ""
     if state.is_open:
         return "The new column is open, so the application's new version can be deployed."

@@ -192,7 +192,7 @@ def _inspect(session: Session) -> Inspection:
         each
         for each in seen.findings
         if root.fingerprint(throwaway) not in each.message
-        and not (session.state.phase and each.name == "legacy-secret")
+        and not (session.state.has_begun and each.name == "legacy-secret")
     ]
     return replace(seen, findings=[no_root, *kept])
 

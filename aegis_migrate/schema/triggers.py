@@ -33,7 +33,7 @@ class Duty(StrEnum):
 def _duty(state: State) -> Duty | None:
     if not state.has_begun or not state.has_legacy_column:
         return None
-    if state.phase == 1:
+    if not state.seals_writes:
         return Duty.GUARD
     return Duty.REBUILD if state.new_is_master else Duty.FORWARD
 
@@ -118,7 +118,7 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
     # WHEN is always true. It keeps either column from being dropped by someone else's
     # migration, and tells the C trigger their positions, whatever they are renamed to.
     # A third column is the one that chooses the row's secret.
-    tenant = f", NEW.{ident(target.legacy.secret_by)}" if target.legacy.secret_by else ""
+    tenant = "".join(f", NEW.{ident(name)}" for name in target.source.other_columns)
     both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}{tenant}) >= 0"
     action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
     events = "INSERT OR UPDATE" + (f" OF {target.new_sql}" if _duty(state) is Duty.GUARD else "")

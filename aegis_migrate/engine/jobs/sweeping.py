@@ -137,7 +137,7 @@ class _Sweeper:
     def _write_busy_rows(self, ranges: Iterable[PageRange]) -> None:
         """A row that is updated without a pause is locked, or has moved, whenever a batch comes."""
         keyring = Keyring(self._assignment.roots)
-        must_hold = any(t.source.is_in_the_clear or t.legacy.secret_by for t in self._job.targets)
+        must_hold = not all(target.source.is_known_by_digest for target in self._job.targets)
         with WorkerContext(self._assignment, uuid4(), keyring, self._db) as context:
             for chunk in {Chunk.whole(each.table, each.leaf) for each in ranges}:
                 reader, writer = (

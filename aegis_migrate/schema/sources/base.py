@@ -77,6 +77,16 @@ class Source(ABC):
     def changed_sql(self, column: str) -> str:
         """For a PL/pgSQL trigger: whether an UPDATE changes that column."""
 
+    @property
+    def other_columns(self) -> tuple[str, ...]:
+        """Those of the row that it takes to open or write a value."""
+        return (self.form.secret_by,) if self.form.secret_by else ()
+
+    @property
+    def is_known_by_digest(self) -> bool:
+        """Whether a value's digest alone shows that what was made of it still holds."""
+        return not (self.is_in_the_clear or self.other_columns)
+
     def tenant_text(self, row: str = ROW) -> str:
         """SQL for what chooses the row's secret, under `legacy.secret_by`."""
         return f"coalesce({row}.{ident(self.form.secret_by)}::pg_catalog.text, '')"
