@@ -179,4 +179,4 @@ def test_a_dump_taken_mid_way_restores_and_carries_on(project, make_db, make_pro
     restore = [project.db.server.bin("psql"), "-qv", "ON_ERROR_STOP=1", "--dbname", copy.db.dsn]
     subprocess.run(restore, input=project.dump(), text=True, check=True)
     copy.write(backfill=SLOW).run("backfill", "--max-rows-per-second", 0)
-    assert "All 1,500 rows agree" in copy.run("verify").out
+    assert copy.run("verify", "--json").json["rows"] == 1500

@@ -135,4 +135,4 @@ def test_verify_takes_no_frozen_row_for_a_new_one(make_server, make_db, make_pro
         assert written_since(xid) == ["id = '7'"]
         # A run that began too long ago to tell, or in the cluster that a dump came from.
         assert len(written_since(1000)) == len(written_since(xid + 1000)) == 50
-    assert "All 50 rows agree" in project.run("verify").out
+    assert project.run("verify", "--json").json["rows"] == 50

@@ -45,8 +45,7 @@ def test_it_opens_with_the_back_fill_and_closes_behind_the_gate_new_writes(playe
 def test_a_model_that_saves_every_column_keeps_it_closed(player, phase):
     player.write(quiet="1h").to(phase)
     player.db.conn.execute("UPDATE player SET pii = pii, pii_aegis = pii_aegis WHERE id = 1")
-    refused = player.run("run", "--yes", expect=3)
-    assert "`saves-both`" in refused.text
+    assert player.refusal("run", "--yes") == {"saves-both"}
     assert not is_open(player)
     assert [gate["name"] for gate in player.status()["gates"] if not gate["open"]] == ["saves-both"]
     player.write(quiet="0s").to(3)

@@ -50,7 +50,7 @@ def test_a_row_that_breaks_a_not_valid_check_is_the_only_reject(project):
     db.conn.execute("""
         UPDATE player SET note = 'private remark' WHERE id IN (7, 31);
         ALTER TABLE player ADD CONSTRAINT short_note CHECK (length(note) < 9) NOT VALID""")
-    assert_says(project.run("add-columns"), "has the NOT VALID constraint short_note")
+    assert "not-valid-check" in project.findings()
     project.to(2)
     project.run("backfill", expect=BLOCKED)
     listed = rejected(project)

@@ -54,7 +54,7 @@ def test_a_rollback_that_would_swap_an_inserts_values_is_refused(project, db, va
     if rebuilt:
         assert_says(project.back_to(4), "last in its table")
     refusal = project.run("rollback", "--to", 0, "--yes", expect=BLOCKED)
-    assert_says(refusal, "positional-sql")
+    assert "positional-sql" in refusal.refused_by
     assert project.status()["phase"] == (4 if rebuilt else 5)
     clear_entries(db, refusal)
     project.back_to(0)

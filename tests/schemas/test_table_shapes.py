@@ -210,7 +210,7 @@ def test_generated_and_typed_columns_go_on_after_the_printed_remedies(project):
         {"table": "typed"},
     )
     refusal = project.run("add-columns", expect=BLOCKED)
-    assert_says(refusal, "is a generated column", "is a typed table")
+    assert {"generated-column", "typed-table"} <= refusal.refused_by
     follow_remedies(db, refusal.text)
     assert_says(project.run("add-columns"), "public.generated.pii is deterministic", "lookup =")
 
@@ -227,7 +227,7 @@ def test_a_tight_varchar_is_a_risk_and_is_rebuilt_or_widened(project):
         INSERT INTO player SELECT n, {one_line} FROM generate_series(1, 5) n""")
     project.write({"legacy.storage": "base64"})
     refused = project.run("add-columns", expect=BLOCKED)
-    assert_says(refused, "takes 220 characters, and the column holds 128")
+    assert refused.refused_by == {"column-length"}
     project.write({"legacy.storage": "base64"}, accept=["column-length"]).to(3)
     too_long = "UPDATE player SET pii_aegis = aegis_encrypt(lpad('5', 99), 'pii') WHERE id = 5"
     with pytest.raises(psycopg.errors.StringDataRightTruncation):

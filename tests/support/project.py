@@ -99,6 +99,10 @@ class Project:
         """The names of the gates and findings that refuse this command."""
         return self.run(*args, expect=3).refused_by
 
+    def findings(self):
+        """The names of all that `plan` finds."""
+        return {each["name"] for each in self.run("plan", "--json", expect=None).json["findings"]}
+
     def start(self, *args, prefix=()):
         """Start the CLI as a process, in a group of its own with its workers."""
         process = Running(

@@ -392,4 +392,4 @@ def test_a_copy_in_the_clear_is_named_and_the_reader_is_no_user_of_the_column(pr
     assert project.refusal("add-columns") == {"plaintext-copy"}
     project.write(plain(), accept=["plaintext-copy"]).to(3)
     db.conn.execute(audit.format("length(pii_plain(OLD))"))
-    assert "legacy-users" not in project.run("plan", "--json").out
+    assert "legacy-users" not in project.findings()

@@ -168,4 +168,5 @@ def test_values_that_were_never_really_encrypted_are_named_as_such(project, case
     assert "CVE-2026-14663" in refusal
     assert 'legacy.options = "ignore-cipher-failure=1"' in refusal
     project.write({"legacy.options": "ignore-cipher-failure=1"})
-    assert "treat backups of them as plaintext" in project.run("add-columns").text
+    assert "weak-cipher" in project.findings()
+    project.run("add-columns")

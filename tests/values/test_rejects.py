@@ -185,14 +185,14 @@ def test_a_row_that_a_trigger_cannot_read_is_freed_by_the_printed_sql(project):
         CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
             AS 'BEGIN INSERT INTO public.log VALUES (pii_plain(OLD)); RETURN NULL; END';
         CREATE TRIGGER "Audit" AFTER UPDATE ON player FOR EACH ROW EXECUTE FUNCTION audit()""")
-    assert "trigger-reads" not in project.run("plan", "--json", expect=BLOCKED).out
+    assert "trigger-reads" not in project.findings()
     said = project.run("rejects").text
     assert_says(project.run("rejects", "keep", "--yes"), '"Audit" reads public.player.pii')
-    assert "trigger-reads" in project.run("plan", "--json").out
+    assert "trigger-reads" in project.findings()
 
     project.to(5)
     overwrite = "UPDATE player SET pii_aegis = aegis_encrypt('anew', 'pii') WHERE id = 1;"
-    with pytest.raises(psycopg.Error, match="has no plaintext"):
+    with pytest.raises(psycopg.errors.ExternalRoutineInvocationException):
         db.conn.execute(overwrite)
     disable, enable = re.findall("ALTER TABLE .*?;", said)
     db.conn.execute(f"BEGIN; {disable} {overwrite} {enable} COMMIT")

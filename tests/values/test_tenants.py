@@ -50,7 +50,7 @@ def tenants(project):
 def test_a_row_that_changes_tenant_stays_readable_for_both_applications(tenants):
     db = tenants.db
     rewritten = encrypted("pgp_sym_decrypt(pii, 'pw-a')", "pw-b")
-    assert_says(tenants.run("plan", "--json"), "share one AEGIS key")
+    assert "shared-tenant-key" in tenants.findings()
     tenants.to(3)
     db.conn.execute(f"""
         UPDATE player SET tenant = 'b' WHERE id = 1;
@@ -113,7 +113,7 @@ def test_a_tenant_that_appears_mid_way(tenants):
     new_insert(db, 9, "d")
     new_insert(db, 10, "e\n\x1b")
     refusal = tenants.run("rollback", "--yes", expect=BLOCKED)
-    assert_says(refusal, "at least 2 of its tenants")
+    assert refusal.refused_by == {"tenant-secret"}
     assert_says(refusal, r'"d", "e\n\u001b"')
     list_tenants(tenants, "d", "e\n\x1b")
     tenants.back_to(4)
@@ -168,7 +168,7 @@ def test_a_column_that_cannot_choose_a_secret_is_refused(tenants):
 def test_in_application_mode_a_row_moves_only_together_with_its_value(tenants):
     db = tenants.db
     tenants.write(BY_TENANT, dual_write="application").to(3)
-    with pytest.raises(psycopg.Error, match="tenant can't be changed without writing pii"):
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
         db.conn.execute("UPDATE player SET tenant = 'é' WHERE id = 1")
     rewritten = encrypted("pgp_sym_decrypt(pii, 'pw-a')", "pw-é")
     db.conn.execute(f"UPDATE player SET tenant = 'é', pii = {rewritten} WHERE id = 1")
@@ -188,7 +188,7 @@ def test_a_raw_value_moves_only_in_the_statement_that_changes_its_tenant(project
         FROM generate_series(1, 2) id, (VALUES ('a')) t (tenant)""")
     list_tenants(project, "a", "b")
     project.write(BY_TENANT | {"legacy.form": "raw", "legacy.options": cipher})
-    assert_says(project.run("plan", "--json"), "must change tenant and pii in one statement")
+    assert "tenant-move" in project.findings()
     project.to(3)
     with pytest.raises(psycopg.errors.TriggeredActionException, match="in one statement"):
         db.conn.execute("UPDATE player SET tenant = 'b' WHERE id = 1")
