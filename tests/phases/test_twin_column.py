@@ -27,7 +27,7 @@ VALUES = [
 WRAPPERS = [
     "coalesce(%s, p.{column})",
     "coalesce(p.{column}, %s)",
-    "CASE WHEN p.{column} IS NULL THEN %s END",
+    "CASE WHEN p.{column} IS NULL THEN (%s)::bytea END",
     "seal(open(%s))",
     "seal(concat(open(%s), 'x'))",
     "passed(%s)",
