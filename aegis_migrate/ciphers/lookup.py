@@ -7,7 +7,7 @@ import os
 
 from aegis_migrate.ciphers import _native
 
-NORMALISERS = ("exact", "caseless")
+NORMALISERS = ("exact", "number", "caseless", "caseless-2")
 SECRET_LEN = 32
 TAG_LEN = 16
 

@@ -5,6 +5,7 @@
 #include "wipe.h"
 
 #define MAX_UTF8_LEN 4
+#define COMBINING_DOT_ABOVE 0x307
 
 /* From first to last, every step-th code point moves by the offset. */
 typedef struct
@@ -18,15 +19,15 @@ typedef struct
 #include "case_folding.h"
 
 static uint32_t
-fold(uint32_t code)
+fold(uint32_t code, const fold_run *runs, size_t count)
 {
 	size_t		low = 0;
-	size_t		high = AM_LENGTH(fold_runs);
+	size_t		high = count;
 
 	while (low < high)
 	{
 		const size_t middle = (low + high) / 2;
-		const fold_run *run = &fold_runs[middle];
+		const fold_run *run = &runs[middle];
 
 		if (code < run->first)
 			high = middle;
@@ -74,11 +75,16 @@ encode(uint8_t *out, uint32_t code)
 	return len;
 }
 
-/* Bytes that are not UTF-8 stay as they are. */
+/*
+ * Bytes that are not UTF-8 stay as they are. "caseless-2" also folds by the added runs, and drops
+ * the dots after an "i", because ICU's lower case of U+0130 is an "i" and a dot.
+ */
 static void
-add_folded(am_sha256_state *hash, am_bytes plain)
+add_folded(am_sha256_state *hash, am_bytes plain, bool is_caseless_2)
 {
 	uint8_t		folded[AM_SHA256_BLOCK + MAX_UTF8_LEN];
+	const size_t added = is_caseless_2 ? AM_LENGTH(added_runs) : 0;
+	bool		drops_dot = false;
 
 	for (size_t at = 0; at < plain.len;)
 	{
@@ -90,15 +96,47 @@ add_folded(am_sha256_state *hash, am_bytes plain)
 			uint32_t	code;
 			const size_t len = decode(&code, plain.data + at, plain.len - at);
 
-			if (len > 0)
-				filled += encode(folded + filled, fold(code));
-			else
-				folded[filled++] = (uint8_t) (byte | ((uint8_t) (byte - 'A') < 26) << 5);
 			at += len > 0 ? len : 1;
+			if (len == 0)
+				folded[filled++] = (uint8_t) (byte | ((uint8_t) (byte - 'A') < 26) << 5);
+			else if (drops_dot && code == COMBINING_DOT_ABOVE)
+				continue;
+			else
+			{
+				code = fold(code, fold_runs, AM_LENGTH(fold_runs));
+				filled += encode(folded + filled, fold(code, added_runs, added));
+			}
+			drops_dot = is_caseless_2 && folded[filled - 1] == 'i';
 		}
 		am_sha256_add(hash, (am_bytes) {folded, filled});
 	}
 	am_wipe(folded, sizeof(folded));
+}
+
+static size_t
+skip_digits(am_bytes text, size_t at)
+{
+	while (at < text.len && text.data[at] >= '0' && text.data[at] <= '9')
+		at++;
+	return at;
+}
+
+/* A plain decimal loses the zeros that end its fraction, and then a bare point. "-0" is "0". */
+static am_bytes
+trim_number(am_bytes text)
+{
+	const size_t start = text.len > 0 && text.data[0] == '-';
+	const size_t point = skip_digits(text, start);
+
+	if (point > start && point + 1 < text.len && text.data[point] == '.' &&
+		skip_digits(text, point + 1) == text.len)
+	{
+		while (text.data[text.len - 1] == '0')
+			text.len--;
+		if (text.len == point + 1)
+			text.len--;
+	}
+	return text.len == 2 && memcmp(text.data, "-0", 2) == 0 ? (am_bytes) {text.data + 1, 1} : text;
 }
 
 static bool
@@ -111,7 +149,8 @@ has_normaliser(am_bytes lookup_key, const char *name)
 bool
 am_lookup_key_is_valid(am_bytes lookup_key)
 {
-	return has_normaliser(lookup_key, "exact") || has_normaliser(lookup_key, "caseless");
+	return has_normaliser(lookup_key, "exact") || has_normaliser(lookup_key, "number") ||
+		has_normaliser(lookup_key, "caseless") || has_normaliser(lookup_key, "caseless-2");
 }
 
 static void
@@ -135,7 +174,11 @@ am_lookup_tag(uint8_t tag[AM_LOOKUP_TAG_LEN], am_bytes lookup_key, am_bytes plai
 
 	begin_with_key(&hash, lookup_key.data, 0x36);
 	if (has_normaliser(lookup_key, "caseless"))
-		add_folded(&hash, plain);
+		add_folded(&hash, plain, false);
+	else if (has_normaliser(lookup_key, "caseless-2"))
+		add_folded(&hash, plain, true);
+	else if (has_normaliser(lookup_key, "number"))
+		am_sha256_add(&hash, trim_number(plain));
 	else
 		am_sha256_add(&hash, plain);
 	am_sha256_end(&hash, digest);

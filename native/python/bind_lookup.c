@@ -19,7 +19,7 @@ am_py_lookup_tag(PyObject *Py_UNUSED(module), PyObject *args)
 		result = PyBytes_FromStringAndSize((const char *) tag, sizeof(tag));
 	}
 	else
-		PyErr_SetString(PyExc_ValueError, "a lookup key is 32 bytes, and then 'exact' or 'caseless'");
+		PyErr_SetString(PyExc_ValueError, "a lookup key is 32 bytes, and then a normaliser's name");
 	PyBuffer_Release(&key);
 	PyBuffer_Release(&plain);
 	return result;

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from aegis_migrate.ciphers.envelope import FORMATS
-from aegis_migrate.ciphers.lookup import NORMALISERS
 from aegis_migrate.cli import output
 from aegis_migrate.cli.keys.shared import Cipher, KeyName, command, connect, done
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson, Dsn, PlaybookPath
@@ -15,7 +14,7 @@ from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import UsageError
 from aegis_migrate.keyadmin import grants, inventory
 from aegis_migrate.keys.rows import KeyRow
-from aegis_migrate.playbook.model import Playbook
+from aegis_migrate.playbook.model import LOOKUPS, Playbook
 from aegis_migrate.schema.history import History
 from aegis_migrate.schema.modes import mode_of
 
@@ -53,8 +52,8 @@ def list_keys(
 
 
 def _known_normaliser(lookup: str | None) -> str | None:
-    if lookup is not None and lookup not in NORMALISERS:
-        raise UsageError(f"There is no lookup {lookup}.", f"There are: {', '.join(NORMALISERS)}.")
+    if lookup is not None and lookup not in LOOKUPS:
+        raise UsageError(f"There is no lookup {lookup}.", f"There are: {', '.join(LOOKUPS)}.")
     return lookup
 
 
