@@ -94,7 +94,7 @@ class _ByMatcher(models.Lookup):
             return sql, params
         texts = [str(each) for each in values if each is not None]
         row = common.row_sql(column, compiler, connection)
-        call = f"{quoted(matcher.schema, matcher.name)}({row}.*, %s::text::{matcher.argument_type})"
+        call = f"{quoted(*matcher.path)}({row}.*, %s::text::{matcher.argument_type})"
         calls = " OR ".join([call] * len(texts))
         # A caseless lookup finds more than `exact` asks for, so the comparison stays.
         return (calls, texts) if ignores_case else (f"({sql} AND ({calls}))", [*params, *texts])

@@ -152,7 +152,7 @@ def _matcher_sql(column: Any, value: Any, compiler: SQLCompiler, options: Any) -
         return None
     row = compiler.visit_column(column, **options).removesuffix(quote(column.name))
     text = f"CAST(CAST({compiler.process(value, **options)} AS text) AS {matcher.argument_type})"
-    return f"{compiler.preparer.quote_schema(matcher.schema)}.{quote(matcher.name)}({row}*, {text})"
+    return f"{'.'.join(map(quote, matcher.path))}({row}*, {text})"
 
 
 def _table_of(column: sa.Column[Any], compiler: SQLCompiler) -> sa.Table | None:
