@@ -15,7 +15,7 @@ const FOLDABLE = /[A-Z]|[\xc0-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\
  * `caseFolding` is the text of case-folding.json. Only a caseless lookup needs it.
  */
 async function loadDataKey(rows, rootKeys, caseFolding) {
-  const fold = caseFolding && folder(JSON.parse(caseFolding).runs);
+  const normalisers = normalisersWith(JSON.parse(caseFolding || "{}"));
   await sodium.ready;
   const roots = new Map(rootKeys.map((root) => [fingerprint(root), root]));
   const keys = new Map(); // Each version's key and then any lookup key, by the five bytes that start its values.
@@ -33,10 +33,11 @@ async function loadDataKey(rows, rootKeys, caseFolding) {
 
   function tag(header, plaintext) {
     const lookupKey = keys.get(header.toString("hex")).subarray(cipher(header).nonceSize);
-    const normalise = { exact: join, caseless: fold }[lookupKey.toString("latin1", 32)];
+    const normalise = normalisers.get(lookupKey.toString("latin1", 32));
     if (!lookupKey.length) throw new Error("This key has no lookup.");
-    if (!normalise) throw new Error("A caseless lookup needs case-folding.json.");
-    return createHmac("sha256", lookupKey.subarray(0, 32)).update(normalise(plaintext)).digest().subarray(0, 16);
+    if (!normalise) throw new Error("This key's lookup needs a newer version of this file.");
+    const normalised = normalise(join(plaintext).toString("latin1"));
+    return createHmac("sha256", lookupKey.subarray(0, 32)).update(normalised, "latin1").digest().subarray(0, 16);
   }
 
   // `plaintext` and `aad` are strings or Buffers. Results are Buffers.
@@ -65,15 +66,27 @@ async function loadDataKey(rows, rootKeys, caseFolding) {
   };
 }
 
-/** It works on UTF-8's bytes, one to a character, so that bytes that are not UTF-8 stay as they are. */
+/** They work on UTF-8's bytes, one to a character, so that bytes that are not UTF-8 stay as they are. */
+function normalisersWith({ runs, added_runs: addedRuns }) {
+  const [fold, foldAdded] = [folder(runs), folder(addedRuns)];
+  return new Map([
+    ["exact", (bytes) => bytes],
+    ["number", (bytes) => bytes.replace(/^(-?\d+)(?:\.0+|(\.\d*[1-9])0+)$/, "$1$2").replace(/^-0$/, "0")],
+    ["caseless", fold],
+    ["caseless-2", (bytes) => foldAdded(fold(bytes)).replace(/i(?:\xcc\x87)+/g, "i")],
+  ]);
+}
+
 function folder(runs) {
   const bytesOf = (code) => join(String.fromCodePoint(code)).toString("latin1");
   const folded = new Map();
-  for (const [first, last, step, offset] of runs) {
+  for (const [first, last, step, offset] of runs ?? []) {
     for (let code = first; code <= last; code += step) folded.set(bytesOf(code), bytesOf(code + offset));
   }
-  const foldOne = (character) => folded.get(character) ?? character;
-  return (plaintext) => Buffer.from(join(plaintext).toString("latin1").replace(FOLDABLE, foldOne), "latin1");
+  return (bytes) => {
+    if (!runs) throw new Error("A caseless lookup needs the current case-folding.json.");
+    return bytes.replace(FOLDABLE, (character) => folded.get(character) ?? character);
+  };
 }
 
 function open(sealed, key, aad) {

@@ -17,8 +17,8 @@ final class DataKey
     /** @var array<string, string> Each version's key and then any lookup key, by the five bytes that start its values. */
     private array $keys = [];
     private string $newest = '';
-    /** @var array<string, string> Each character that folds, and what it folds to. */
-    private array $folding = [];
+    /** @var array<string, array<string, string>> For each table, the characters that fold and what they fold to. */
+    private array $foldings = [];
 
     /**
      * @param string $rows What keys.sql returned.
@@ -27,10 +27,12 @@ final class DataKey
      */
     public function __construct(string $rows, #[SensitiveParameter] array $rootKeys, ?string $caseFolding = null)
     {
-        $runs = $caseFolding === null ? [] : json_decode($caseFolding, flags: JSON_THROW_ON_ERROR)->runs;
-        foreach ($runs as [$first, $last, $step, $offset]) {
-            for ($code = $first; $code <= $last; $code += $step) {
-                $this->folding[self::utf8($code)] = self::utf8($code + $offset);
+        $tables = json_decode($caseFolding ?? '{}', flags: JSON_THROW_ON_ERROR);
+        foreach (['runs', 'added_runs'] as $table) {
+            foreach ($tables->$table ?? [] as [$first, $last, $step, $offset]) {
+                for ($code = $first; $code <= $last; $code += $step) {
+                    $this->foldings[$table][self::utf8($code)] = self::utf8($code + $offset);
+                }
             }
         }
         $roots = [];
@@ -98,11 +100,32 @@ final class DataKey
         $lookupKey = substr($this->keys[$header], self::cipher($header)[0]);
         $normalised = match (substr($lookupKey, 32)) {
             'exact' => $plaintext,
-            'caseless' => strtr($plaintext, $this->folding
-                ?: throw new RuntimeException('A caseless lookup needs case-folding.json.')),
-            default => throw new RuntimeException('This key has no lookup.'),
+            'number' => self::trimNumber($plaintext),
+            'caseless' => $this->fold($plaintext, 'runs'),
+            'caseless-2' => self::dropDots($this->fold($this->fold($plaintext, 'runs'), 'added_runs')),
+            '' => throw new RuntimeException('This key has no lookup.'),
+            default => throw new RuntimeException("This key's lookup needs a newer version of this file."),
         };
         return substr(hash_hmac('sha256', $normalised, substr($lookupKey, 0, 32), true), 0, 16);
+    }
+
+    private function fold(#[SensitiveParameter] string $text, string $table): string
+    {
+        return strtr($text, $this->foldings[$table]
+            ?? throw new RuntimeException('A caseless lookup needs the current case-folding.json.'));
+    }
+
+    private static function dropDots(#[SensitiveParameter] string $text): string
+    {
+        return preg_replace('/i(?:\xcc\x87)++/', 'i', $text);
+    }
+
+    private static function trimNumber(#[SensitiveParameter] string $text): string
+    {
+        if (preg_match('/^-?[0-9]+\.[0-9]+\z/', $text)) {
+            $text = rtrim(rtrim($text, '0'), '.');
+        }
+        return $text === '-0' ? '0' : $text;
     }
 
     private static function utf8(int $code): string

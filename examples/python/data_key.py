@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import re
 import secrets
 from contextlib import suppress
 
@@ -24,11 +25,10 @@ class DataKey:
 
         `case_folding` is the text of case-folding.json. Only a caseless lookup needs it.
         """
-        self._folding = case_folding and {
-            code: code + offset
-            for first, last, step, offset in json.loads(case_folding)["runs"]
-            for code in range(first, last + 1, step)
-        }
+        tables = json.loads(case_folding or "{}")
+        self._foldings = {b"caseless": _folding(tables.get("runs", []))}
+        if "added_runs" in tables:
+            self._foldings[b"caseless-2"] = _folding(tables["runs"] + tables["added_runs"])
         roots = {_fingerprint(root): root for root in root_keys}
         # Each version's key and then any lookup key, by the five bytes that start its values.
         self._keys: dict[bytes, bytes] = {}
@@ -71,15 +71,34 @@ class DataKey:
 
     def _tag(self, header: bytes, plaintext: bytes) -> bytes:
         lookup_key = self._keys[header][_cipher(header)[0] :]
-        secret, normaliser = lookup_key[:32], lookup_key[32:]
-        if normaliser == b"caseless":
-            if not self._folding:
-                raise ValueError("A caseless lookup needs case-folding.json.")
-            text = plaintext.decode(errors="surrogateescape")
-            plaintext = text.translate(self._folding).encode(errors="surrogateescape")
-        elif normaliser != b"exact":
+        if not lookup_key:
             raise ValueError("This key has no lookup.")
-        return hmac.digest(secret, plaintext, "sha256")[:16]
+        secret, normaliser = lookup_key[:32], lookup_key[32:]
+        return hmac.digest(secret, self._normalise(normaliser, plaintext), "sha256")[:16]
+
+    def _normalise(self, normaliser: bytes, plaintext: bytes) -> bytes:
+        if normaliser == b"exact":
+            return plaintext
+        if normaliser == b"number":
+            if re.fullmatch(rb"-?[0-9]+\.[0-9]+", plaintext):
+                plaintext = plaintext.rstrip(b"0").removesuffix(b".")
+            return b"0" if plaintext == b"-0" else plaintext
+        if normaliser not in (b"caseless", b"caseless-2"):
+            raise ValueError("This key's lookup needs a newer version of this file.")
+        if not self._foldings.get(normaliser):
+            raise ValueError("A caseless lookup needs the current case-folding.json.")
+        text = plaintext.decode(errors="surrogateescape").translate(self._foldings[normaliser])
+        if normaliser == b"caseless-2":
+            text = re.sub("i\u0307+", "i", text)
+        return text.encode(errors="surrogateescape")
+
+
+def _folding(runs: list[list[int]]) -> dict[int, int]:
+    return {
+        code: code + offset
+        for first, last, step, offset in runs
+        for code in range(first, last + 1, step)
+    }
 
 
 def _open(sealed: bytes, key: bytes, aad: bytes) -> bytes:

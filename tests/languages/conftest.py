@@ -51,15 +51,15 @@ def driver(request):
 def example(driver, db):
     """Make calls of (method, value, aad). Each result is bytes, or an error's message.
 
-    The tags that `lookups` returns come joined.
+    The tags that `lookups` returns come joined. `folding` is the text of case-folding.json.
     """
 
-    def run(key, calls, roots=None, folding=False):
+    def run(key, calls, roots=None, folding=None):
         [rows] = psycopg.RawCursor(db.conn).execute(KEYS_QUERY, [key]).fetchone()
         job = {
             "rows": rows,
             "roots": [root.hex() for root in roots or [db.server.root_key]],
-            "folding": (EXAMPLES / "case-folding.json").read_text() if folding else None,
+            "folding": folding,
             "calls": [(method, value.hex(), aad.hex()) for method, value, aad in calls],
         }
         done = subprocess.run(driver, input=json.dumps(job), capture_output=True, text=True)
