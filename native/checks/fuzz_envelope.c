@@ -14,7 +14,7 @@ check_case(am_bytes plain)
 {
 	uint8_t    *swapped = duplicate(plain);
 	bool		has_letter = false;
-	uint8_t		tags[4][AM_LOOKUP_TAG_LEN];
+	uint8_t		tags[6][AM_LOOKUP_TAG_LEN];
 
 	for (size_t i = 0; i < plain.len; i++)
 		if ((plain.data[i] | 0x20) >= 'a' && (plain.data[i] | 0x20) <= 'z')
@@ -26,6 +26,9 @@ check_case(am_bytes plain)
 	am_lookup_tag(tags[1], LOOKUP_KEY("caseless"), (am_bytes) {swapped, plain.len});
 	am_lookup_tag(tags[2], LOOKUP_KEY("exact"), plain);
 	am_lookup_tag(tags[3], LOOKUP_KEY("exact"), (am_bytes) {swapped, plain.len});
+	am_lookup_tag(tags[4], LOOKUP_KEY("caseless-2"), plain);
+	am_lookup_tag(tags[5], LOOKUP_KEY("caseless-2"), (am_bytes) {swapped, plain.len});
+	CHECK(memcmp(tags[4], tags[5], AM_LOOKUP_TAG_LEN) == 0);
 	CHECK(memcmp(tags[0], tags[1], AM_LOOKUP_TAG_LEN) == 0);
 	CHECK((memcmp(tags[2], tags[3], AM_LOOKUP_TAG_LEN) != 0) == has_letter);
 	free(swapped);
@@ -52,7 +55,8 @@ check_round_trip(am_bytes input, am_bytes aad)
 {
 	const uint8_t kind = take_byte(&input);
 	const am_format *format = am_format_by_id((1 + kind % 3) | (kind & AM_WITH_LOOKUP));
-	const am_bytes lookup_key = kind & 0x20 ? LOOKUP_KEY("caseless") : LOOKUP_KEY("exact");
+	const am_bytes lookup_keys[] = {LOOKUP_KEY("exact"), LOOKUP_KEY("caseless"), LOOKUP_KEY("caseless-2"), LOOKUP_KEY("number")};
+	const am_bytes lookup_key = lookup_keys[kind >> 5 & 3];
 	const uint8_t opening_path = take_byte(&input);
 	const uint32_t choice = take_byte(&input) * 0x01010101u;
 	const size_t len = input.len + format->overhead;
