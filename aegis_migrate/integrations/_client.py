@@ -64,6 +64,8 @@ class Client:
         """Seals text under the newest version of the data key with this name."""
         if not isinstance(plaintext, str):
             raise TypeError(f"encrypt takes a str, not {type(plaintext).__name__}")
+        if "\0" in plaintext:
+            raise UsageError("PostgreSQL's text can't hold a NUL.", "Use `encrypt_bytes`.")
         return self.encrypt_bytes(encoded(plaintext), key, aad)
 
     def encrypt_bytes(self, plaintext: bytes | memoryview, key: str, aad: bytes = b"") -> bytes:

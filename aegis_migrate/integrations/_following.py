@@ -18,20 +18,23 @@ from aegis_migrate.database.quoting import unquoted
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
 from aegis_migrate.integrations import _legacy, _schema
 from aegis_migrate.integrations._client import Client, root_reader
+from aegis_migrate.integrations._column_type import ColumnType
 from aegis_migrate.integrations._legacy import LegacyValues
 from aegis_migrate.integrations._watch import Flags, Reading, View, Watch
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema import legacy_record, names
+from aegis_migrate.schema.columns import legacy_facts
 from aegis_migrate.schema.modes import APPLICATION, MODES, mode_of
+from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 # DROP DATABASE waits five seconds for other sessions, so a test runner can drop its database.
 _IDLE_SECONDS = 3.0
-_STATE = """SELECT phase, reads, writes, dual_write, targets
+_STATE = """SELECT phase, reads, writes, dual_write, targets, notes
     FROM aegis_migrate.migrations WHERE name = $1"""
-_NOT_BEGUN = (0, "legacy", "legacy", APPLICATION.name, ())
+_NOT_BEGUN = (0, "legacy", "legacy", APPLICATION.name, (), None)
 _DROPPED = Flags("aegis", "aegis")
 # Gives the password for a new connection, or None to keep that of the DSN.
 Password = Callable[[], str | None]
@@ -43,6 +46,7 @@ class Standing:
 
     flags: Flags
     target: Target
+    type: ColumnType
     legacy: LegacyValues | None = None  # None if its secrets are forgotten, or did not unwrap
     record: bytes = field(default=b"", repr=False)  # the wrapped row that they came from
 
@@ -70,27 +74,36 @@ class _ColumnWatch(Watch):
         has_state = db.has_relation("aegis_migrate", "migrations")
         found = db.rows(_STATE, self._playbook.name) if has_state else []
         keyring.refresh(db)
-        phase, reads, writes, mode, stored = found[0] if found else _NOT_BEGUN
+        phase, reads, writes, mode, stored, notes = found[0] if found else _NOT_BEGUN
         flags, targets = Flags(reads, writes), [Target.from_json(each) for each in stored]
-        columns: dict[Column, Standing | AegisMigrateError] = {}
-        for column in self._playbook.columns:
+        state = State(self._playbook.name, phase=phase, stored_facts=notes or {})
+
+        def standing(column: Column) -> Standing:
             target = _among(targets, column)
             if not (phase and target) and (final := _if_final(db, column)):
-                columns[column] = final
-            elif not target:
-                columns[column] = _not_ready(column)
-            elif MODES[mode].uses_extension:
-                columns[column] = GateError(
+                # Nothing here records the column's type. This one takes any text or bytes.
+                return Standing(_DROPPED, final, ColumnType(str(final), "bytea"))
+            if not target:
+                raise _not_ready(column)
+            if MODES[mode].uses_extension:
+                raise GateError(
                     f"The migration {self._playbook.name!r} is in {mode} mode in this database.",
                     f"Give the application the playbook that began it, not {self._playbook.path}.",
                 )
-            else:
-                columns[column] = self._with_secrets(db, keyring, column, Standing(flags, target))
+            found = Standing(flags, target, _type_of(db, state, target))
+            return self._with_secrets(db, keyring, column, found)
+
+        columns: dict[Column, Standing | AegisMigrateError] = {}
+        for column in self._playbook.columns:
+            try:
+                columns[column] = standing(column)
+            except (GateError, UsageError) as error:
+                columns[column] = error
         return _Progress(reads, writes, columns)
 
     def _with_secrets(
         self, db: Database, keyring: Keyring, column: Column, standing: Standing
-    ) -> Standing | AegisMigrateError:
+    ) -> Standing:
         target, last = standing.target, self._view.flags
         row = legacy_record.find(keyring, target)
         known = last.columns.get(column) if isinstance(last, _Progress) else None
@@ -102,10 +115,7 @@ class _ColumnWatch(Watch):
             values = LegacyValues(str(target), target.legacy, secrets, db.encoding)
             standing = replace(standing, legacy=values, record=row.wrapped)
         if standing.flags != _DROPPED:
-            try:
-                _legacy.require_supported(str(target), target.legacy)
-            except UsageError as error:
-                return error
+            _legacy.require_supported(str(target), target.legacy)
         return standing
 
 
@@ -116,7 +126,14 @@ def _among(targets: Iterable[Target], column: Column) -> Target | None:
     return next(spelt, None)
 
 
-def _if_final(db: Database, column: Column) -> Standing | None:
+def _type_of(db: Database, state: State, target: Target) -> ColumnType:
+    is_searched = target.lookup and target.source.is_in_the_clear
+    facts = legacy_facts(db, state, target) if is_searched else None
+    collation = facts.collation if facts else None
+    return ColumnType.read(db, str(target), target.plaintext_type, collation)
+
+
+def _if_final(db: Database, column: Column) -> Target | None:
     """A fresh database, or a table that was renamed after the drop, has only the new column."""
 
     def run(query: str) -> object:
@@ -125,7 +142,7 @@ def _if_final(db: Database, column: Column) -> Standing | None:
     target = _schema.find_target(run, column)
     existing = _schema.columns_of(run, target.table) if target else []
     if target and target.new_column in existing and target.column not in existing:
-        return Standing(_DROPPED, target)
+        return target
     return None
 
 

@@ -7,6 +7,7 @@ its shape depends on the flags alone, so an ORM may cache it by them.
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from aegis_migrate.database import plain
@@ -34,7 +35,7 @@ class InProcess:
 
     def __init__(self, follower: Follower, column: Column) -> None:
         standing = follower.standing(column)
-        self.flags, self.target = standing.flags, standing.target
+        self.flags, self.target, self.type = standing.flags, standing.target, standing.type
         self._follower, self._column, self._legacy = follower, column, standing.legacy
 
     @classmethod
@@ -97,17 +98,20 @@ class InProcess:
         """For the legacy column as a raw query gives it, if it is bytea and has one secret."""
         return self.open_text(_LEGACY + b"\0" + stored)
 
-    def seal_new(self, plaintext: str | bytes | None) -> bytes | None:
+    def seal_new(self, plaintext: Any) -> bytes | None:
+        """A plaintext is bytes, a value that `to_text` takes, or such a text."""
         if plaintext is None:
             return None
-        return self._follower.encrypt_bytes(encoded(plaintext), self.target.key)
+        if self.target.unique is not None:
+            self._require_lookup(self.target.lookup == "caseless")
+        return self._follower.encrypt_bytes(self.type.assigned(plaintext), self.target.key)
 
     def seal_legacy(
-        self, plaintexts: Sequence[str | bytes | None], tenants: Sequence[str] = ()
+        self, plaintexts: Sequence[Any], tenants: Sequence[str] = ()
     ) -> list[str | bytes | None]:
         """Values to cast to `legacy_type`. Under `secret_by`, give each row's tenant as text."""
         rows = list(zip(plaintexts, tenants or [""] * len(plaintexts), strict=True))
-        given = [(encoded(text), encoded(tenant)) for text, tenant in rows if text is not None]
+        given = [(self.type.assigned(it), encoded(tenant)) for it, tenant in rows if it is not None]
         texts, owners = [text for text, _ in given], [tenant for _, tenant in given]
         written = self._with_legacy(lambda legacy: legacy.write(texts, owners))
         values = (each if self.target.source.holds_bytes else each.decode() for each in written)
@@ -147,21 +151,22 @@ class InProcess:
         return f"({is_filled}{' OR '.join(arms)} AND {is_found})"
 
     def search_values(
-        self, plaintexts: Sequence[str], row_key: Sequence[str], run: Run, ignore_case: bool
+        self, values: Sequence[Any], row_key: Sequence[str], run: Run, ignore_case: bool
     ) -> dict[str, list[Any]]:
         """The arrays for `search_sql`. It may run one query, on the statement's own connection."""
         self._require_lookup(ignore_case)
+        plaintexts = [each for value in values for each in self.type.sought(value)]
         if self._has_one_legacy_value:
             return {"stored": self.seal_legacy(plaintexts)}
         key = self.target.key
         tags = {tag for each in plaintexts for tag in self._follower.lookups(each, key)}
         if not self._opens_rows(ignore_case):
             return {"tags": sorted(tags)}
-        wanted = set(map(encoded, plaintexts))
+        wanted = set(map(self.type.compared, plaintexts))
 
         def matches(selected: bytes) -> bool:
             if not ignore_case:
-                return self.open(selected) in wanted
+                return self.type.compared(self.open(selected)) in wanted
             return not tags.isdisjoint(self._follower.lookups(self.open(selected), key))
 
         rows = [row for row, value in self._candidates(tags, row_key, run) if matches(value)]
@@ -202,6 +207,8 @@ class InProcess:
                 "application mode.",
                 f'Give the column lookup = "{needed}" in the playbook, before `add-columns`.',
             )
+        tag = partial(self._follower.lookup, key=self.target.key)
+        self.type.require_equality(ignore_case, lambda one, other: tag(one) == tag(other))
 
     def _tag_decides(self, ignore_case: bool) -> bool:
         return ignore_case or self.target.lookup == "exact"
@@ -265,7 +272,7 @@ def needs_plaintext(column: object, use: str) -> UsageError:
         f"{column} is encrypted, and in application mode the server can't read it, so it can't "
         f"be used {use}.",
         "Do that in Python. The server can test it for NULL, and with a `lookup` in the playbook "
-        "it can find a text or an integer.",
+        "it can find a value.",
     )
 
 

@@ -1,6 +1,7 @@
 """Python values as the text that is sealed, which is PostgreSQL's own for their type, and back."""
 
 import datetime as dt
+import ipaddress
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -22,6 +23,10 @@ _PARSERS: dict[type, Callable[[str], Any]] = {
     dt.time: dt.time.fromisoformat,
 }
 TYPES = tuple(_PARSERS)
+_ADDRESSES = (
+    ipaddress.IPv4Address | ipaddress.IPv6Address | ipaddress.IPv4Network | ipaddress.IPv6Network
+)
+_MOST_DIGITS = 200_000  # more than a numeric holds
 _NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
 
 
@@ -37,13 +42,15 @@ def to_text(value: Any) -> str:
         case float():
             return _NOT_FINITE.get(float.__repr__(value), float.__repr__(value))
         case Decimal():
-            return f"{value:f}"
+            return f"{value:f}" if abs(value.adjusted()) < _MOST_DIGITS else str(value)
         case dt.datetime():
             return _trimmed((value.astimezone(dt.UTC) if value.tzinfo else value).isoformat(" "))
         case dt.time():
             return _trimmed(value.isoformat())
         case dt.date() | UUID():
             return str(value)
+    if isinstance(value, _ADDRESSES):
+        return str(value)
     raise UsageError(
         f"A value of type {type(value).__name__} can't be sealed.", "Convert it to text first."
     )
