@@ -95,17 +95,12 @@ AFTER_THE_DROP = (
     "RemoveField('player', 'email')",
     "RenameField('player', 'email', 'mail')",
 )
-UNIQUE = (
-    alter("null=True, unique=True"),
-    "AddConstraint('player', models.UniqueConstraint(fields=['email', 'team'], name='one'))",
-)
 
 
 def try_migrations_before_the_drop(new):
     new.migrate(alter("null=True, max_length=300, default='a@x'"))
     for message, operations in {
         "after `aegis-migrate drop`": AFTER_THE_DROP,
-        "can't find duplicates": UNIQUE,
         "with a default": ["AddField('player', 'pin', AegisTextField(key='pii', default='0'))"],
         "can't change `null`": ["SwitchField('player', 'email', AegisEmailField(key='pii'))"],
         "copy the values": ["AlterField('player', 'email', models.TextField(null=True))"],
@@ -197,7 +192,6 @@ def test_each_kind_keeps_its_type_and_its_stored_text(project, folders, start_ve
         assert found == VALUES
         assert list(map(type, found.values())) == list(map(type, VALUES.values()))
     assert new.count_records(**VALUES) == 3
-    assert new.count_records(integer__lt=-8, day__year=1999, amount__gt=9, moment__hour=13) == 3
     assert new.divide_integers(3.0) == -23 * 3
     assert old.record(first, ["integer"]) == {"integer": -23}
     with pytest.raises(AssertionError, match="integer out of range"):

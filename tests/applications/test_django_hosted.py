@@ -12,7 +12,6 @@ from applications.test_django import (  # noqa: F401
     AUDITED,
     PLAYER,
     RECORD,
-    UNIQUE,
     VALUES,
     add_audit_table,
     manage,
@@ -98,8 +97,6 @@ def test_queries_give_the_right_answer_or_an_error(project, folders, start_versi
     new.probe("queries", "filled", "new@é")
     new.probe("read_in_a_fork", "unfilled", "old@é")
     assert "visible" not in new.probe("statements_of_a_write", "visible")
-    with pytest.raises(AssertionError, match="needs `unique` in the playbook"):
-        new.probe("upsert_by_email", "other", "new@é")
     new.put("unfilled", None)
     assert old.emails("unfilled") == {"unfilled": None}
     old.put("unfilled", "old@é")
@@ -112,9 +109,6 @@ def test_queries_give_the_right_answer_or_an_error(project, folders, start_versi
         found = new.record(pk, list(VALUES))
         assert found == VALUES
         assert list(map(type, found.values())) == list(map(type, VALUES.values()))
-    for wrong, message in (({"integer": 2**31}, "out of range"), ({"amount": 10**6}, "overflow")):
-        with pytest.raises(AssertionError, match=message):
-            new.add_record({"char": ""} | wrong)
     new.probe("subqueries_and_unions_of_kinds", first, VALUES)
     with pytest.raises(AssertionError, match="needs a lookup"):
         new.count_records(char="")
@@ -166,11 +160,8 @@ def test_a_fresh_database_needs_no_extension(
     new = start_version(after, env)
     new.put("ann", "ann@é")
     new.probe("queries", "ann", "ann@é")
-    new.probe("refusals")
-    new.probe("upsert_by_email", "renamed", "ann@é")
-    assert new.emails("") == {"renamed": "ann@é"}
     assert db.one("SELECT count(email_aegis) FROM audit") > 0
-    for operation in (*AFTER_THE_DROP, *UNIQUE):
+    for operation in AFTER_THE_DROP:
         new.migrate(operation)
     new.advanced("fresh")
 

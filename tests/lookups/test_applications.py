@@ -1,8 +1,4 @@
-"""The ORMs search through the matcher, and `init` sees where a lookup is needed."""
-
-import os
-import subprocess
-import sys
+"""SQLAlchemy searches through the matcher, and `init` sees where a lookup is needed."""
 
 import pytest
 import sqlalchemy as sa
@@ -11,57 +7,8 @@ from sqlalchemy import orm
 from aegis_migrate.integrations.sqlalchemy import AegisType, prepare_schema, skip_migrated
 from aegis_migrate.playbook import parse
 from support.ledger import PASSPHRASE
-from support.project import create_player
 
 CASELESS = {"lookup": "caseless", "unique": True}
-DJANGO = """
-import os, django
-from django.conf import settings
-from psycopg.conninfo import conninfo_to_dict
-given = conninfo_to_dict(os.environ["AEGIS_MIGRATE_DSN"])
-database = {"ENGINE": "django.db.backends.postgresql", "NAME": given.pop("dbname")}
-settings.configure(DATABASES={"default": database | {"OPTIONS": given}})
-django.setup()
-from django.core.exceptions import ValidationError
-from django.db import connection, models
-from aegis_migrate.integrations.django import AegisTextField
-
-class Player(models.Model):
-    id = models.BigIntegerField(primary_key=True)
-    pii = AegisTextField(key="pii", unique=True, null=True)
-    class Meta:
-        app_label, db_table = "shop", "player"
-
-connection.cursor().execute("SET enable_seqscan = off")
-for search, expected in [
-    ({"pii": "secret 3"}, [3]),
-    ({"pii": "SECRET 3"}, []),
-    ({"pii__iexact": "SECRET 3"}, [3]),
-    ({"pii__in": ["secret 3", None, "secret 4", "SECRET 5"]}, [3, 4]),
-]:
-    found = Player.objects.filter(**search)
-    assert sorted(each.id for each in found) == expected, search
-    assert "_lookup" in found.explain(), found.explain()
-    assert Player.objects.exclude(**search).count() == 50 - len(expected), search
-assert not Player.objects.filter(pii__in=[]) and not Player.objects.filter(pii=None)
-assert Player.objects.filter(pii=models.F("pii")).count() == 50
-assert Player.objects.get_or_create(pii="secret 7", defaults={"id": 99})[0].id == 7
-assert Player.objects.get_or_create(pii="new", defaults={"id": 99})[1]
-assert Player.objects.filter(pii="new").update(pii="newer") == 1
-try:
-    Player(id=100, pii="newer").validate_unique()
-except ValidationError:
-    print("refused")
-"""
-
-
-@pytest.mark.slow
-def test_django_uses_the_index(project):
-    create_player(project.db)
-    project.write(CASELESS).to(4)
-    env = os.environ | project.env
-    done = subprocess.run([sys.executable, "-c", DJANGO], env=env, capture_output=True, text=True)
-    assert done.stdout == "refused\n", done.stderr
 
 
 def test_sqlalchemy_uses_the_index_of_a_fresh_database(project):

@@ -1,4 +1,7 @@
-"""Finds a field's column in application mode, through the settings and a connection."""
+"""What the modules here share: a field's names in SQL, and its column in application mode."""
+
+# Django ships no type hints.
+# mypy: allow-subclassing-any
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,23 +19,33 @@ from aegis_migrate.integrations._in_process import InProcess
 from aegis_migrate.schema import names
 
 Sql = tuple[str, list[Any]]
+USUAL_PLAYBOOK = "aegis-migrate.toml"
 _OF_LIBPQ = {each.keyword.decode() for each in pq.Conninfo.get_defaults()} - {"password"}
 
 
-def find_listed(field: Any) -> _following.Listed | None:
-    """None in trigger mode."""
+class Column(Col):
+    """One of our fields in a query. Its type is Django's own field, and its lookups are ours."""
+
+    def get_lookup(self, name: str) -> Any:
+        return self.target.get_lookup(name)
+
+    def get_transform(self, name: str) -> Any:
+        return self.target.get_transform(name)
+
+
+def playbook_paths() -> Sequence[_schema.PlaybookPath]:
     paths = getattr(settings, "AEGIS_PLAYBOOKS", ())
     if not isinstance(paths, list | tuple):
         raise UsageError(
             "The setting AEGIS_PLAYBOOKS is not a list.",
             'Write it as AEGIS_PLAYBOOKS = ["aegis-migrate.toml"].',
         )
-    return find_among(paths, field) if hasattr(field, "model") else None
+    return paths
 
 
 def find_among(paths: Sequence[_schema.PlaybookPath], field: Any) -> _following.Listed | None:
-    table = field.model._meta.db_table
-    schema, name = names.split_table(table if table[0] == table[-1] == '"' else f'"{table}"')
+    """None in trigger mode."""
+    schema, name = names.split_table(table_sql(field))
     return next(
         filter(None, (_following.find(it, schema, name, field.column) for it in paths)), None
     )
@@ -70,6 +83,17 @@ def label(field: Any) -> str:
 
 def quoted(*parts: str) -> str:
     return ident(*parts).replace("%", "%%")
+
+
+def table_sql(field: Any) -> str:
+    table: str = field.model._meta.db_table
+    return table if table[0] == table[-1] == '"' else f'"{table}"'
+
+
+def row_key(field: Any) -> list[str]:
+    """The columns of the primary key."""
+    meta = field.model._meta
+    return [each.column for each in getattr(meta, "pk_fields", [meta.pk])]
 
 
 def row_sql(column: Any, compiler: Any, connection: Any) -> str:

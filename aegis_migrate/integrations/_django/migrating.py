@@ -4,15 +4,15 @@ Django knows only the new column, and takes what that holds for the field's valu
 that it would report as done, though they can't work, are refused.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from aegis_migrate.database.quoting import unquoted
+from django.db.models import Field
+
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _schema
-from aegis_migrate.integrations._django import common
+from aegis_migrate.integrations._django import catalog, common
 from aegis_migrate.playbook import parse
 from aegis_migrate.schema import names
 from aegis_migrate.schema.modes import mode_of
@@ -30,7 +30,7 @@ def switch(editor: Any, model: Any, name: str, path: _schema.PlaybookPath) -> No
             f'Add AEGIS_PLAYBOOKS = ["{path}"] to the settings. The field\'s '
             "db_column (or name) and new_column must be the playbook's.",
         )
-    vars(editor.connection).pop("_pg_aegis_matchers", None)
+    catalog.forget(editor.connection)
     for column in playbook.columns:
         if (target := _schema.find_target(run, column)) and target.table == table:
             reader = target.reader or names.reader(target.column)  # `prepare` refuses None
@@ -62,18 +62,18 @@ def _require_drop(editor: Any, model: Any, field: Any, change: str) -> None:
         )
 
 
-def _is_replayed(editor: Any, field: Any) -> bool:
-    """True for an empty table in trigger mode, where a project's old migrations must still run."""
+def _has_rows(editor: Any, field: Any) -> bool:
+    """On an empty table, a project's old migrations must still run."""
     run = common.runner(editor.connection)
     table = _schema.find_table(run, editor.quote_name(field.model._meta.db_table))
-    return not field.listed and not (table and run(f"SELECT 1 FROM {table.sql} LIMIT 1"))
+    return bool(table and run(f"SELECT 1 FROM {table.sql} LIMIT 1"))
 
 
 def wrap_alter_field(
     original: Callable[..., Any], editor: Any, model: Any, old: Any, new: Any, strict: bool = False
 ) -> Any:
     is_leaving = common.is_ours(old) and not common.is_ours(new)
-    if is_leaving and _is_replayed(editor, old):
+    if is_leaving and not old.listed and not _has_rows(editor, old):
         return original(editor, model, old, new, strict)
     if common.is_ours(old) != common.is_ours(new):
         raise UsageError(
@@ -84,7 +84,27 @@ def wrap_alter_field(
         )
     if common.is_ours(old) and (old.null, old.column) != (new.null, new.column):
         _require_drop(editor, model, old, "change its `null` or its column")
+    if common.is_ours(old):
+        _require_same_type(editor, old, new)
     return original(editor, model, old, new, strict)
+
+
+def _require_same_type(editor: Any, old: Any, new: Any) -> None:
+    """A column that was plain keeps its type, length and scale. Any other holds text."""
+    connection = editor.connection
+    is_same = Field.db_type(old, connection) == Field.db_type(new, connection)
+    if is_same or not _has_rows(editor, old):
+        return
+    if old.listed:
+        kind = common.in_process(old, connection).type.name
+    else:
+        kind = catalog.reader(connection, old).type
+    if kind not in ("text", "bytea"):
+        raise UsageError(
+            f"AlterField can't change the type, length or scale of {common.label(new)}: the "
+            "encrypted column keeps those of the column that it replaced.",
+            "Add another field, and copy the values with RunPython.",
+        )
 
 
 def wrap_remove_field(original: Callable[..., Any], editor: Any, model: Any, field: Any) -> Any:
@@ -101,30 +121,3 @@ def wrap_effective_default(original: Callable[..., Any], editor: Any, field: Any
             "null=False in an AlterField that has no `default` and no `blank`, and those last.",
         )
     return original(editor, field)
-
-
-def _check_unique(fields: Sequence[Any]) -> None:
-    """Equal values are stored differently, so only the playbook's `unique` finds duplicates."""
-    for field in filter(common.is_ours, fields):
-        cause = f"Django's unique constraint can't find duplicates of {common.label(field)}."
-        remedy = "Give the column `lookup` and `unique` in the playbook."
-        if not field.listed:  # the playbook is not known, and it may have `unique`
-            warnings.warn(f"{cause} {remedy}", RuntimeWarning, stacklevel=1)
-            continue
-        others = field.listed.column.unique
-        if others is None or not set(map(unquoted, others)) <= {each.column for each in fields}:
-            raise UsageError(cause, remedy)
-
-
-def wrap_unique_sql(
-    original: Callable[..., Any], editor: Any, model: Any, fields: Any, *rest: Any, **options: Any
-) -> Any:
-    _check_unique(fields or ())
-    return original(editor, model, fields, *rest, **options)
-
-
-def wrap_column_sql(
-    original: Callable[..., Any], editor: Any, model: Any, field: Any, *rest: Any, **options: Any
-) -> Any:
-    _check_unique([field] if field.unique else [])
-    return original(editor, model, field, *rest, **options)

@@ -15,20 +15,18 @@ from django.db.models.query import RawModelIterable, RawQuerySet
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler, SQLInsertCompiler, SQLUpdateCompiler
 
-from aegis_migrate.integrations._django import extension, migrating, raw, reads, writes
+from aegis_migrate.integrations._django import catalog, migrating, raw, reads, writes
 
 
 @cache
 def for_either_mode() -> None:
-    _wrap(Query, "sql_with_params", extension.wrap_print)
+    _wrap(Query, "sql_with_params", catalog.wrap_print)
+    _wrap(SQLInsertCompiler, "as_sql", writes.wrap_insert)
     _wrap(RawQuerySet, "resolve_model_init_order", raw.wrap_init_order)
     _wrap(RawModelIterable, "__iter__", raw.wrap_iterate)
     _wrap(BaseDatabaseSchemaEditor, "alter_field", migrating.wrap_alter_field)
     _wrap(BaseDatabaseSchemaEditor, "remove_field", migrating.wrap_remove_field)
     _wrap(BaseDatabaseSchemaEditor, "effective_default", migrating.wrap_effective_default)
-    _wrap(BaseDatabaseSchemaEditor, "column_sql", migrating.wrap_column_sql)
-    _wrap(BaseDatabaseSchemaEditor, "_unique_sql", migrating.wrap_unique_sql)
-    _wrap(BaseDatabaseSchemaEditor, "_create_unique_sql", migrating.wrap_unique_sql)
 
 
 @cache
@@ -37,7 +35,6 @@ def for_application_mode() -> None:
     _wrap(SQLCompiler, "get_select", reads.wrap_get_select)
     _wrap(SQLCompiler, "get_converters", reads.wrap_get_converters)
     _wrap(SQLCompiler, "as_sql", reads.wrap_as_sql)
-    _wrap(SQLInsertCompiler, "as_sql", writes.wrap_insert)
     _wrap(SQLUpdateCompiler, "as_sql", writes.wrap_update)
 
 

@@ -74,6 +74,6 @@ def _settle(loaded: dict[str, Any], field: Any, is_sealed: bool, connection: Any
     if loaded.get(field.attname) is not None or (has_legacy and legacy is None):
         return
     if column and isinstance(legacy, bytes) and not column.target.legacy.secret_by:
-        loaded[field.attname] = field.from_text(column.open_legacy_text(legacy))
+        loaded[field.attname] = field.from_text(column.open_legacy_text(legacy), column)
     elif has_legacy or not column or column.writes_legacy:
         loaded.pop(field.attname, None)

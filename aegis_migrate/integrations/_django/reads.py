@@ -10,13 +10,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from django.core.exceptions import EmptyResultSet
-from django.db.models import Expression, Lookup, Subquery, Value
+from django.db.models import Expression, Subquery, Value
 from django.db.models.expressions import Col
-from django.db.models.lookups import Exact, IExact, In, IsNull
 from django.db.models.sql import Query
 
-from aegis_migrate.integrations import _texts
 from aegis_migrate.integrations._django import common
 from aegis_migrate.integrations._django.common import Sql
 from aegis_migrate.integrations._in_process import Name, needs_plaintext
@@ -27,7 +24,7 @@ _named = ContextVar[list[Any] | None]("named", default=None)
 _parts = ContextVar[list[list[Any]] | None]("parts", default=None)
 
 
-class Stored(Col):
+class Stored(common.Column):
     """The value as it is stored, which the field's converter opens."""
 
     def as_sql(self, compiler: Any, connection: Any) -> Sql:
@@ -166,56 +163,3 @@ def ref_as_postgresql(ref: Any, compiler: Any, connection: Any) -> Any:
     if field := _selected_field(ref.source):
         raise needs_plaintext(common.label(field), "to filter, order, group or compute")
     return ref.as_sql(compiler, connection)
-
-
-class _IsNull(IsNull):
-    def as_sql(self, compiler: Any, connection: Any) -> Any:
-        if not isinstance(self.lhs, Stored) or not isinstance(self.rhs, bool):
-            return super().as_sql(compiler, connection)
-        column = common.in_process(self.lhs.target, connection)
-        sql = column.is_null_sql(self.lhs.namer(compiler, connection))
-        return sql if self.rhs else f"NOT {sql}", []
-
-
-class _Search(Lookup):
-    def as_sql(self, compiler: Any, connection: Any) -> Any:
-        is_simple = isinstance(self.lhs, Stored) and self.rhs_is_direct_value()
-        values = list(self.rhs) if is_simple and self.lookup_name == "in" else [self.rhs]
-        if not is_simple or any(hasattr(each, "resolve_expression") for each in values):
-            return super().as_sql(compiler, connection)
-        field, ignore_case = self.lhs.target, self.lookup_name == "iexact"
-        if not (
-            texts := [
-                _texts.to_text(field.get_prep_value(each)) for each in values if each is not None
-            ]
-        ):
-            raise EmptyResultSet
-        column, meta = common.in_process(field, connection), field.model._meta
-        name = self.lhs.namer(compiler, connection)
-        row_key = [each.column for each in getattr(meta, "pk_fields", [meta.pk])]
-        arrays = column.search_values(texts, row_key, common.runner(connection), ignore_case)
-        params = []
-
-        def bind(slot: str) -> str:
-            params.append(arrays[slot])
-            return "%s"
-
-        found = column.search_sql(name, row_key, bind, ignore_case)
-        # A comparison with NULL is unknown. In a filter the planner drops this arm.
-        return f"({found} OR {column.is_null_sql(name)} AND NULL)", params
-
-
-class _Exact(_Search, Exact):
-    pass
-
-
-class _IExact(_Search, IExact):
-    pass
-
-
-class _In(_Search, In):
-    pass
-
-
-NULL_TESTS = {"isnull": _IsNull}
-SEARCHES = {"exact": _Exact, "iexact": _IExact, "in": _In}

@@ -1,6 +1,7 @@
 """In application mode, an INSERT or UPDATE assigns the columns that the `writes` flag asks for.
 
 For the time of compiling, each of our fields gives way to one stand-in for each such column.
+In either mode, an upsert on one of our fields names its lookup tag.
 """
 
 # Django ships no type hints.
@@ -9,12 +10,13 @@ For the time of compiling, each of our fields gives way to one stand-in for each
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from django.db import models
+from django.db import DataError, models
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast
 
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _texts
+from aegis_migrate.integrations._column_type import ValueRefused
 from aegis_migrate.integrations._django import common
 from aegis_migrate.integrations._django.reads import Stored
 from aegis_migrate.integrations._in_process import InProcess, needs_plaintext
@@ -37,7 +39,8 @@ def _seal(
     field: Any, connection: Any, values: Sequence[Any], tenants: Callable[[str], list[Any]]
 ) -> dict[str, list[Any]]:
     """For each column to write, the SQL of each value. `tenants` takes the `secret_by` column."""
-    texts = [field.text_to_seal(each) for each in values]
+    column = common.in_process(field, connection)
+    texts = [_plaintext(field, each, column) for each in values]
     while True:
         column, sealed = common.in_process(field, connection), {}
         target = column.target
@@ -52,6 +55,16 @@ def _seal(
         # A large batch may take longer to seal than `drop` waits for the application.
         if common.in_process(field, connection).flags.writes == column.flags.writes:
             return sealed
+
+
+def _plaintext(field: Any, value: Any, column: InProcess) -> bytes | None:
+    refuse_expression(field, value)
+    if (value := field.get_prep_value(value)) is None:
+        return None
+    try:
+        return column.type.assigned(field.for_column(value, column))
+    except ValueRefused as refusal:  # as the server's refusal would be raised
+        raise DataError(str(refusal)) from None
 
 
 def _bound(value: Any, kind: str) -> Any:
@@ -75,15 +88,14 @@ def _tenant(field: Any, value: Any, connection: Any) -> Any:
 def wrap_insert(original: Callable[..., Any], compiler: Any) -> Any:
     query = compiler.query
     given = query.fields, query.update_fields, query.unique_fields
-    if not any(map(common.is_in_process, query.fields or ())):
+    if not any(map(common.is_ours, query.fields or ())):
         return original(compiler)
     stand_ins = {it: _for_insert(compiler, it) for it in query.fields if common.is_in_process(it)}
-    tags = {it: _tag(compiler, it) for it in query.unique_fields if it in stand_ins}
     try:
         query.fields = [each for it in query.fields for each in stand_ins.get(it, [it])]
         query.update_fields = [each for it in given[1] for each in stand_ins.get(it, [it])]
         query.unique_fields = [
-            _StandIn(it, f'"\0{tags[it]}\0"') if it in tags else it for it in given[2]
+            _arbiter(compiler, it) if common.is_ours(it) else it for it in given[2]
         ]
         # Django quotes what it takes for a column, and the tag is an expression.
         return [(sql.replace('"\0', "(").replace('\0"', ")"), it) for sql, it in original(compiler)]
@@ -110,14 +122,17 @@ def _for_insert(compiler: Any, field: Any) -> list[_StandIn]:
     return [_StandIn(field, column, each) for column, each in sealed.items()]
 
 
-def _tag(compiler: Any, field: Any) -> str:
-    column: InProcess = common.in_process(field, compiler.connection)
-    if not column.has_unique_tag:
+def _arbiter(compiler: Any, field: Any) -> _StandIn:
+    """What the unique index holds. Before the flip, that of a plain column is the user's own."""
+    column = field.listed and common.in_process(field, compiler.connection)
+    if column and not column.has_unique_tag:
+        if column.flags.reads == "legacy" and column.target.source.is_in_the_clear:
+            return _StandIn(field, column.target.column)
         raise GateError(
             f"{common.label(field)} can't be among the `unique_fields` of an upsert now.",
             "That needs `unique` in the playbook, and the flip. Use `update_or_create` until then.",
         )
-    return tag_sql(common.quoted(field.column))
+    return _StandIn(field, f'"\0{tag_sql(common.quoted(field.column))}\0"')
 
 
 def wrap_update(original: Callable[..., Any], compiler: Any) -> Any:

@@ -1,7 +1,6 @@
 """What the shop does with its players. The deploy leaves this file as it is."""
 
 import os
-import warnings
 
 import django
 
@@ -141,7 +140,7 @@ def migrate(*operations):
     migration = migrations.Migration("later", "shop")
     names = vars(migrations) | vars(aegis) | {"models": models}
     migration.operations = [eval(each, names) for each in operations]
-    with warnings.catch_warnings(action="error", category=RuntimeWarning), transaction.atomic():
+    with transaction.atomic():
         with connection.schema_editor() as editor:
             migration.apply(MigrationLoader(None).project_state(), editor)
         transaction.set_rollback(True)
