@@ -14,7 +14,7 @@ from aegis_migrate.schema.facts import COPIED_INTO
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
-_GUARD = sql_file(__file__, "guard_trigger.sql")
+_KEEP_EMPTY = sql_file(__file__, "empty_trigger.sql")
 _APPLICATION = sql_file(__file__, "application_trigger.sql")
 _HELPERS = ("legacy", "new")
 
@@ -25,7 +25,7 @@ Builder = Callable[[Target], Sequence[str]]
 class Duty(StrEnum):
     """What the main trigger does. The C trigger takes the last two as an argument."""
 
-    GUARD = "guard"  # keeps the new column empty
+    KEEP_EMPTY = "keep empty"  # the new column may hold nothing yet
     FORWARD = "forward"  # the legacy column is the master
     REBUILD = "rebuild"  # the new column is
 
@@ -34,20 +34,20 @@ def _duty(state: State) -> Duty | None:
     if not state.has_begun or not state.has_legacy_column:
         return None
     if not state.seals_writes:
-        return Duty.GUARD
+        return Duty.KEEP_EMPTY
     return Duty.REBUILD if state.new_is_master else Duty.FORWARD
 
 
 def _is_native(state: State) -> bool:
-    """The guard needs no key, so it is PL/pgSQL in either mode."""
-    return _duty(state) is not Duty.GUARD and state.mode.uses_extension
+    """Keeping a column empty needs no key, so that is PL/pgSQL in either mode."""
+    return _duty(state) is not Duty.KEEP_EMPTY and state.mode.uses_extension
 
 
 def _helpers(state: State) -> tuple[str, ...]:
-    """The sides that need a helper. The guard fires only if the new column is named."""
+    """The sides that need a helper. Phase 1's trigger fires only if the new column is named."""
     if _is_native(state):
         return ()
-    return ("legacy",) if _duty(state) is Duty.GUARD else _HELPERS
+    return ("legacy",) if _duty(state) is Duty.KEEP_EMPTY else _HELPERS
 
 
 def expected(target: Target, state: State) -> dict[str, str]:
@@ -121,7 +121,9 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
     tenant = "".join(f", NEW.{ident(name)}" for name in target.source.other_columns)
     both = f"pg_catalog.num_nulls(NEW.{target.legacy_sql}, NEW.{target.new_sql}{tenant}) >= 0"
     action = f"WHEN ({both}) EXECUTE FUNCTION {call}"
-    events = "INSERT OR UPDATE" + (f" OF {target.new_sql}" if _duty(state) is Duty.GUARD else "")
+    events = "INSERT OR UPDATE" + (
+        f" OF {target.new_sql}" if _duty(state) is Duty.KEEP_EMPTY else ""
+    )
     return [
         *function(target, state),
         *_create(target, target.trigger(), events, action),
@@ -177,8 +179,8 @@ def _flag(target: Target, side: str) -> str:
 
 def _code(target: Target, state: State) -> str:
     columns = {"legacy": target.legacy_column, "new": target.new_column}
-    if _duty(state) is Duty.GUARD:
-        return _GUARD.format(
+    if _duty(state) is Duty.KEEP_EMPTY:
+        return _KEEP_EMPTY.format(
             legacy=target.legacy_sql,
             new=target.new_sql,
             new_name=literal(target.new_column),

@@ -76,7 +76,7 @@ extern bool is_server_text(am_bytes bytes);
 extern bytea *text_to_utf8(text *value);
 extern text *text_from_utf8(bytea *value);
 
-/* guard.c */
+/* catching.c */
 extern ErrorData *try_function(PGFunction function, int nargs, const Datum *args, bytea **result);
 extern ErrorData *try_in_subtransaction(void (*step) (void *), void *arg);
 
