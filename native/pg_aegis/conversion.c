@@ -1,12 +1,8 @@
 /* Makes one of a row's two columns follow the other. */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
-#include "access/sysattr.h"
 #include "catalog/pg_type.h"
 #include "mb/pg_wchar.h"
-#include "optimizer/optimizer.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/rel.h"
@@ -22,56 +18,26 @@ typedef struct
 	Datum		value;			/* the input, and afterwards the result */
 } Conversion;
 
-static HeapTuple
-with_value(const DualWrite *state, HeapTuple row, const Column *column, Datum value, bool is_null)
-{
-	int			number = column->number;
-
-	return heap_modify_tuple_by_cols(row, RelationGetDescr(state->relation), 1, &number, &value, &is_null);
-}
-
 /* PostgreSQL checks a value against its column's type only before triggers run, so we check what we assign. */
 void
 check_fits(const Column *column, bytea *value)
 {
 	am_bytes	bytes = bytes_of(value);
 
-	if (column->base_type != BYTEAOID && !is_server_text(bytes))
+	if (column->type.base_type != BYTEAOID && !is_server_text(bytes))
 		ereport(ERROR,
 				(errcode(ERRCODE_DATATYPE_MISMATCH),
 				 errmsg("text column \"%s\" cannot hold a binary value", column->name),
 				 errhint("Check legacy.storage in the playbook.")));
-	if (column->base_type == VARCHAROID && column->typmod >= VARHDRSZ &&
-		pg_mbstrlen_with_len((const char *) bytes.data, bytes.len) > column->typmod - VARHDRSZ)
+	if (column->type.base_type == VARCHAROID && column->type.typmod >= VARHDRSZ &&
+		pg_mbstrlen_with_len((const char *) bytes.data, bytes.len) > column->type.typmod - VARHDRSZ)
 		ereport(ERROR,
 				(errcode(ERRCODE_STRING_DATA_RIGHT_TRUNCATION),
 				 errmsg("value too long for legacy column \"%s\" of type character varying(%d)",
-						column->name, column->typmod - VARHDRSZ),
+						column->name, column->type.typmod - VARHDRSZ),
 				 errhint("Widen the column: it holds every write until it is dropped.")));
-	if (column->type != column->base_type)
-		domain_check(PointerGetDatum(value), false, column->type, NULL, NULL);
-}
-
-/* The bytes that are sealed for a plain column's value. */
-static bytea *
-plain_bytes(const Column *column, Datum value)
-{
-	bytea	   *bytes = column->base_type == BYTEAOID ? DatumGetByteaPP(value) :
-		text_to_utf8(plain_to_text(value, column->base_type));
-
-	check_length(bytes_of(bytes).len, MAX_PLAINTEXT_LEN);
-	return bytes;
-}
-
-static Datum
-plain_value(const Column *column, bytea *bytes)
-{
-	Datum		value = column->base_type == BYTEAOID ? PointerGetDatum(bytes) :
-		plain_from_text(text_from_utf8(bytes), column->base_type, column->typmod);
-
-	if (column->type != column->base_type)
-		domain_check(value, false, column->type, NULL, NULL);
-	return value;
+	if (column->type.type != column->type.base_type)
+		domain_check(PointerGetDatum(value), false, column->type.type, NULL, NULL);
 }
 
 /*
@@ -85,7 +51,7 @@ plaintext_of(DualWrite *state, const Column *column, Datum value)
 	const LegacyRecord *record = require_record(state);
 
 	if (column == &state->legacy && is_plain(record))
-		return plain_bytes(column, value);
+		return plain_bytes(&column->type, value);
 	if (column == &state->legacy)
 	{
 		/* Whether a crafted raw value converts would tell its writer whether its padding is valid. */
@@ -94,7 +60,7 @@ plaintext_of(DualWrite *state, const Column *column, Datum value)
 		check_length(value_length(value), storage_limit(record->storage));
 		return legacy_open(record_of_row(state), DatumGetByteaPP(value));
 	}
-	check_length(value_length(value), MAX_PLAINTEXT_LEN + am_format_by_id(AM_WITH_LOOKUP | AM_FORMAT_256)->overhead);
+	check_length(value_length(value), MAX_SEALED_LEN);
 	return open_for_column(state->keyring, record->key_name, bytes_of(DatumGetByteaPP(value)));
 }
 
@@ -108,7 +74,7 @@ convert(void *arg)
 
 	if (conversion->to == &state->legacy && is_plain(record))
 	{
-		conversion->value = plain_value(&state->legacy, plaintext_of(state, &state->sealed, conversion->value));
+		conversion->value = plain_value(&state->legacy.type, plaintext_of(state, &state->sealed, conversion->value));
 		return;
 	}
 	if (conversion->to == &state->sealed)
@@ -138,24 +104,6 @@ warn_once(DualWrite *state, const ErrorData *error, bool is_left_null)
 	state->warned = true;
 }
 
-/* A value with no tag would escape such an index. */
-static bool
-has_unique_tags(const DualWrite *state)
-{
-	Bitmapset  *columns = NULL;
-	ListCell   *cell;
-
-	foreach(cell, RelationGetIndexList(state->relation))
-	{
-		Relation	index = index_open(lfirst_oid(cell), RowExclusiveLock);
-
-		if (index->rd_index->indisunique)
-			pull_varattnos((Node *) RelationGetIndexExpressions(index), 1, &columns);
-		index_close(index, RowExclusiveLock);
-	}
-	return bms_is_member(state->sealed.number - FirstLowInvalidHeapAttributeNumber, columns);
-}
-
 /*
  * Going forward, a NULL may be left only for a back-fill that will see it. The
  * back-fill begins by dropping this sequence, so our lock makes it wait for us.
@@ -181,13 +129,14 @@ copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
 	bool		is_left_null;
 
 	if (source->is_null)
-		return with_value(state, row, state->copy, 0, true);
+		return row_with(state->relation, row, state->copy->number, 0, true);
 	if (!(state->record_failed && state->warned))
 	{
 		error = try_in_subtransaction(convert, &conversion);
 		if (error == NULL)
-			return with_value(state, row, state->copy, conversion.value, false);
-		if (!state->is_closed && has_unique_tags(state))
+			return row_with(state->relation, row, state->copy->number, conversion.value, false);
+		/* A value with no tag would escape the index. */
+		if (!state->is_closed && state->unique != NULL)
 			ereport(ERROR,
 					(errcode(error->sqlerrcode),
 					 errmsg("column \"%s\" of \"%s\" is unique, and this value cannot be converted: %s",
@@ -197,7 +146,7 @@ copy_follows(DualWrite *state, HeapTuple row, const Cell *source)
 	}
 	is_left_null = may_leave_null(state);
 	warn_once(state, error, is_left_null);
-	return with_value(state, row, state->copy, PointerGetDatum(new_marker()), is_left_null);
+	return row_with(state->relation, row, state->copy->number, PointerGetDatum(new_marker()), is_left_null);
 }
 
 /* A date or a number has many spellings. The sealed one must be the column's own, or a lookup would miss it. */
@@ -206,11 +155,11 @@ respelled(DualWrite *state, HeapTuple row, Datum sealed, Datum value)
 {
 	Conversion	conversion = {state, &state->sealed, value};
 
-	if (state->legacy.base_type == TEXTOID || state->legacy.base_type == BYTEAOID ||
-		bytes_equal(bytes_of(plaintext_of(state, &state->sealed, sealed)), bytes_of(plain_bytes(&state->legacy, value))))
+	if (state->legacy.type.base_type == TEXTOID || state->legacy.type.base_type == BYTEAOID ||
+		bytes_equal(bytes_of(plaintext_of(state, &state->sealed, sealed)), bytes_of(plain_bytes(&state->legacy.type, value))))
 		return row;
 	convert(&conversion);
-	return with_value(state, row, &state->sealed, conversion.value, false);
+	return row_with(state->relation, row, state->sealed.number, conversion.value, false);
 }
 
 HeapTuple
@@ -220,9 +169,9 @@ source_follows(DualWrite *state, HeapTuple row, const Cell *copy)
 
 	if (!copy->is_null)
 		convert(&conversion);
-	else if (state->source->type != state->source->base_type)
-		domain_check(0, true, state->source->type, NULL, NULL);
+	else if (state->source->type.type != state->source->type.base_type)
+		domain_check(0, true, state->source->type.type, NULL, NULL);
 	if (!copy->is_null && state->source == &state->legacy && is_plain(state->record))
 		row = respelled(state, row, copy->value, conversion.value);
-	return with_value(state, row, state->source, conversion.value, copy->is_null);
+	return row_with(state->relation, row, state->source->number, conversion.value, copy->is_null);
 }

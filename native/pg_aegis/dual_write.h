@@ -8,9 +8,7 @@ typedef struct
 {
 	AttrNumber	number;
 	const char *name;
-	Oid			type;
-	Oid			base_type;
-	int32		typmod;
+	PlainType	type;
 	const char *sequence;		/* notes the writes through this column */
 } Column;
 
@@ -28,6 +26,7 @@ typedef struct
 	bool		is_closed;		/* the copy is not whole, so the application may not write it */
 	const char *closed_flag;	/* a sequence that exists while the new column is closed */
 	Keyring    *keyring;
+	UniqueTags *unique;
 	const LegacyRecord *record; /* once it is known to cover the relation */
 	bool		record_failed;
 	bool		warned;

@@ -137,7 +137,7 @@ unwrap(KeyRow *row, am_bytes wrapped)
 	if (am_envelope_parse(&envelope, wrapped) != AM_ENVELOPE_OK ||
 		envelope.format->id != AM_FORMAT_256 || envelope.key_id != 0)
 		return KEY_DAMAGED;
-	if (!IS_LEGACY_RECORD(row) &&
+	if (!IS_RECORD(row) &&
 		(format == NULL || envelope.plain_len < format->key_len ||
 		 (envelope.plain_len > format->key_len) != format->has_lookup))
 		return KEY_DAMAGED;

@@ -151,7 +151,7 @@ newest_data_key(const Entry *entry)
 	{
 		const KeyRow *row = lfirst(cell);
 
-		if (!IS_LEGACY_RECORD(row) && (newest == NULL || is_preferred(row, newest)))
+		if (!IS_RECORD(row) && (newest == NULL || is_preferred(row, newest)))
 			newest = row;
 	}
 
@@ -174,7 +174,7 @@ data_key_by_id(const Entry *entry, uint32 id)
 	{
 		const KeyRow *row = lfirst(cell);
 
-		if (row->id == id && !IS_LEGACY_RECORD(row))
+		if (row->id == id && !IS_RECORD(row))
 			return row;
 	}
 	return NULL;
@@ -189,24 +189,35 @@ keyring_newest(Keyring *keyring, am_bytes name)
 	return row;
 }
 
-/* The versions that are not retired, the newest first. There is at least one. */
-List *
-keyring_active(Keyring *keyring, am_bytes name)
+static bool
+has_lookup_key_of(List *keys, const KeyRow *row)
 {
-	const KeyRow *newest = keyring_newest(keyring, name);
-	List	   *active = list_make1((KeyRow *) newest);
+	ListCell   *cell;
+
+	foreach(cell, keys)
+		if (bytes_equal(((KeyRow *) lfirst(cell))->lookup_key, row->lookup_key))
+			return true;
+	return false;
+}
+
+/* A version for each lookup key that is in use, the newest first. One that can't be used raises: it may hide rows. */
+List *
+keyring_lookup_keys(Keyring *keyring, am_bytes name)
+{
+	List	   *keys = list_make1((KeyRow *) keyring_newest(keyring, name));
 	ListCell   *cell;
 
 	foreach(cell, find_entry(keyring, name)->rows)
 	{
 		KeyRow	   *row = lfirst(cell);
 
-		if (row == newest || IS_LEGACY_RECORD(row) || row->state == KEY_RETIRED)
+		if (IS_RECORD(row) || row->state == KEY_RETIRED)
 			continue;
 		key_row_require_usable(row);
-		active = lappend(active, row);
+		if (!has_lookup_key_of(keys, row))
+			keys = lappend(keys, row);
 	}
-	return active;
+	return keys;
 }
 
 const KeyRow *
@@ -262,4 +273,14 @@ keyring_record(Keyring *keyring, am_bytes name)
 	entry->record = legacy_record_parse(row);
 	MemoryContextSwitchTo(outer);
 	return entry->record;
+}
+
+/* NULL if there is none that can be used. */
+const LegacyRecord *
+keyring_guard_record(Keyring *keyring, am_bytes name)
+{
+	List	   *rows = find_entry(keyring, name)->rows;
+	const KeyRow *row = rows != NIL ? linitial(rows) : NULL;
+
+	return row != NULL && row->format == FORMAT_GUARD_RECORD && row->state == KEY_USABLE ? legacy_record_parse(row) : NULL;
 }

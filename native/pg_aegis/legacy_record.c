@@ -1,4 +1,4 @@
-/* A legacy record: how one column was encrypted, and which table it belongs to. */
+/* A legacy record: how one column was encrypted, and which table it belongs to. A guard's record says only the latter. */
 #include "postgres.h"
 
 #include "access/genam.h"
@@ -164,6 +164,8 @@ set_field(LegacyRecord *record, const Reader *reader, const char *name, am_bytes
 		record->plaintext = as_choice(reader, field, plaintext_names);
 	else if (strcmp(name, "needs_grant") == 0)
 		record->needs_grant = true;
+	else if (strcmp(name, "rules") == 0)
+		record->rules = as_name(field);
 	else
 		report_unreadable(reader);
 }
@@ -197,15 +199,20 @@ legacy_record_parse(const KeyRow *row)
 	{
 		const char *name = i < lengthof(fixed_fields) ? fixed_fields[i] : "secret";
 
-		if (row->format == FORMAT_NAMED_RECORD)
+		if (row->format != FORMAT_FIXED_RECORD)
 			name = as_name(next_field(&reader));
 		set_field(record, &reader, name, next_field(&reader));
 	}
 
+	if (record->key_name.data == NULL || record->schema == NULL || record->table == NULL ||
+		(record->rules != NULL) != (row->format == FORMAT_GUARD_RECORD))
+		report_unreadable(&reader);
+	if (record->rules != NULL)
+		return record;
+
 	/* Both layouts have all the fixed fields. Only the named one may have no secret. */
-	if (record->key_name.data == NULL || record->schema == NULL || record->table == NULL || record->form == NULL ||
-		record->options == NULL || record->iv == NULL || record->public_key == NULL || record->password == NULL ||
-		record->layers == NIL || (row->format == FORMAT_FIXED_RECORD && record->secrets == NIL))
+	if (record->form == NULL || record->options == NULL || record->iv == NULL || record->public_key == NULL ||
+		record->password == NULL || record->layers == NIL || (row->format == FORMAT_FIXED_RECORD && record->secrets == NIL))
 		report_unreadable(&reader);
 
 	/* A compressed value would have its key derived twice: here, and then by pgcrypto. */

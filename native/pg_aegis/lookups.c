@@ -31,12 +31,6 @@ newest_tag(FunctionCallInfo fcinfo, bytea *plain)
 	PG_RETURN_BYTEA_P(tag_under(keyring_newest(keyring_of_call(fcinfo), bytes_of(PG_GETARG_TEXT_PP(1))), plain));
 }
 
-static bool
-shares_lookup_key(const KeyRow *key, const KeyRow *other)
-{
-	return key->lookup_key.len > 0 && bytes_equal(key->lookup_key, other->lookup_key);
-}
-
 /* The record (newest bytea, tags bytea[]). The install script says why it is one. */
 static Datum
 as_record(Datum *tags, int count)
@@ -58,24 +52,15 @@ as_record(Datum *tags, int count)
 	return HeapTupleGetDatum(heap_form_tuple(descriptor, values, nulls));
 }
 
-/* A version that can't be used raises: leaving its tag out would hide rows. */
 static Datum
 all_tags(FunctionCallInfo fcinfo, bytea *plain)
 {
-	List	   *keys = keyring_active(keyring_of_call(fcinfo), bytes_of(PG_GETARG_TEXT_PP(1)));
+	List	   *keys = keyring_lookup_keys(keyring_of_call(fcinfo), bytes_of(PG_GETARG_TEXT_PP(1)));
 	Datum	   *tags = palloc(list_length(keys) * sizeof(Datum));
-	int			count = 0;
 
 	for (int i = 0; i < list_length(keys); i++)
-	{
-		bool		is_new = true;
-
-		for (int earlier = 0; earlier < i && is_new; earlier++)
-			is_new = !shares_lookup_key(list_nth(keys, i), list_nth(keys, earlier));
-		if (is_new)
-			tags[count++] = PointerGetDatum(tag_under(list_nth(keys, i), plain));
-	}
-	return as_record(tags, count);
+		tags[i] = PointerGetDatum(tag_under(list_nth(keys, i), plain));
+	return as_record(tags, list_length(keys));
 }
 
 #define STRICT_FUNCTION(name, result) \

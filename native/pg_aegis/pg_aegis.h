@@ -21,6 +21,7 @@
 /* The longest plaintext that is sealed. aegis-migrate's workers have the same limit. */
 #define MAX_PLAINTEXT_MB 128
 #define MAX_PLAINTEXT_LEN ((size_t) MAX_PLAINTEXT_MB * 1024 * 1024)
+#define MAX_SEALED_LEN (MAX_PLAINTEXT_LEN + am_format_by_id(AM_WITH_LOOKUP | AM_FORMAT_256)->overhead)
 
 /* The marker stands for a legacy value that is not converted. No sealed value is as short. */
 #define MARKER_FORMAT 0xff
@@ -31,6 +32,8 @@
 #define FINGERPRINT_LEN 16
 #define FORMAT_FIXED_RECORD 128
 #define FORMAT_NAMED_RECORD 129
+#define FORMAT_GUARD_RECORD 130
+#define IS_RECORD(row) ((row)->format >= FORMAT_FIXED_RECORD && (row)->format <= FORMAT_GUARD_RECORD)
 #define IS_LEGACY_RECORD(row) ((row)->format == FORMAT_FIXED_RECORD || (row)->format == FORMAT_NAMED_RECORD)
 
 /* Everything that does not open raises pgcrypto's SQLSTATE, which applications already catch. */
@@ -131,9 +134,10 @@ typedef struct LegacyRecord LegacyRecord;
 extern Keyring *keyring_create(MemoryContext parent);
 extern Keyring *keyring_of_call(FunctionCallInfo fcinfo);
 extern const KeyRow *keyring_newest(Keyring *keyring, am_bytes name);
-extern List *keyring_active(Keyring *keyring, am_bytes name);
+extern List *keyring_lookup_keys(Keyring *keyring, am_bytes name);
 extern const KeyRow *keyring_version(Keyring *keyring, am_bytes name, uint32 id);
 extern const LegacyRecord *keyring_record(Keyring *keyring, am_bytes name);
+extern const LegacyRecord *keyring_guard_record(Keyring *keyring, am_bytes name);
 
 /* sealing.c: a NULL nonce asks for a random one */
 extern size_t value_length(Datum value);
@@ -142,10 +146,15 @@ extern bytea *seal_value(const am_format *format, uint32 key_id, const uint8 *ke
 						 am_bytes plain, am_bytes aad);
 extern bytea *seal_with_row(const KeyRow *key, am_bytes plain, am_bytes aad);
 extern bytea *new_marker(void);
+extern bytea *blank_marker(void);
+extern bool is_blank_marker(am_bytes value);
+extern bool is_kept(am_bytes value);
 extern void parse_value(am_envelope *envelope, am_bytes sealed);
 extern bytea *open_value(const am_envelope *envelope, am_bytes key, am_bytes aad);
 extern bytea *open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad);
 extern bytea *open_for_column(Keyring *keyring, am_bytes key_name, am_bytes sealed);
+extern bytea *open_for_trigger(Keyring *keyring, am_bytes key_name, am_bytes sealed, const KeyRow **key);
+extern bool has_right_tag(const KeyRow *key, am_bytes sealed, bytea *plain);
 extern void report_not_authentic(void);
 
 /* legacy_record.c */
@@ -214,6 +223,7 @@ struct LegacyRecord
 	am_bytes	armor_headers;	/* whole lines */
 	bool		one_line;		/* base64 is written without line breaks */
 	am_bytes	tenant_key;		/* if the secrets are in aegis.tenant_secrets */
+	char	   *rules;			/* only in a guard's record, which has only this, its key and its table */
 };
 
 extern LegacyRecord *legacy_record_parse(const KeyRow *row);
@@ -238,8 +248,42 @@ extern bytea *legacy_open(const LegacyRecord *record, bytea *stored);
 extern bytea *legacy_write(const LegacyRecord *record, bytea *plain);
 
 /* plain.c: errors never show the value */
-extern text *plain_to_text(Datum value, Oid base_type);
-extern Datum plain_from_text(text *value, Oid base_type, int32 typmod);
+typedef struct
+{
+	Oid			type;
+	Oid			base_type;
+	int32		typmod;
+	void	   *domain_cache;
+	MemoryContext context;		/* for that cache */
+} PlainType;
+
+extern PlainType plain_type_of(Form_pg_attribute column, MemoryContext context);
+extern bytea *plain_bytes(const PlainType *type, Datum value);
+extern Datum plain_value(PlainType *type, bytea *bytes);
+extern ErrorData *plain_take_error(MemoryContext context);
+
+/* rules.c */
+typedef struct Rules Rules;
+
+extern Rules *rules_load(const char *name, MemoryContext context);
+extern bytea *rules_default(Rules *rules);
+extern bytea *rules_apply(Rules *rules, bytea *plain, Relation relation, AttrNumber number);
+
+/* trigger_rows.c */
+extern void trigger_report_misuse(void);
+extern const TriggerData *trigger_rows(FunctionCallInfo fcinfo, HeapTuple *before, HeapTuple *row);
+extern List *trigger_columns(const TriggerData *data);
+extern bool is_worker(Relation relation);
+extern bool row_changes(Relation relation, AttrNumber number, HeapTuple before, HeapTuple row);
+extern HeapTuple row_with(Relation relation, HeapTuple row, int number, Datum value, bool is_null);
+
+/* unique_tags.c */
+typedef struct UniqueTags UniqueTags;
+
+extern UniqueTags *unique_tags_of(Relation relation, AttrNumber number, MemoryContext context);
+extern bool unique_tags_are_at_stake(const UniqueTags *unique, HeapTuple before, HeapTuple row);
+extern HeapTuple unique_tags_settle(const UniqueTags *unique, Keyring *keyring, am_bytes key_name,
+									const TriggerData *data, HeapTuple row);
 
 /* activity.c */
 extern Oid	state_relation(const char *name);

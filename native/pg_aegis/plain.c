@@ -10,44 +10,90 @@
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 
 #include "pg_aegis.h"
 
 /* With YMD, a date such as 03/04/2020 is refused instead of being read one way or the other. */
 static const char *const fixed_settings[][2] = {
+	{"extra_float_digits", "1"},
 	{"DateStyle", "ISO, YMD"},
 	{"TimeZone", "UTC"},
 	{"timezone_abbreviations", "Default"},
 	{"IntervalStyle", "postgres"},
-	{"extra_float_digits", "1"},
 	{"bytea_output", "hex"},
 	{"lc_monetary", "C"},
 	{"xmloption", "content"},
 	{"array_nulls", "on"},
 };
 
-static bool
-ignores_settings(Oid type)
+/* How many of those, from the first, it takes. Changing one costs more than sealing a value. */
+static size_t
+settings_needed(Oid type)
 {
-	return type == BPCHAROID || type == UUIDOID || type == NUMERICOID || type == INT4OID || type == INT8OID ||
-		type == JSONBOID;
+	switch (type)
+	{
+		case VARCHAROID:
+		case BPCHAROID:
+		case BOOLOID:
+		case INT2OID:
+		case INT4OID:
+		case INT8OID:
+		case NUMERICOID:
+		case UUIDOID:
+		case INETOID:
+		case JSONOID:
+		case JSONBOID:
+			return 0;
+		case FLOAT4OID:
+		case FLOAT8OID:
+			return 1;
+		case DATEOID:
+		case TIMESTAMPOID:
+		case TIMESTAMPTZOID:
+			return 4;
+		default:
+			return type_is_enum(type) ? 0 : lengthof(fixed_settings);
+	}
 }
 
-/* AtEOXact_GUC undoes it, and so does an error. */
+/* restore_settings undoes it, and so does an error. */
 static int
 fix_settings(Oid base_type)
 {
-	int			level = NewGUCNestLevel();
+	size_t		count = settings_needed(base_type);
+	int			level = 0;
 
-	for (size_t i = 0; i < lengthof(fixed_settings) && !ignores_settings(base_type); i++)
-		if (strcmp(GetConfigOption(fixed_settings[i][0], false, false), fixed_settings[i][1]) != 0)
-			set_config_option(fixed_settings[i][0], fixed_settings[i][1], PGC_USERSET, PGC_S_SESSION,
-							  GUC_ACTION_SAVE, true, 0, false);
+	for (size_t i = 0; i < count; i++)
+	{
+		if (strcmp(GetConfigOption(fixed_settings[i][0], false, false), fixed_settings[i][1]) == 0)
+			continue;
+		if (level == 0)
+			level = NewGUCNestLevel();
+		set_config_option(fixed_settings[i][0], fixed_settings[i][1], PGC_USERSET, PGC_S_SESSION,
+						  GUC_ACTION_SAVE, true, 0, false);
+	}
 	return level;
 }
 
-text *
-plain_to_text(Datum value, Oid base_type)
+static void
+restore_settings(int level)
+{
+	if (level != 0)
+		AtEOXact_GUC(true, level);
+}
+
+PlainType
+plain_type_of(Form_pg_attribute column, MemoryContext context)
+{
+	PlainType	type = {column->atttypid, InvalidOid, column->atttypmod, NULL, context};
+
+	type.base_type = getBaseTypeAndTypmod(type.type, &type.typmod);
+	return type;
+}
+
+static text *
+to_text(Datum value, Oid base_type)
 {
 	int			level;
 	Oid			output;
@@ -60,56 +106,88 @@ plain_to_text(Datum value, Oid base_type)
 	level = fix_settings(base_type);
 	getTypeOutputInfo(base_type, &output, &is_varlena);
 	string = OidOutputFunctionCall(output, value);
-	AtEOXact_GUC(true, level);
+	restore_settings(level);
 	return cstring_to_text(string);
 }
 
-static bool
-is_about_the_text(int code)
+/* The bytes that are sealed for a value. */
+bytea *
+plain_bytes(const PlainType *type, Datum value)
 {
-	int			category = ERRCODE_TO_CATEGORY(code);
+	bytea	   *bytes = type->base_type == BYTEAOID ? DatumGetByteaPP(value) : text_to_utf8(to_text(value, type->base_type));
 
-	return category != ERRCODE_OPERATOR_INTERVENTION && category != ERRCODE_TRANSACTION_ROLLBACK &&
-		category != ERRCODE_INSUFFICIENT_RESOURCES && code != ERRCODE_LOCK_NOT_AVAILABLE;
+	check_length(bytes_of(bytes).len, MAX_PLAINTEXT_LEN);
+	return bytes;
 }
 
-/* An input function's error quotes the text, so it is replaced. Only its SQLSTATE is kept. */
-Datum
-plain_from_text(text *value, Oid base_type, int32 typmod)
+/* For PG_CATCH. An error that may quote the value is ended and returned, and the caller must raise another. */
+ErrorData *
+plain_take_error(MemoryContext context)
 {
-	MemoryContext context = CurrentMemoryContext;
-	volatile Datum result = 0;
-	int			level;
+	int			code = geterrcode();
+	int			category = ERRCODE_TO_CATEGORY(code);
+	ErrorData  *error;
+
+	if (category == ERRCODE_OPERATOR_INTERVENTION || category == ERRCODE_TRANSACTION_ROLLBACK ||
+		category == ERRCODE_INSUFFICIENT_RESOURCES || code == ERRCODE_LOCK_NOT_AVAILABLE)
+		PG_RE_THROW();
+	MemoryContextSwitchTo(context);
+	error = CopyErrorData();
+	FlushErrorState();
+	return error;
+}
+
+static Datum
+from_text(text *value, const PlainType *type)
+{
+	int			level = fix_settings(type->base_type);
 	Oid			input;
 	Oid			parameter;
+	Datum		result;
 
-	if (base_type == TEXTOID)
-		return PointerGetDatum(value);
+	getTypeInputInfo(type->base_type, &input, &parameter);
+	result = OidInputFunctionCall(input, text_to_cstring(value), parameter, type->typmod);
+	restore_settings(level);
+	return result;
+}
 
-	level = fix_settings(base_type);
-	getTypeInputInfo(base_type, &input, &parameter);
+/* As an assignment does: it refuses what a cast would cut short. Of the type's error, only its names and code are kept. */
+static Datum
+assigned(PlainType *type, struct varlena *value, bool is_text)
+{
+	MemoryContext context = CurrentMemoryContext;
+	volatile Datum result = PointerGetDatum(value);
+
 	PG_TRY();
 	{
-		result = OidInputFunctionCall(input, text_to_cstring(value), parameter, typmod);
+		if (is_text && type->base_type != TEXTOID)
+			result = from_text(value, type);
+		if (type->type != type->base_type)
+			domain_check(result, false, type->type, &type->domain_cache, type->context);
 	}
 	PG_CATCH();
 	{
-		int			code = geterrcode();
+		ErrorData  *error = plain_take_error(context);
+		const char *name = error->constraint_name;
 
-		if (!is_about_the_text(code))
-			PG_RE_THROW();
-		MemoryContextSwitchTo(context);
-		FlushErrorState();
 		ereport(ERROR,
-				(errcode(code),
+				(errcode(error->sqlerrcode),
 				 errmsg("the plaintext is not a valid value of type %s",
-						format_type_with_typemod(base_type, typmod)),
+						format_type_with_typemod(type->type, type->type == type->base_type ? type->typmod : -1)),
+				 name != NULL ? errdetail("It violates check constraint \"%s\".", name) : 0,
+				 name != NULL ? errdomainconstraint(type->type, name) : 0,
 				 errhint("Seal aegis_text(value), where the value has that type."),
-				 errhidestmt(true)));
+				 errhidestmt(true), errhidecontext(true)));
 	}
 	PG_END_TRY();
-	AtEOXact_GUC(true, level);
 	return result;
+}
+
+/* The value that sealed bytes stand for. */
+Datum
+plain_value(PlainType *type, bytea *bytes)
+{
+	return type->base_type == BYTEAOID ? assigned(type, bytes, false) : assigned(type, text_from_utf8(bytes), true);
 }
 
 static Oid
@@ -126,7 +204,7 @@ PG_FUNCTION_INFO_V1(aegis_text);
 Datum
 aegis_text(PG_FUNCTION_ARGS)
 {
-	PG_RETURN_TEXT_P(plain_to_text(PG_GETARG_DATUM(0), base_type_of_argument(fcinfo, 0)));
+	PG_RETURN_TEXT_P(to_text(PG_GETARG_DATUM(0), base_type_of_argument(fcinfo, 0)));
 }
 
 /* The second argument only gives the type. */
@@ -134,15 +212,20 @@ PG_FUNCTION_INFO_V1(aegis_value);
 Datum
 aegis_value(PG_FUNCTION_ARGS)
 {
-	Oid			base_type = base_type_of_argument(fcinfo, 1);
-	Oid			type = get_fn_expr_argtype(fcinfo->flinfo, 1);
-	bool		is_null = PG_ARGISNULL(0);
-	Datum		value = is_null ? 0 : plain_from_text(PG_GETARG_TEXT_PP(0), base_type, -1);
+	FmgrInfo   *call_site = fcinfo->flinfo;
+	PlainType  *type = call_site->fn_extra;
 
-	if (type != base_type)
-		domain_check(value, is_null, type, &fcinfo->flinfo->fn_extra, fcinfo->flinfo->fn_mcxt);
-	fcinfo->isnull = is_null;
-	return value;
+	if (type == NULL)
+	{
+		PlainType	found = {get_fn_expr_argtype(call_site, 1), base_type_of_argument(fcinfo, 1), -1, NULL, call_site->fn_mcxt};
+
+		type = call_site->fn_extra = memcpy(MemoryContextAlloc(call_site->fn_mcxt, sizeof(found)), &found, sizeof(found));
+	}
+	if (!PG_ARGISNULL(0))
+		return assigned(type, PG_GETARG_TEXT_PP(0), true);
+	if (type->type != type->base_type)
+		domain_check(0, true, type->type, &type->domain_cache, type->context);
+	PG_RETURN_NULL();
 }
 
 /*

@@ -32,8 +32,8 @@ require_record(DualWrite *state)
 				 errmsg("legacy record \"%s\" belongs to another table", record->name),
 				 errhint("It serves only %s and its partitions.",
 						 quote_qualified_identifier(record->schema, record->table))));
-	if (!is_plain(record) && state->legacy.base_type != BYTEAOID && state->legacy.base_type != TEXTOID &&
-		state->legacy.base_type != VARCHAROID)
+	if (!is_plain(record) && state->legacy.type.base_type != BYTEAOID && state->legacy.type.base_type != TEXTOID &&
+		state->legacy.type.base_type != VARCHAROID)
 		ereport(ERROR,
 				(errcode(ERRCODE_DATATYPE_MISMATCH),
 				 errmsg("column \"%s\" is not of a type that holds pgcrypto's values", state->legacy.name)));

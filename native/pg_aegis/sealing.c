@@ -89,6 +89,27 @@ new_marker(void)
 	return bytea_from((am_bytes) {marker, MARKER_LEN});
 }
 
+/* As a DEFAULT, it says that an INSERT left the column out. */
+static const uint8 blank[MARKER_LEN] = {MARKER_FORMAT};
+
+bytea *
+blank_marker(void)
+{
+	return bytea_from((am_bytes) {blank, MARKER_LEN});
+}
+
+bool
+is_blank_marker(am_bytes value)
+{
+	return bytes_equal(value, (am_bytes) {blank, MARKER_LEN});
+}
+
+bool
+is_kept(am_bytes value)
+{
+	return value.len > 0 && value.data[0] == AM_FORMAT_KEPT;
+}
+
 void
 parse_value(am_envelope *envelope, am_bytes sealed)
 {
@@ -148,6 +169,29 @@ open_by_name(Keyring *keyring, am_bytes key_name, am_bytes sealed, am_bytes aad)
 	return open_value(&envelope, key->payload, aad);
 }
 
+/* Needs no grant, so the caller shows nothing of the plaintext. A kept value gives the bytes that were kept. */
+bytea *
+open_for_trigger(Keyring *keyring, am_bytes key_name, am_bytes sealed, const KeyRow **key)
+{
+	size_t		start = is_kept(sealed) ? 1 : 0;
+	am_envelope envelope;
+
+	parse_value(&envelope, (am_bytes) {sealed.data + start, sealed.len - start});
+	*key = keyring_version(keyring, key_name, envelope.key_id);
+	if (envelope.format->id != (is_kept(sealed) ? (*key)->format & ~AM_WITH_LOOKUP : (*key)->format))
+		report_not_authentic();
+	return open_value(&envelope, (*key)->payload, NO_BYTES);
+}
+
+bool
+has_right_tag(const KeyRow *key, am_bytes sealed, bytea *plain)
+{
+	am_envelope envelope;
+
+	parse_value(&envelope, sealed);
+	return am_envelope_has_right_lookup(&envelope, key->lookup_key, bytes_of(plain));
+}
+
 /* A column takes no value with a wrong lookup tag: searches would miss it, and so would a unique index. */
 bytea *
 open_for_column(Keyring *keyring, am_bytes key_name, am_bytes sealed)
@@ -156,9 +200,7 @@ open_for_column(Keyring *keyring, am_bytes key_name, am_bytes sealed)
 	am_envelope envelope;
 
 	parse_value(&envelope, sealed);
-	if (envelope.format->has_lookup &&
-		!am_envelope_has_right_lookup(&envelope, keyring_version(keyring, key_name, envelope.key_id)->lookup_key,
-									  bytes_of(plain)))
+	if (!has_right_tag(keyring_version(keyring, key_name, envelope.key_id), sealed, plain))
 		ereport(ERROR,
 				(errcode(ERRCODE_DOES_NOT_OPEN),
 				 errmsg("the value's lookup tag is not that of its plaintext"),

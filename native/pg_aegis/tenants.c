@@ -34,9 +34,9 @@ open_as_tenant_of(DualWrite *state, HeapTuple row, Datum stored)
 }
 
 static bool
-is_kept(const Cell *sealed)
+holds_kept(const Cell *sealed)
 {
-	return bytes_start_with(bytes_of(DatumGetByteaPSlice(sealed->value, 0, 1)), (am_bytes) {(const uint8 *) "", 1});
+	return is_kept(bytes_of(DatumGetByteaPSlice(sealed->value, 0, 1)));
 }
 
 /*
@@ -57,7 +57,7 @@ follow_tenant(DualWrite *state, HeapTuple before, HeapTuple row, const Cell *leg
 	/* The application has encrypted it for the new tenant already, or both have the same secret. */
 	if (new.plain != NULL && (old.plain == NULL || bytes_equal(bytes_of(old.plain), bytes_of(new.plain))))
 		return copy_follows(state, row, legacy);
-	if (old.plain == NULL && (sealed->is_null || sealed->is_marker || is_kept(sealed)))
+	if (old.plain == NULL && (sealed->is_null || sealed->is_marker || holds_kept(sealed)))
 		return row;
 	if (old.plain == NULL)
 		ReThrowError(old.error);

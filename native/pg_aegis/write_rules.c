@@ -13,7 +13,6 @@
 #include "replication/logicalworker.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
-#include "utils/datum.h"
 #include "utils/rel.h"
 
 #include "pg_aegis.h"
@@ -41,25 +40,14 @@ typedef struct
 	Oid			sequence;
 } Activity;
 
-/* A large value that was left alone has the same TOAST pointer, and is never fetched. */
-static bool
-same_value(Form_pg_attribute column, Datum a, Datum b)
-{
-	return datumIsEqual(a, b, column->attbyval, column->attlen) || datum_image_eq(a, b, column->attbyval, column->attlen);
-}
-
 static Cell
 read_cell(const TriggerData *data, const DualWrite *state, const Column *column, HeapTuple before, HeapTuple after)
 {
-	TupleDesc	descriptor = RelationGetDescr(state->relation);
 	Cell		cell = {0};
-	bool		was_null = true;
-	Datum		old = before != NULL ? heap_getattr(before, column->number, descriptor, &was_null) : 0;
 
-	cell.value = heap_getattr(after, column->number, descriptor, &cell.is_null);
+	cell.value = heap_getattr(after, column->number, RelationGetDescr(state->relation), &cell.is_null);
 	cell.is_marker = column == &state->sealed && !cell.is_null && value_length(cell.value) == MARKER_LEN;
-	cell.changed = cell.is_null != was_null ||
-		(!cell.is_null && !same_value(TupleDescAttr(descriptor, column->number - 1), old, cell.value));
+	cell.changed = before != NULL ? row_changes(state->relation, column->number, before, after) : !cell.is_null;
 	cell.is_named = bms_is_member(column->number - FirstLowInvalidHeapAttributeNumber, data->tg_updatedcols);
 	return cell;
 }
@@ -166,9 +154,7 @@ shows_omission(const DualWrite *state)
 static bool
 is_left_out(const Cell *copy)
 {
-	static const uint8 blank[MARKER_LEN] = {MARKER_FORMAT};
-
-	return copy->is_marker && bytes_equal(bytes_of(DatumGetByteaPP(copy->value)), (am_bytes) {blank, MARKER_LEN});
+	return copy->is_marker && is_blank_marker(bytes_of(DatumGetByteaPP(copy->value)));
 }
 
 static Verdict
