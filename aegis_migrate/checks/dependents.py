@@ -11,8 +11,9 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.playbook.write import lookup_fields
 from aegis_migrate.schema import dependents as our_dependents
-from aegis_migrate.schema import user_indexes
+from aegis_migrate.schema import rules, user_indexes
 from aegis_migrate.schema.dependents import Dependent
+from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.target import Target
 
 # Each constraint and index by its name in `Dependent`, with its role and the SQL that removes it.
@@ -57,12 +58,16 @@ def depended_on(db: Database, table: Relation) -> set[str]:
     return set(db.column(_DEPENDED_ON, table.sql))
 
 
-def findings(db: Database, target: Target) -> Iterator[Finding]:
+def findings(db: Database, target: Target, mode: Mode) -> Iterator[Finding]:
     found = our_dependents.of_column(db, target, target.legacy_column)
     found = [each for each in found if each.kind != "publication relation"]  # see publications.py
+    is_guarded = found and target.has_rules and mode.uses_extension
+    if is_guarded and (own := rules.of_column(db, target.table, target.legacy_column)):
+        carried = {check.identity for check in own.checks}
+        found = [each for each in found if each.name not in carried]
     removals = db.rows(_KEYS_AND_INDEXES, target.table.sql) if found else []
     remedies = {name: run(_BY_ROLE[role], sql) for name, role, sql in removals}
-    for index in user_indexes.of_column(db, target.table, target.legacy_column) if found else ():
+    for index in user_indexes.of_target(db, target) if found else ():
         if index.is_replaced_by(target):
             found = [each for each in found if each.name != index.identity]
         elif target.legacy.is_randomised and _compares_stored_bytes(db, target, index):

@@ -17,6 +17,7 @@ from aegis_migrate.schema import (
     tracking,
     triggers,
 )
+from aegis_migrate.schema.facts import OBJECTS_VERSION
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -112,7 +113,8 @@ def repairable(db: Database, state: State, target: Target) -> Iterator[Finding]:
     if target.matcher:
         query = "SELECT prosrc FROM pg_proc WHERE oid = to_regprocedure($1)"
         source = db.value(query, matcher.signature(target))
-        if _differs(state, source, matcher.code(target, state, extension.home(db))):
+        is_old = source and state.fact(OBJECTS_VERSION) < state_store.VERSION
+        if not is_old and source != matcher.code(target, state, extension.home(db)):
             what = "is missing" if source is None else "was changed, or uses an old name"
             yield Finding.of(
                 "drift",

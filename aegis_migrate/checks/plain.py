@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from aegis_migrate.checks.finding import Finding, run
 from aegis_migrate.database import catalog, plain, user_types
 from aegis_migrate.database.connection import Database
+from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.target import Target
 
 _TYPE = """SELECT t.typtype = 'c', coalesce(e.typname, t.typname) ~ '^(reg|aclitem)'
@@ -12,7 +13,7 @@ _TYPE = """SELECT t.typtype = 'c', coalesce(e.typname, t.typname) ~ '^(reg|aclit
     FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem WHERE t.oid = $1::regtype"""
 
 
-def findings(db: Database, target: Target, kind: str) -> Iterator[Finding]:
+def findings(db: Database, target: Target, kind: str, mode: Mode) -> Iterator[Finding]:
     """`kind` is the column's present type, which a rebuild may have changed to a domain's base."""
     base = plain.base_type(db, kind)
     is_composite, names_objects = db.rows(_TYPE, base)[0]
@@ -40,14 +41,12 @@ def findings(db: Database, target: Target, kind: str) -> Iterator[Finding]:
                 *([f"{alter} SET NOT NULL;"] if refuses_null else []),
             ),
         )
-    elif user_types.domain_checks(db, kind):
-        check = f"Seal aegis_text($1::{kind}), which makes the check."
+    elif user_types.domain_checks(db, kind) and not mode.uses_extension:
         yield Finding.of(
             "domain-check",
             target,
-            f"After the drop, nothing checks a write to {target} against the domain {kind}."
-            + " The reader fails on a value that breaks it." * bool(target.reader),
-            check if target.reader else "Have the application make the check.",
+            f"After the drop, nothing checks a write to {target} against the domain {kind}.",
+            "Have the application make the check.",
         )
     if db.value(
         "SELECT attidentity <> '' FROM pg_attribute WHERE attrelid = $1::regclass AND attname = $2",

@@ -13,6 +13,7 @@ from aegis_migrate.checks import (
     cipher_calls,
     dependents,
     drift,
+    equality,
     evidence,
     inheritance,
     legacy_access,
@@ -43,7 +44,7 @@ from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
 from aegis_migrate.schema import legacy_record, secrets_to_store
 from aegis_migrate.schema.facts import WriteBack
-from aegis_migrate.schema.modes import mode_of
+from aegis_migrate.schema.modes import Mode, mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
@@ -121,7 +122,7 @@ def _of_table(
 
 
 def _of_column(
-    db: Database, state: State, target: Target, depended_on: set[str]
+    db: Database, state: State, mode: Mode, target: Target, depended_on: set[str]
 ) -> Iterator[Finding]:
     if state.has_begun:
         yield from drift.repairable(db, state, target)
@@ -129,9 +130,9 @@ def _of_column(
         yield from tables.names_are_free(db, target)
     if state.has_legacy_column:
         yield from inheritance.findings(db, target)
-        yield from tables.legacy_column(db, target)
+        yield from tables.legacy_column(db, target, mode)
         if target.legacy_column in depended_on:
-            yield from dependents.findings(db, target)
+            yield from dependents.findings(db, target, mode)
 
 
 def _of_columns(
@@ -148,6 +149,7 @@ def _of_columns(
     can_alter = cache(lambda table: list(server.can_alter(db, table)))
     of_table = cache(lambda table: list(_of_table(db, playbook, state, by_table(columns)[table])))
     calls = cache(lambda: cipher_calls.CipherCalls(db, by_table(columns)))
+    mode = mode_of(playbook)
     depended_on = cache(lambda table: dependents.depended_on(db, table))
     for target, column in _with_progress(columns):
         yield from server.keys(keyring, target, column, known_roles)
@@ -157,12 +159,16 @@ def _of_columns(
             yield from out_of_reach
             continue
         result.tables.add(target.table)
-        found = [*of_table(target.table), *_of_column(db, state, target, depended_on(target.table))]
+        found = [
+            *of_table(target.table),
+            *_of_column(db, state, mode, target, depended_on(target.table)),
+        ]
         if state.has_legacy_column:
             found += sources.tenant_column(db, target, columns)
-            found += tables.legacy_default(db, target, mode_of(playbook))
+            found += tables.legacy_default(db, target, mode)
             found += tables.new_default(db, target) if state.has_begun else ()
         yield from found
+        yield from equality.findings(db, state, target, list(columns))
         yield from lookups.of_column(db, state, target, list(columns))
         if can_sample and not any(map(_prevents_sample, found)):
             yield from _values(db, playbook, state, target, column, keyring, result, calls)

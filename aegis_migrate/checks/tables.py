@@ -1,5 +1,6 @@
 """Whether a table and its column can be migrated at all."""
 
+import re
 from collections.abc import Iterator
 
 from aegis_migrate.checks import plain
@@ -8,7 +9,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
-from aegis_migrate.schema import closing
+from aegis_migrate.schema import closing, rules
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.target import Target
 
@@ -69,14 +70,14 @@ def shape(db: Database, table: Relation) -> Iterator[Finding]:
         )
 
 
-def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
+def legacy_column(db: Database, target: Target, mode: Mode) -> Iterator[Finding]:
     facts = catalog.column(db, target.table, target.legacy_column)
     if facts is None:
         return
     column = catalog.quote_ident(db, target.column)
     is_text = facts.type == "text" or facts.type.startswith("character varying")
     if target.source.is_in_the_clear:
-        yield from plain.findings(db, target, facts.type)
+        yield from plain.findings(db, target, facts.type, mode)
     elif facts.type != "bytea" and (not is_text or facts.type.endswith("]")):
         yield Finding.of(
             "column-type",
@@ -119,12 +120,22 @@ def legacy_column(db: Database, target: Target) -> Iterator[Finding]:
 
 
 def legacy_default(db: Database, target: Target, mode: Mode) -> Iterator[Finding]:
-    """pg_aegis can serve one until the drop, given a default of ours on the new column."""
-    for table in list(catalog.defaults(db, target.table, target.legacy_column))[:1]:
+    """pg_aegis can serve one until the drop, given a default of ours on the new column.
+
+    From then on the guard gives a plain column's, if it is one constant for all partitions.
+    """
+    defaults = catalog.defaults(db, target.table, target.legacy_column)
+    own = rules.of_column(db, target.table, target.legacy_column) if defaults else None
+    carried = own.default if own and target.has_rules and _is_constant(own.default or "") else None
+    for table in list(defaults)[:1]:
         has_new = catalog.column(db, target.table, target.new_column) is not None
         is_served = mode.uses_extension and (
             not has_new or table in catalog.defaults(db, target.table, target.new_column)
         )
+        if is_served and carried:
+            first, *others = defaults.items()
+            if (table := next((name for name, sql in others if sql != first[1]), "")) == "":
+                return
         harm = "the drop would lose" if is_served else "would replace a NULL in the new column"
         yield Finding.of(
             "column-default",
@@ -136,6 +147,13 @@ def legacy_default(db: Database, target: Target, mode: Mode) -> Iterator[Finding
             ),
             phase=5 if is_served else 1,
         )
+
+
+def _is_constant(expression: str) -> bool:
+    """Whether PostgreSQL prints it with nothing but literals, casts and ARRAY."""
+    bare = re.sub(r"'[^']*'", "", expression)
+    bare = re.sub(r"""::("[^"]*"|[\w. ])+""", "", bare)
+    return bool(expression) and not re.search(r"[^\W\d]", re.sub(r"ARRAY|true|false", "", bare))
 
 
 def new_default(db: Database, target: Target) -> Iterator[Finding]:

@@ -12,7 +12,8 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, ident, literal, shown
-from aegis_migrate.schema.target import TRIGGER_PREFIX, Target
+from aegis_migrate.schema.sealed import TRIGGER_PREFIX
+from aegis_migrate.schema.target import Target
 
 _BY_USER = f"t.tgrelid IN {TREE} AND NOT t.tgisinternal AND t.tgname NOT LIKE '{TRIGGER_PREFIX}%'"
 _EACH_ROW, _BEFORE, _ON_INSERT, _ON_UPDATE = 1, 2, 4, 16  # bits of tgtype

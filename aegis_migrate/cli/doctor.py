@@ -11,7 +11,7 @@ import typer
 from aegis_migrate.checks.finding import Finding, by_kind
 from aegis_migrate.cli import options, output
 from aegis_migrate.errors import UsageError
-from aegis_migrate.migration import steps, upkeep
+from aegis_migrate.migration import guarding, steps, upkeep
 from aegis_migrate.playbook import parse
 from aegis_migrate.reports import doctor as report
 
@@ -20,7 +20,8 @@ def doctor(
     playbook: options.PlaybookPath = options.DEFAULT_PLAYBOOK,
     dsn: options.Dsn = "",
     repair: Annotated[
-        bool, typer.Option("--repair", help="First put triggers, readers and policies back.")
+        bool,
+        typer.Option("--repair", help="First put guards, triggers, readers and policies back."),
     ] = False,
     dry_run: options.DryRun = False,
     as_json: options.AsJson = False,
@@ -34,7 +35,7 @@ def doctor(
     if dry_run:
         _print_repair(playbook, dsn, as_json)
         return
-    repaired = [_repair(playbook, dsn)] if repair else []
+    repaired = _repair(playbook, dsn) if repair else []
     is_absent = playbook == options.DEFAULT_PLAYBOOK and not os.path.lexists(playbook)
     found = [*report.examine(None if is_absent else parse.load(playbook), dsn), *repaired]
     if as_json:
@@ -46,19 +47,24 @@ def doctor(
 
 def _print_repair(playbook: Path, dsn: str, as_json: bool) -> None:
     with options.open_session(playbook, dsn) as session:
-        planned = [*upkeep.bypass_closing(session), *upkeep.drift_repair(session)]
+        planned = [
+            *upkeep.bypass_closing(session),
+            *upkeep.drift_repair(session),
+            *guarding.repair(session),
+        ]
         if as_json:
             output.say_json({"sql": list(steps.script(session, planned))})
         else:
             output.print_steps(session, planned)
 
 
-def _repair(playbook: Path, dsn: str) -> Finding:
+def _repair(playbook: Path, dsn: str) -> list[Finding]:
     with options.open_session(playbook, dsn) as session:
         before = session.state.revision
         steps.execute(session, closing := upkeep.bypass_closing(session))
-        upkeep.repair_drift(session)
-        return report.repair(has_changed=session.state.revision != before, has_closed=bool(closing))
+        stored = upkeep.repair_drift(session)
+        done = report.repair(has_changed=session.state.revision != before, has_closed=bool(closing))
+        return [done, *([report.stored_values(stored)] if stored else [])]
 
 
 def _print(found: list[Finding]) -> None:

@@ -60,7 +60,7 @@ def reclaim(
         _clear_statistics(db, loaded, state)
         output.say("Next: WAL archives and backups hold it until they expire.")
         records = {target.record for target in state.targets if target.source.has_secrets}
-        if any(row.name in records and not row.is_data_key for row in rows.fetch(db)):
+        if any(row.name in records and row.is_legacy_record for row in rows.fetch(db)):
             forget = output.command(loaded, "keys forget-legacy")
             output.say(f"Once no rollback is wanted, run `{forget}`.")
 

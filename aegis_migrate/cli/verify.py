@@ -18,7 +18,8 @@ def verify(
     repair: Annotated[
         bool,
         typer.Option(
-            "--repair", help="Rewrite the new column from the legacy one where they differ."
+            "--repair",
+            help="Rewrite the new column from the legacy one where they differ. After the drop, seal misspelt values again.",
         ),
     ] = False,
     workers: options.Workers = None,
@@ -26,7 +27,7 @@ def verify(
     yes: options.Yes = False,
     log_json: options.LogJson = False,
 ) -> None:
-    """Compare every row's two plaintexts. After the drop, check that every value opens."""
+    """Compare every row's two plaintexts. After the drop, hold each to the column's rules."""
     with options.open_session(playbook, dsn, workers) as session:
         if repair and upkeep.new_column_is_in_use(session.db, session.state):
             output.confirm(

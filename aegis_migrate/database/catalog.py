@@ -17,7 +17,7 @@ TREE = """(WITH RECURSIVE tree (oid) AS (SELECT $1::regclass
 # An SQL_ASCII database can hold bytes that are not UTF-8, and refuses to send those as text.
 _UTF8_BYTES = """pg_catalog.convert_to({}, CASE pg_catalog.getdatabaseencoding()
     WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)"""
-_COLUMN = sql_file(__file__, "column.sql").replace(
+COLUMN = sql_file(__file__, "column.sql").replace(
     "{comment}", _UTF8_BYTES.format("col_description(a.attrelid, a.attnum)")
 )
 _ESCAPED_LITERAL = """CASE WHEN {0}::text COLLATE "C" ~ '^[ -~]*$'
@@ -79,7 +79,7 @@ def partitioned_upwards(db: Database, table: Relation) -> list[Relation]:
 
 
 def column(db: Database, table: Relation, name: str) -> ColumnFacts | None:
-    found = db.rows(_COLUMN, table.schema, table.name, name)
+    found = db.rows(COLUMN, table.schema, table.name, name)
     if not found:
         return None
     return replace(ColumnFacts(*found[0]), comment=decode_text(found[0][3]) or None)

@@ -41,10 +41,13 @@ def text_sql(value: str, column_type: str) -> str:
     return f"CASE WHEN {value} IS NOT NULL THEN pg_catalog.concat({value}) END"
 
 
+def without_limit(column_type: str) -> str:
+    return re.sub(r"^(character varying|bit varying)\(\d+\)", r"\1", column_type)
+
+
 def without_length(column_type: str) -> str:
     """For a cast, which would cut a longer string short."""
-    unlimited = re.sub(r"^(character varying|bit varying)\(\d+\)", r"\1", column_type)
-    return re.sub(r"^character\(\d+\)", "bpchar", unlimited)
+    return re.sub(r"^character\(\d+\)", "bpchar", without_limit(column_type))
 
 
 def base_type(db: Database, column_type: str) -> str:
@@ -56,8 +59,12 @@ def base_type(db: Database, column_type: str) -> str:
 class PlainValues:
     """It stands in for both `Opener` and `Encrypter`. A stored value is the column's text."""
 
-    def __init__(self, db: Database, form: LegacyForm, column_type: str) -> None:
+    def __init__(
+        self, db: Database, form: LegacyForm, column_type: str, test: str = "true"
+    ) -> None:
+        """`test` is SQL that is false if the column's CHECKs refuse the value `aegis_value`."""
         self._db = db
+        self._test = test
         self._is_text = form.is_text
         self._type = column_type
 
@@ -65,7 +72,7 @@ class PlainValues:
         encoding, stored = self._db.encoding, values_of(rows)
         texts = [to_utf8(value, encoding) if self._is_text else value for value in stored]
         left = [value for value, text in zip(stored, texts, strict=True) if text is None]
-        converted = self._each(left, "text", "convert_from(value, encoding)", "unicode")
+        converted = self._each(left, "text", "pg_catalog.convert_from(value, encoding)", "unicode")
         for text in texts:
             yield next(converted) or Failure(Cause.BAD_TEXT) if text is None else text
 
@@ -84,19 +91,20 @@ class PlainValues:
         return dict(zip(plaintexts, self._through_type(plaintexts, "unicode"), strict=True))
 
     def _through_type(self, values: Sequence[bytes], encoding: str) -> Iterator[bytes | None]:
-        given = "convert_from(value, unicode)" if self._is_text else "value"
-        return self._each(values, self._type, given, encoding)
+        given = "pg_catalog.convert_from(value, unicode)" if self._is_text else "value"
+        return self._each(values, self._type, given, encoding, self._test)
 
     def _each(
-        self, values: Sequence[bytes], type_name: str, given: str, encoding: str
+        self, values: Sequence[bytes], type_name: str, given: str, encoding: str, test: str = "true"
     ) -> Iterator[bytes | None]:
         if not values:
             return iter(())
         db = self._db
-        result = f"convert_to(concat(typed), {encoding})" if self._is_text else "typed"
-        code = _CODE.format(type=type_name, given=given, result=result)
-        quiet = {"search_path": "pg_catalog", "client_min_messages": "error"}
-        with db.transaction(undo=True, **quiet, **TEXT_SETTINGS):
+        text = f"pg_catalog.convert_to(pg_catalog.concat(aegis_value), {encoding})"
+        result = text if self._is_text else "aegis_value"
+        code = _CODE.format(type=type_name, given=given, result=result, test=test)
+        # The search_path stays, since a CHECK's function may rely on it.
+        with db.transaction(undo=True, client_min_messages="error", **TEXT_SETTINGS):
             db.execute("CREATE TEMP TABLE aegis_values (n integer, value bytea)")
             command = "COPY pg_temp.aegis_values FROM STDIN (FORMAT binary)"
             with db.connection.cursor().copy(command) as copy:

@@ -1,7 +1,8 @@
--- The body of pg_temp.aegis_each(). It gives NULL for a value that the type refuses, since the
--- type's own error would quote the value.
+-- The body of pg_temp.aegis_each(). It gives NULL for a value that the type or a CHECK refuses,
+-- since their own errors would quote the value.
+#variable_conflict use_column
 DECLARE
-    encoding name := getdatabaseencoding();
+    encoding name := pg_catalog.getdatabaseencoding();
     unicode name := CASE encoding WHEN 'SQL_ASCII' THEN encoding ELSE 'UTF8' END;
     value bytea;
 BEGIN
@@ -9,12 +10,14 @@ BEGIN
         BEGIN
             -- An assignment refuses a value that is too long, where a cast would cut it.
             DECLARE
-                typed {type} := {given};
+                aegis_value {type} := {given};
             BEGIN
-                RETURN NEXT {result};
+                RETURN NEXT CASE WHEN ({test}) IS NOT FALSE THEN {result} END;
             END;
-        EXCEPTION WHEN data_exception OR integrity_constraint_violation OR syntax_error
-                OR program_limit_exceeded OR feature_not_supported OR internal_error THEN
+        EXCEPTION WHEN insufficient_resources OR transaction_rollback OR lock_not_available
+                OR insufficient_privilege OR undefined_object OR undefined_function THEN
+            RAISE;
+        WHEN OTHERS THEN
             RETURN NEXT NULL;
         END;
     END LOOP;

@@ -60,7 +60,7 @@ def find(db: Database, playbook: Playbook | None, every_row: bool) -> Leftovers:
     result.left += (
         Item("legacy secret", row.name, "aegis.keys holds it, wrapped", remedy)
         for row in rows.fetch(db)
-        if not row.is_data_key and row.name not in _without_secrets(states)
+        if row.is_legacy_record and row.name not in _without_secrets(states)
     )
     result.limits += (Item("place", each, "not read") for each in elsewhere)
     result.limits += [

@@ -1,6 +1,6 @@
 """What a job's `convert` takes, works with and gives. This is where a worker's time goes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,11 +14,13 @@ from aegis_migrate.database import user_types
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import AegisMigrateError, DecryptionError
 from aegis_migrate.keys.keyring import Keyring
-from aegis_migrate.schema import legacy_record
+from aegis_migrate.schema import legacy_record, rules, spelling
+from aegis_migrate.schema.rules import Rules
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
 WRONG_LOOKUP = "the lookup tag is wrong"
+UNREADABLE = "the column's type or a CHECK refuses the value"
 TOO_LARGE = Failure(Cause.TOO_LARGE)
 
 
@@ -91,6 +93,15 @@ class ColumnCrypto:
         """Whether the legacy column can hold a value that the reader would refuse."""
         target = self.target
         return bool(target.reader) and user_types.has_unproved_check(self.db, target.column_type)
+
+    @cached_property
+    def rules(self) -> Rules:
+        """What the guard holds its values to. With no guard, that is only its type."""
+        target = self.target
+        return rules.stored(self.db, target) or Rules(target.column, target.plaintext_type)
+
+    def as_held(self, plaintexts: Iterable[bytes | None]) -> dict[bytes, bytes | None]:
+        return spelling.as_held(self.db, self.target, self.rules, plaintexts)
 
     def seal_natively(self, stored: Column, tenants: Column) -> Finished | None:
         return self._fast_path.seal(stored, self._keyring.newest(self.target.key), tenants)

@@ -14,7 +14,7 @@ from aegis_migrate.keys import editing
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.schema import state_store
+from aegis_migrate.schema import equality, state_store
 from aegis_migrate.schema.history import History
 from aegis_migrate.schema.names import DEFAULT_CIPHER, folded
 
@@ -41,7 +41,8 @@ def create(
         if not keyring.versions(name):
             owners = wanted or [db.value("SELECT current_user")]
             chosen = CIPHERS[cipher or DEFAULT_CIPHER]
-            row = editing.add_version(db, keyring, name, chosen, owners, new_lookup_key(lookup))
+            lookup_key = new_lookup_key(equality.normaliser(lookup))
+            row = editing.add_version(db, keyring, name, chosen, owners, lookup_key)
             record_version(history, "keys create", row)
             return row, True
         keyring.verified_versions(name)
@@ -129,11 +130,18 @@ def listed(roles: Sequence[str]) -> str:
     return ", ".join(map(shown, roles)) or "no role"
 
 
-def record_version(history: History, event: str, row: KeyRow) -> None:
+def record_version(history: History, event: str, row: KeyRow, **details: object) -> None:
     cipher = FORMATS[row.format].cipher
     lookup = {"lookup": row.lookup} if row.lookup else {}
     history.record(
-        event, None, key=row.name, version=row.version, cipher=cipher, roles=row.roles, **lookup
+        event,
+        None,
+        key=row.name,
+        version=row.version,
+        cipher=cipher,
+        roles=row.roles,
+        **lookup,
+        **details,
     )
 
 

@@ -35,7 +35,7 @@ class Key:
     rotation_due: bool
     columns: list[str]
     versions: list[Version]
-    lookup: str | None  # the normaliser
+    lookup: str | None
 
 
 @dataclass
@@ -53,7 +53,7 @@ def take(db: Database) -> Inventory:
     targets = [target for use in uses for target in (*use.targets, *use.missing)]
     existing = roles.existing(db, {role for row in found for role in row.roles})
     inventory = Inventory(
-        legacy_records=[row.name for row in found if not row.is_data_key],
+        legacy_records=[row.name for row in found if row.is_legacy_record],
         root_fingerprints=sorted({row.root_fingerprint for row in found}),
         warnings=[str(each) for each in columns.missing(uses)],
     )

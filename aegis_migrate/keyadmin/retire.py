@@ -147,6 +147,11 @@ def set_retired(
     db: Database, keyring: Keyring, history: History, row: KeyRow, retired: bool, **details: object
 ) -> bool:
     with editing.editing(db, keyring):
+        if not retired and keyring.is_announced(row):
+            raise GateError(
+                f"Version {row.version} of {row.name} was never used: its rotation did not end.",
+                "Run `aegis-migrate keys rotate --lookup` again, which keeps `unique` in force.",
+            )
         changed = rows.set_retired(db, row, retired)
         if changed:
             event = "keys retire" if retired else "keys retire --undo"
@@ -170,7 +175,7 @@ def legacy_records(db: Database, state: State) -> list[KeyRow]:
     return [
         row
         for row in rows.fetch(db)
-        if not row.is_data_key
+        if row.is_legacy_record
         and (row.name in names or not (row.name in in_use or row.name.startswith(standing)))
     ]
 

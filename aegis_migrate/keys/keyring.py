@@ -79,7 +79,7 @@ class Keyring:
         """The tag under each lookup key that values may have, the oldest first."""
         self.newest_row(name)
         wanted = [
-            row for row in self.versions(name) if row.retired_at is None or self._is_announced(row)
+            row for row in self.versions(name) if row.retired_at is None or self.is_announced(row)
         ]
         return list(dict.fromkeys(self.key(row).lookup(plaintext) for row in wanted))
 
@@ -93,9 +93,9 @@ class Keyring:
     def is_settled(self, key_id: int) -> bool:
         """False if a refresh may make this version usable: it is unknown, or only announced."""
         row = self._by_id.get(key_id)
-        return row is not None and not self._is_announced(row)
+        return row is not None and not self.is_announced(row)
 
-    def _is_announced(self, row: KeyRow) -> bool:
+    def is_announced(self, row: KeyRow) -> bool:
         """A new lookup key is stored as retired at first, so that all search by it in time."""
         return row.retired_at is not None and all(
             each.version < row.version for each in self.active_versions(row.name)

@@ -13,6 +13,7 @@ from aegis_migrate.keys.root import fingerprint
 # Legacy records: with a fixed list of fields, which are only read, and with named fields.
 LEGACY_FORMAT = 128
 NAMED_LEGACY_FORMAT = 129
+GUARD_FORMAT = 130
 _WRAP = CIPHERS["aegis-256"]
 
 
@@ -30,11 +31,21 @@ class KeyRow:
 
     @property
     def is_data_key(self) -> bool:
-        return self.format not in (LEGACY_FORMAT, NAMED_LEGACY_FORMAT)
+        return self.format < LEGACY_FORMAT
+
+    @property
+    def is_legacy_record(self) -> bool:
+        return self.format in (LEGACY_FORMAT, NAMED_LEGACY_FORMAT)
 
     @property
     def lookup(self) -> str | None:
-        """The normaliser of the key's lookup, if it has one. It needs no root key."""
+        """The key's `lookup`, as a playbook gives it."""
+        name = self.normaliser
+        return name and ("caseless" if name.startswith("caseless") else "exact")
+
+    @property
+    def normaliser(self) -> str | None:
+        """That of the key's lookup, if it has one. It needs no root key."""
         if (cipher := FORMATS.get(self.format)) is None or not cipher.has_lookup:
             return None
         return normaliser_by_length(len(self.wrapped) - _WRAP.overhead - cipher.key_len)
@@ -109,12 +120,10 @@ def set_retired(db: Database, row: KeyRow, retired: bool) -> bool:
     )
 
 
-def put_to_use(db: Database, row: KeyRow) -> None:
+def put_to_use_sql(row: KeyRow) -> str:
     """For a version that was stored as retired. Its age, which others wait on, starts now."""
-    db.execute(
-        "UPDATE aegis.keys SET retired_at = NULL, created_at = pg_catalog.now() WHERE id = $1",
-        row.id,
-    )
+    now = "pg_catalog.clock_timestamp()"
+    return f"UPDATE aegis.keys SET retired_at = NULL, created_at = {now} WHERE id = {row.id}"
 
 
 def delete(db: Database, row: KeyRow) -> None:

@@ -46,6 +46,7 @@ class Transaction:
     revision: int | None = None  # of the migration's state, if this transaction changes it
     recheck: Callable[[], None] | None = None  # raises if the DDL has become unsafe
     stop_workers: str | None = None  # SQL to run while no worker is writing
+    lets_reads_pass: bool = False  # only writers of the tables are shut out
     is_divisible: bool = False  # the caller can lock fewer tables, and wants to hear of Crowded
     # An attempt that is rolled back raises through this, for a `recheck` that has written.
     around_attempt: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -55,7 +56,8 @@ def run(db: Database, playbook: Playbook, transaction: Transaction) -> None:
     """Tries until the transaction commits, or `cutover.lock_wait` is over."""
     cutover = playbook.cutover
     pace = Pace(max(0.25, cutover.lock_timeout), max(4.0, cutover.lock_timeout), log_after=0)
-    with Standbys(cutover.replicas if transaction.tables else ()) as standbys:
+    reaches_standbys = transaction.tables and not transaction.lets_reads_pass
+    with Standbys(cutover.replicas if reaches_standbys else ()) as standbys:
         attempt = partial(_attempt_or_explain, db, playbook, transaction, standbys)
         report = partial(waiting.show_in_status, db, playbook.name)
         waiting.until_clear(attempt, cutover.lock_wait, report, pace)
@@ -94,7 +96,7 @@ def _attempt(
 
     # 5. Lock.EXCLUSIVE, against everything. One message holds the lock, the DDL and COMMIT, so if
     # we freeze now, the server finishes without us.
-    locking = strong_lock(tables, budget) if tables else []
+    locking = strong_lock(tables, budget, transaction.lets_reads_pass) if tables else []
     db.execute(";\n".join([*locking, *transaction.statements, "COMMIT"]))
 
 
@@ -136,12 +138,15 @@ def weak_lock(tables: Sequence[Relation]) -> str:
     return f"LOCK TABLE {', '.join(table.sql for table in tables)} IN SHARE UPDATE EXCLUSIVE MODE"
 
 
-def strong_lock(tables: Sequence[Relation], budget: float) -> list[str]:
+def strong_lock(
+    tables: Sequence[Relation], budget: float, lets_reads_pass: bool = False
+) -> list[str]:
     """One statement under one timeout, because lock_timeout would count anew for each table."""
     milliseconds = max(1, round(budget * 1000))
+    mode = "SHARE" if lets_reads_pass else "ACCESS EXCLUSIVE"
     return [
         f"SET LOCAL statement_timeout = {milliseconds}",
-        f"LOCK TABLE {', '.join(table.sql for table in tables)} IN ACCESS EXCLUSIVE MODE",
+        f"LOCK TABLE {', '.join(table.sql for table in tables)} IN {mode} MODE",
         "SET LOCAL statement_timeout = 0",
         f"SET LOCAL lock_timeout = {milliseconds}",
     ]

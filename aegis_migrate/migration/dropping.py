@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from aegis_migrate.checks import drift, finding
+from aegis_migrate.checks import drift, finding, tables
 from aegis_migrate.checks.dependents import findings as dependents_of
 from aegis_migrate.database.catalog import ColumnFacts
 from aegis_migrate.database.indexes import Index
 from aegis_migrate.errors import Stale
-from aegis_migrate.migration import gates, partitions
+from aegis_migrate.migration import gates, guarding, partitions
 from aegis_migrate.migration.parts import Builder, parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, Task
 from aegis_migrate.schema import (
+    closing,
     columns,
     constraints,
     facts,
@@ -38,10 +39,18 @@ class Drop:
     def check_quiet(self) -> Task:
         return Task("Checking the gates.", self._require_quiet)
 
+    def prepare_guards(self) -> Task:
+        return guarding.prepare(self.session, self._rules, anew=self.to_hand_over)
+
     def without_waiting(self) -> Change:
-        """With a trigger that converts, no application needs to be told."""
+        """With a trigger that converts, no application needs to be told. The guard takes over."""
         moving = self._if_to_hand_over(self._move_attributes, self._remove_proof_if_not_null)
-        change = self._first(Event.DROP, _SUMMARY, self._done, moving, self._drop)
+        taking_over = together(
+            self._if_to_hand_over(partial(closing.remove_default, self.session.db)),
+            self._drop,
+            guarding.installer(self.session, self._rules),
+        )
+        change = self._first(Event.DROP, _SUMMARY, self._done, moving, taking_over)
         return replace(change, facts=[*change.facts, facts.HAS_MARKERS.to(True)])
 
     def handover(self) -> Change:
@@ -137,6 +146,18 @@ class Drop:
             if target.lookup
         }
 
+    @cached_property
+    def _rules(self) -> guarding.Plan:
+        """As they were when this change was planned."""
+        return self._rules_now()
+
+    def _rules_now(self) -> guarding.Plan:
+        of_legacy, of_sealed = guarding.of_legacy_column, guarding.of_sealed_column
+        return {
+            t: (of_legacy if t in self.to_hand_over else of_sealed)(self.session, t)
+            for t in self.state.targets
+        }
+
     def _recheck(self, targets: Sequence[Target]) -> None:
         session = self.session
         self._recheck_dependents(targets)
@@ -144,7 +165,7 @@ class Drop:
             self._require_quiet()
             if self._legacy_columns_now() != self._legacy_columns:
                 raise Stale
-            if self._indexes_now() != self._indexes:
+            if self._indexes_now() != self._indexes or self._rules_now() != self._rules:
                 raise Stale
         left = [target for target in targets if target in self.to_hand_over]
         _, unverified = partitions.verified_and_not(session.db, session.state, left)
@@ -152,8 +173,9 @@ class Drop:
             raise Stale
 
     def _recheck_dependents(self, targets: Sequence[Target]) -> None:
-        db = self.session.db
-        finding.enforce([f for t in targets for f in dependents_of(db, t)], 5)
+        db, mode = self.session.db, self.state.mode
+        finding.enforce([f for t in targets for f in dependents_of(db, t, mode)], 5)
+        finding.enforce([f for t in targets for f in tables.legacy_default(db, t, mode)], 5)
         # The user's UNIQUE must not go unless ours stands.
         finding.enforce([f for t in targets for f in drift.missing_indexes(db, self._done, t)], 5)
 

@@ -83,12 +83,12 @@ def both_columns(db: Database, state: State, cutover: Cutover) -> Gate:
 
 
 def unique(db: Database, state: State) -> Gate:
-    """The drop takes the user's own UNIQUE along, so ours must be in force by then."""
+    """The flip relies on our index, and the drop takes the user's own UNIQUE along."""
     if keys := uniqueness.lapsed_keys(db, state):
-        detail = f"the key {keys[0]} has a new lookup key, so `unique` does not hold yet"
+        detail = f"the key {keys[0]} has a new lookup key, so a duplicate may have got in"
         remedy = f"Run `aegis-migrate {uniqueness.reencrypt(keys[0])}`."
         return Gate("unique", False, detail, remedy)
-    return Gate("unique", True, "no rotation of a lookup key is under way")
+    return Gate("unique", True, "no rotation of a lookup key has let a duplicate in")
 
 
 def converted(db: Database, state: State) -> Gate:

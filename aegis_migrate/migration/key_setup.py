@@ -11,7 +11,7 @@ from aegis_migrate.database.quoting import shown
 from aegis_migrate.keys import editing
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Column
-from aegis_migrate.schema import legacy_record, locating, state_store
+from aegis_migrate.schema import equality, legacy_record, locating, state_store
 from aegis_migrate.schema.facts import LISTED_ROLES, VERIFIED
 from aegis_migrate.schema.target import Target
 
@@ -46,7 +46,8 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
             roles = wanted.get(target.key)
             if is_first and not keyring.versions(target.key):
                 owners = [db.value("SELECT current_user")] if roles is None else roles
-                cipher, lookup_key = CIPHERS[target.cipher], lookup.new_key(target.lookup)
+                cipher = CIPHERS[target.cipher]
+                lookup_key = lookup.new_key(equality.wanted_by(db, target))
                 editing.add_version(db, keyring, target.key, cipher, owners, lookup_key)
             before = set(applied.get(target.key, ()))
             now = set(roles or ())

@@ -113,7 +113,8 @@ class ByTrigger(Strategy):
 
     def drop_steps(self, session: Session, drop: Drop) -> list[Step]:
         is_rebuilding = drop.state.position is Position.REBUILDING
-        return [*([drop.check_quiet()] if is_rebuilding else []), drop.without_waiting()]
+        checks = [drop.check_quiet()] if is_rebuilding else []
+        return [*checks, drop.prepare_guards(), drop.without_waiting()]
 
     def before_rebuilding_rows(self, session: Session, state: State) -> tuple[list[Step], State]:
         return [], state

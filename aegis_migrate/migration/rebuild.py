@@ -18,13 +18,16 @@ from aegis_migrate.locking import locks
 from aegis_migrate.migration import filling, key_setup, way_back
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
-from aegis_migrate.migration.steps import Change, Stops, Task
+from aegis_migrate.migration.steps import Change, Stops, Task, for_each
 from aegis_migrate.schema import (
+    closing,
     columns,
     constraints,
     domains,
+    guard,
     legacy_record,
     reader,
+    rules,
     tracking,
     triggers,
 )
@@ -241,16 +244,43 @@ def fill(session: Session, job: type[Rebuild] = Rebuild) -> None:
         )
 
 
-def add_proof(rebuilding: State, not_null: Mapping[str, bool]) -> Change:
+def add_proof(session: Session, rebuilding: State, not_null: Mapping[str, bool]) -> Change:
     return Change(
         "rebuild proof",
-        "Adding the CHECK that proves the legacy column complete.",
+        "Adding the CHECK that proves the legacy column complete, and its own CHECKs.",
         rebuilding,
         parts(
             rebuilding.targets,
             lambda t: constraints.add_proof(t, t.legacy_sql, t.new_sql, not_null[t.slug]),
+            partial(_restore_checks, session),
         ),
     )
+
+
+def _restore_checks(session: Session, target: Target) -> list[str]:
+    """They know the column by its own name, so it has that for an instant that no session sees."""
+    db, held_to = session.db, rules.stored(session.db, target)
+    if held_to is None:
+        return []
+    found = [rules.of_column(db, target.table, n) for n in (target.column, target.rehearsal_column)]
+    restored = {check.name for each in found if each for check in each.checks}
+    adding = [
+        statement
+        for check in held_to.checks
+        if check.name not in restored
+        for statement in check.add_sql(target.table)
+    ]
+    if adding and target.renamed:
+        return [*columns.restore_name(target), *adding, *columns.hide_name(target)]
+    return adding
+
+
+def checks_to_prove(session: Session, rebuilding: State) -> dict[Target, list[str]]:
+    held_to = {target: rules.stored(session.db, target) for target in rebuilding.targets}
+    return {
+        target: [target.proof_check, *(check.name for check in (each.valid_checks if each else ()))]
+        for target, each in held_to.items()
+    }
 
 
 def make_legacy_master(session: Session, rebuilding: State, not_null: Mapping[str, bool]) -> Change:
@@ -264,6 +294,15 @@ def make_legacy_master(session: Session, rebuilding: State, not_null: Mapping[st
             *columns.move_attributes_back(session.db, session.state, target, not_null[target.slug]),
         ]
 
+    def unguard(target: Target) -> list[str]:
+        held_to = rules.stored(session.db, target)
+        default = (
+            closing.restore_default(target, held_to.default)
+            if held_to and held_to.default
+            else closing.remove_default(session.db, target)
+        )
+        return [*guard.remove_trigger(target), *default] if after.mode.uses_extension else []
+
     return Change(
         Event.ROLLBACK_DROP,
         "Making the legacy columns the masters again, under their own names.",
@@ -272,9 +311,10 @@ def make_legacy_master(session: Session, rebuilding: State, not_null: Mapping[st
             after.targets,
             constraints.remove_format_check,
             restore,
-            together(triggers.main(after, schema), reader.installer(after, schema)),
+            together(unguard, triggers.main(after, schema), reader.installer(after, schema)),
             constraints.remove_proof,
         ),
+        for_each(after.targets, guard.remove_the_rest),
         facts=[VERIFIED.to(None)],
         stops=Stops.WORKERS,
         is_rollback=True,

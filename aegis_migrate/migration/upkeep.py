@@ -17,6 +17,7 @@ from aegis_migrate.locking.locks import Lock
 from aegis_migrate.migration import (
     bypass,
     filling,
+    guarding,
     indexing,
     modes,
     prechecks,
@@ -43,11 +44,6 @@ def verify(session: Session, repair: bool = False) -> verification.Report:
     prechecks.require_no_unfinished_step(state)
     if state.new_is_master and state.activity:
         raise GateError(f"The migration is in {state}.", "Finish that first.")
-    if repair and state.new_is_master:
-        raise GateError(
-            "The legacy column is dropped, so there is nothing to repair from.",
-            "Leave --repair out.",
-        )
     return _in_place(session, lambda: verification.verify(session, repair), writes_rows=repair)
 
 
@@ -142,9 +138,14 @@ def _in_transaction(openings: Sequence[Opening]) -> list[str]:
     return ["BEGIN", *close_sql(openings), "COMMIT"]
 
 
-def repair_drift(session: Session) -> None:
+def repair_drift(session: Session) -> verification.Report | None:
+    """If a column gets a guard, this returns what the guard makes of the stored values."""
     if drift_repair(session):  # it may build an index, and then list duplicates
         bypass.around_command(session, lambda: steps.execute(session, drift_repair(session)))
+    revision = session.state.revision
+    steps.execute(session, guarding.repair(session))
+    session.reload()
+    return verify(session) if session.state.revision != revision else None
 
 
 def drift_repair(session: Session) -> list[Step]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import rejects, runs
-from aegis_migrate.engine.convert import WRONG_LOOKUP
+from aegis_migrate.engine.convert import UNREADABLE, WRONG_LOOKUP
 from aegis_migrate.engine.jobs.base import RunnableJob
 from aegis_migrate.engine.jobs.verify import (
     BAD_LEGACY,
+    MISSPELT,
     NOT_CONVERTED,
     ONLY_A_COPY,
-    UNREADABLE,
     for_state,
 )
 from aegis_migrate.engine.rejects import BadRow, Listing
@@ -37,7 +37,7 @@ _KEEP_IN_SQL = (
     "SET col = aegis_encrypt(aegis_decrypt(col, 'key'), 'key'), with the new column and its key"
 )
 _FITTING_THE_TYPE = (
-    " If the type was altered, undo that, or seal a value that it takes: SET col ="
+    " If the type or a CHECK was altered, undo that, or seal a value that fits: SET col ="
     " aegis_encrypt('new', 'key') WHERE aegis_decrypt(col, 'key') = 'old', with the new column and"
     " its key."
 )
@@ -49,7 +49,8 @@ class Report:
     found: Listing
     sampled: int = 0  # values that the server opened again
     repaired: int = 0
-    masters: Sequence[Target] = ()  # those whose new column is the master, which no repair changes
+    masters: Sequence[Target] = ()  # those whose new column is the master
+    is_dropped: bool = False
     server_has_key: bool = True
     has_kept: bool = False  # some values were sealed unread, and so have no plaintext
 
@@ -90,14 +91,17 @@ class Report:
 
     def _writing_anew(self) -> str:
         remedy = "Write these rows anew in the new column, then run this command again."
-        if WRONG_LOOKUP in self.found.causes:
-            remedy += " Searches miss a row with a wrong tag: correct the client that sealed it."
+        if {WRONG_LOOKUP, MISSPELT} & set(self.found.causes) and self.is_dropped:
+            remedy += (
+                " Searches can miss a value with another spelling or a wrong tag. `aegis-migrate"
+                " verify --repair` seals it as the column would hold it, rounded or padded, unless"
+                " it is then a duplicate."
+            )
         failed = {bad.column for bad in self.found.rows}
-        spelling = "aegis_text(value::{})" if self.server_has_key else "value::{}::text"
         return remedy + "".join(
-            f" For {target}, seal the text that `{spelling.format(target.column_type)}` gives."
+            f" For {target}, seal the text that `value::{target.column_type}::text` gives."
             for target in self.masters
-            if target.has_spellings and str(target) in failed
+            if target.has_spellings and str(target) in failed and not self.server_has_key
         )
 
 
@@ -135,6 +139,7 @@ def verify(
     masters = job.targets if state.new_is_master else ()
     kept = "SELECT EXISTS (SELECT FROM aegis_migrate.kept WHERE target = ANY ($1))"
     report = replace(report, has_kept=db.value(kept, [target.slug for target in job.targets]))
+    report = replace(report, is_dropped=not state.has_legacy_column)
     return replace(report, masters=masters, server_has_key=state.mode.uses_extension)
 
 

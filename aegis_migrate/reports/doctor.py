@@ -9,6 +9,7 @@ from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
+from aegis_migrate.migration import verification
 from aegis_migrate.playbook.model import DEFAULT_PLAYBOOK, Playbook
 from aegis_migrate.reports import health, server_health
 from aegis_migrate.reports.health import at, ok, problem, skipped
@@ -42,6 +43,15 @@ def repair(has_changed: bool, has_closed: bool) -> Finding:
     if has_changed:
         done.append("our triggers and readers are back; the next gate verifies every row again")
     return replace(ok("repair", "; ".join(done) or "nothing needed repair"), where=MIGRATION)
+
+
+def stored_values(verified: verification.Report) -> Finding:
+    """What a new guard makes of the values that were written without it."""
+    gate = verified.gate
+    found = (
+        ok("values", gate.detail) if gate.is_open else problem("values", gate.detail, gate.remedy)
+    )
+    return replace(found, where=MIGRATION)
 
 
 def status(finding: Finding) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import psycopg
 
-from aegis_migrate.checks import access, drift, extension_version, limits, locks, server
+from aegis_migrate.checks import access, drift, extension_version, guards, limits, locks, server
 from aegis_migrate.checks import modes as strategies
 from aegis_migrate.checks.finding import Finding, judged
 from aegis_migrate.database import catalog, hosting, monitoring
@@ -63,6 +63,7 @@ def _migrations(db: Database, playbook: Playbook | None, states: list[State]) ->
             with suppress(AegisMigrateError):
                 state = replace(state, targets=tuple(resolve(db, playbook, state)))
         yield from _drift(db, state)
+        yield from _guards(db, state)
         yield from _lapsed_unique(db, playbook, state)
         if not state.new_is_master:
             found = strategies.of(state.mode).breakage(db, state.targets)
@@ -88,8 +89,7 @@ def _lapsed_unique(db: Database, playbook: Playbook | None, state: State) -> Ite
         names = ", ".join(str(t) for t in state.targets if t.key == key and t.unique is not None)
         yield warning(
             "unique",
-            f"`unique` does not hold on {names}: {key} has a new lookup key, "
-            "so a duplicate of an older row gets in",
+            f"a duplicate may have got into {names}, since {key} has a new lookup key",
             f"Run: {next_step.command(path, uniqueness.reencrypt(key))}",
         )
 
@@ -259,6 +259,14 @@ def _drift(db: Database, state: State) -> Iterator[Finding]:
         yield replace(each, name="drift", message=f"{state.name}: {each.message}")
     if not found:
         yield ok("drift", f"{state.name}: our columns, triggers and readers are as they should be")
+
+
+def _guards(db: Database, state: State) -> Iterator[Finding]:
+    try:
+        for each in guards.findings(db, state):
+            yield replace(each, message=f"{state.name}: {each.message}")
+    except psycopg.errors.InsufficientPrivilege as error:
+        yield skipped("guard", f"{state.name}: {error.diag.message_primary}")
 
 
 def _proof_checks(db: Database, state: State) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from aegis_migrate.database import row_security
 from aegis_migrate.database.catalog import TREE
 from aegis_migrate.database.connection import Database, set_local
 from aegis_migrate.database.quoting import Relation, do_block, ident, literal, shown, sql_file
-from aegis_migrate.schema.target import TRIGGER_PREFIX
+from aegis_migrate.schema.sealed import TRIGGER_PREFIX
 
 _REPLACE = sql_file(__file__, "replace_triggers.sql")
 # Under these, a definition that is printed and read again means the same.

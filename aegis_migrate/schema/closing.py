@@ -7,7 +7,8 @@ privilege, and dropping it opens the column without a lock on the table.
 from aegis_migrate.ciphers.envelope import BLANK_MARKER, MARKER_LEN
 from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
-from aegis_migrate.schema import clocks
+from aegis_migrate.database.quoting import ident
+from aegis_migrate.schema import clocks, guard
 from aegis_migrate.schema.target import Target
 
 NOT_GIVEN = f"pg_catalog.decode('{BLANK_MARKER.hex()}', 'hex')"
@@ -49,11 +50,21 @@ def show_omission(db: Database, target: Target) -> list[str]:
     return [f"ALTER TABLE {target.table.sql} ALTER {target.new_sql} SET DEFAULT {NOT_GIVEN}"]
 
 
+def restore_default(target: Target, default: str) -> list[str]:
+    """At the end of a rebuild."""
+    return [
+        f"ALTER TABLE {target.table.sql} ALTER {ident(target.column)} SET DEFAULT {default},"
+        f" ALTER {target.new_sql} SET DEFAULT {NOT_GIVEN}"
+    ]
+
+
 def tables_with_users_default(db: Database, target: Target) -> list[str]:
     """Those where the new column has a DEFAULT other than ours."""
+    ours = (BLANK_MARKER.hex(), f"{guard.DEFAULT_FUNCTION}(")
     defaults = catalog.defaults(db, target.table, target.new_column)
-    return [table for table, sql in defaults.items() if BLANK_MARKER.hex() not in sql]
+    return [table for table, sql in defaults.items() if not any(each in sql for each in ours)]
 
 
-def remove_default(target: Target) -> list[str]:
-    return [f"ALTER TABLE {target.table.sql} ALTER {target.new_sql} DROP DEFAULT"]
+def remove_default(db: Database, target: Target) -> list[str]:
+    drop = f"ALTER TABLE {target.table.sql} ALTER {target.new_sql} DROP DEFAULT"
+    return [drop] if catalog.defaults(db, target.table, target.new_column) else []

@@ -6,7 +6,7 @@ from aegis_migrate.database import catalog, roles
 from aegis_migrate.database.catalog import TREE, ColumnFacts
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import do_block, ident, literal
-from aegis_migrate.schema import closing, domains, legacy_record, tracking
+from aegis_migrate.schema import closing, domains, legacy_record, rules, tracking
 from aegis_migrate.schema.facts import DROPPED_COLUMNS
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.position import Event
@@ -74,7 +74,8 @@ def add_legacy(db: Database, state: State, target: Target) -> list[str]:
     if domains.is_domain(db, target):
         statements = domains.add_column(db, target, collation)
     else:
-        kind = facts.type if facts else target.column_type
+        described = rules.stored(db, target) or facts  # the user may have widened it there
+        kind = described.type if described else target.column_type
         statements = [_alter(target, f"ADD COLUMN {legacy} {kind}{collation}")]
     statements.append(legacy_record.put_to_use(target))
     if facts and facts.storage:
@@ -103,8 +104,6 @@ def _rename(target: Target, old: str, new: str) -> list[str]:
 def move_attributes_to_new(db: Database, state: State, target: Target) -> list[str]:
     facts = legacy_facts(db, state, target)
     statements = _grants(db, target, facts, target.new_sql)
-    if catalog.defaults(db, target.table, target.new_column):
-        statements += closing.remove_default(target)
     if facts and facts.not_null:
         statements.append(_alter(target, f"ALTER COLUMN {target.new_sql} SET NOT NULL"))
     if facts and facts.comment:

@@ -3,7 +3,8 @@
 The phases add them one by one, online, and from the same functions.
 """
 
-from aegis_migrate.schema import columns, constraints, lookup_indexes, reader
+from aegis_migrate.schema import columns, constraints, guard, lookup_indexes, reader, rules
+from aegis_migrate.schema.rules import Rules
 from aegis_migrate.schema.sealed import SealedColumn
 
 
@@ -21,3 +22,9 @@ def on_table(column: SealedColumn) -> list[str]:
 def functions(column: SealedColumn, extension_schema: str) -> list[str]:
     """The reader and the matcher."""
     return [*reader.install_final(column, extension_schema), *reader.publish(column)]
+
+
+def guarding(column: SealedColumn, held_to: Rules | None, extension_schema: str) -> list[str]:
+    """The rules, the guard and the DEFAULT. The guard's record needs the root key."""
+    stored = rules.store(column, held_to) if held_to else []
+    return [*stored, *guard.install(column, held_to, extension_schema)]

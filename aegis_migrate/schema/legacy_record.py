@@ -27,7 +27,7 @@ _FIXED = (
 
 
 def find(keyring: Keyring, target: Target) -> KeyRow | None:
-    return next((r for r in keyring.rows if r.name == target.record and not r.is_data_key), None)
+    return next((r for r in keyring.rows if r.name == target.record and r.is_legacy_record), None)
 
 
 def load(db: Database, keyring: Keyring, target: Target) -> LegacySecrets | None:

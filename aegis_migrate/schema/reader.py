@@ -5,7 +5,8 @@ A column's matcher is installed, published and removed with it.
 
 from collections.abc import Callable
 
-from aegis_migrate.database.quoting import body, ident, literal
+from aegis_migrate.database.plain import without_length
+from aegis_migrate.database.quoting import body, do_block, ident, literal
 from aegis_migrate.schema import closing, matcher
 from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.state import State
@@ -39,22 +40,43 @@ def _opened(column: SealedColumn, schema: str) -> str:
 
 def install(target: Target, state: State, extension_schema: str) -> list[str]:
     given = (target, state, extension_schema)
-    return _create(target, code(*given), matcher.code(*given))
+    return _reader(target, code(*given)) + (
+        _function(matcher.signature(target), "boolean", matcher.code(*given))
+        if target.matcher
+        else []
+    )
 
 
 def install_final(column: SealedColumn, extension_schema: str) -> list[str]:
     given = (column, extension_schema)
-    return _create(column, final_code(*given), matcher.final_code(*given))
+    return _reader(column, final_code(*given)) + (
+        _function(matcher.signature(column), "boolean", matcher.final_code(*given))
+        if column.matcher
+        else []
+    )
 
 
-def _create(column: SealedColumn, reads: str, matches: str) -> list[str]:
-    """Not STRICT and with no SET clause, since either would stop the planner inlining them."""
-    functions = [(column.reader_signature, column.plaintext_type, reads)] if column.reader else []
-    functions += [(matcher.signature(column), "boolean", matches)] if column.matcher else []
+def _reader(column: SealedColumn, sql: str) -> list[str]:
+    if not column.reader:
+        return []
+    return [*_create_type(column), *_function(column.reader_signature, column.reader_type, sql)]
+
+
+def _create_type(column: SealedColumn) -> list[str]:
+    """With no length, since a cast to it would cut a value short."""
+    if not column.collation:
+        return []
+    name, base = column.reader_type, without_length(column.plaintext_type)
+    create = f"CREATE DOMAIN {name} AS {base} COLLATE {column.collation}"
+    is_missing = f"pg_catalog.to_regtype({literal(name)}) IS NULL"
+    return [do_block(f"BEGIN IF {is_missing} THEN {create}; END IF; END")]
+
+
+def _function(signature: str, returns: str, sql: str) -> list[str]:
+    """Not STRICT and with no SET clause, since either would stop the planner inlining it."""
     return [
-        f"CREATE OR REPLACE FUNCTION {signature} RETURNS {kind}"
+        f"CREATE OR REPLACE FUNCTION {signature} RETURNS {returns}"
         f" LANGUAGE sql STABLE PARALLEL SAFE AS {body(sql)}"
-        for signature, kind, sql in functions
     ]
 
 
@@ -69,5 +91,6 @@ def publish(target: SealedColumn) -> list[str]:
 
 
 def remove(target: SealedColumn) -> list[str]:
-    drop = f"DROP FUNCTION IF EXISTS {target.reader_signature}"
-    return [*matcher.remove(target), drop] if target.reader else []
+    drops = [f"DROP FUNCTION IF EXISTS {target.reader_signature}"]
+    drops += [f"DROP DOMAIN IF EXISTS {target.reader_type}"] if target.collation else []
+    return [*matcher.remove(target), *drops] if target.reader else []

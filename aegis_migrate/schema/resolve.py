@@ -8,7 +8,7 @@ from itertools import count
 
 import psycopg
 
-from aegis_migrate.database import catalog, row_security
+from aegis_migrate.database import catalog, plain, row_security
 from aegis_migrate.database.connection import READ_SETTINGS, Database
 from aegis_migrate.database.quoting import MAX_NAME_BYTES, ROW, Relation, shown, unquoted
 from aegis_migrate.errors import GateError, UsageError
@@ -196,6 +196,12 @@ def _target(
     target = replace(Target.of(column, first_table, name, column_type), table=table)
     if not mode_of(playbook).uses_extension:
         target = replace(target, reader=None)
+    if target.has_rules and not known:
+        facts, base = catalog.column(db, table, name), plain.base_type(db, column_type)
+        collation = facts.collation if facts else None
+        target = replace(
+            target, collation=collation, base_type=base if base != column_type else None
+        )
     _refuse_long(target.reader, target.new_column)
     if known and target.new_column in known.former_new_columns:
         return replace(target, new_column=known.new_column)

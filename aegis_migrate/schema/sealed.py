@@ -8,6 +8,8 @@ from typing import Self
 from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, shown
 from aegis_migrate.schema import names
 
+TRIGGER_PREFIX = "~aegis"  # sorts last, and so fires last
+
 
 @dataclass(frozen=True, kw_only=True)
 class SealedColumn:
@@ -16,11 +18,14 @@ class SealedColumn:
     new_column: str  # the bytea column that holds the sealed values
     plaintext_type: str  # what the reader returns
     is_text: bool  # a value is sealed as its text in UTF-8, and not as its bytes
+    has_rules: bool  # it takes only what a plain column of its type would, and not any text
     reader: str | None
     key: str
     cipher: str
     lookup: str | None = None  # exact or caseless
     unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
+    collation: str | None = field(default=None, compare=False)  # if not its type's
+    base_type: str | None = field(default=None, compare=False)  # if its type is a domain
     children: tuple[Relation, ...] = field(default=(), compare=False)  # by INHERITS; not stored
     # The rest differs from the default only after a finished migration's names have changed.
     pinned_name: str | None = field(default=None, compare=False)
@@ -65,6 +70,28 @@ class SealedColumn:
         return f"{ident(schema, self.reader or '')}({self.table.sql})"
 
     @property
+    def reader_type(self) -> str:
+        """A function's result has a collation only by its type, so such a column gets a domain."""
+        if not self.collation:
+            return self.plaintext_type
+        name = fitted(f"aegis_{self.slug[:8]}_", self.column, "")
+        return ident(self.reader_schema or self.table.schema, name)
+
+    @property
+    def value_type(self) -> str:
+        """The type whose `=` compares its values."""
+        return self.base_type or self.plaintext_type
+
+    @property
+    def guard(self) -> str:
+        """Its name sorts before the dual-write trigger's, which fires beside it in a rebuild."""
+        return fitted(f"{TRIGGER_PREFIX}-guard_", self.column, "")
+
+    @property
+    def rules_table(self) -> Relation:
+        return Relation("aegis", f"rules_{self.slug}")
+
+    @property
     def matcher(self) -> str | None:
         """The name of the function that searches it. A column with no reader has none."""
         return names.matcher(self.column) if self.lookup and self.reader else None
@@ -82,6 +109,27 @@ class SealedColumn:
     def twin(self) -> str:
         """What the names of pg_aegis's functions for it end in."""
         return "" if self.is_text else "_bytea"
+
+    def create_trigger(self, name: str, events: str, action: str) -> list[str]:
+        """Replacing a trigger takes no lock slots, where dropping takes one for each partition."""
+        return [
+            statement
+            for table in self._trigger_tables
+            for statement in (
+                f"CREATE OR REPLACE TRIGGER {ident(name)} BEFORE {events} ON {table.sql}"
+                f" FOR EACH ROW {action}",
+                # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
+                f"ALTER TABLE {table.sql} ENABLE ALWAYS TRIGGER {ident(name)}",
+            )
+        ]
+
+    def drop_trigger(self, name: str) -> list[str]:
+        return [f"DROP TRIGGER IF EXISTS {ident(name)} ON {t.sql}" for t in self._trigger_tables]
+
+    @property
+    def _trigger_tables(self) -> tuple[Relation, ...]:
+        """PostgreSQL gives partitions their table's triggers, but not INHERITS children."""
+        return (self.table, *self.children)
 
     def sealed_under(self, key_ids: Iterable[int]) -> str:
         """SQL that is true if the new column's value names one of these keys.

@@ -9,10 +9,8 @@ from aegis_migrate.database import plain
 from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, unquoted
 from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema import names, sources
-from aegis_migrate.schema.sealed import SealedColumn
+from aegis_migrate.schema.sealed import TRIGGER_PREFIX, SealedColumn
 from aegis_migrate.schema.sources import Source
-
-TRIGGER_PREFIX = "~aegis"  # sorts last, and so fires last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +22,14 @@ class Target(SealedColumn):
     source: Source = field(init=False, compare=False, repr=False)
     plaintext_type: str = field(init=False)
     is_text: bool = field(init=False)
+    has_rules: bool = field(init=False)
 
     def __post_init__(self) -> None:
         source = sources.kind_of(self.legacy)(self.legacy, self.column_type)
         object.__setattr__(self, "source", source)
         object.__setattr__(self, "plaintext_type", source.plaintext_type)
         object.__setattr__(self, "is_text", self.legacy.is_text)
+        object.__setattr__(self, "has_rules", source.is_in_the_clear)
 
     @classmethod
     def of(cls, column: Column, table: Relation, name: str, column_type: str = "bytea") -> "Target":
@@ -121,6 +121,8 @@ class Target(SealedColumn):
             "former_tables": [_relation_to_json(table) for table in self.former_tables],
             "former_new_columns": list(self.former_new_columns),
             "reader_schema": self.reader_schema,
+            "collation": self.collation,
+            "base_type": self.base_type,
         }
         if self.lookup:
             stored["lookup"] = self.lookup
@@ -154,6 +156,8 @@ class Target(SealedColumn):
             former_tables=tuple(map(_relation_from_json, stored.get("former_tables", ()))),
             former_new_columns=tuple(stored.get("former_new_columns", ())),
             reader_schema=stored.get("reader_schema"),
+            collation=stored.get("collation"),
+            base_type=stored.get("base_type"),
         )
 
 

@@ -92,7 +92,7 @@ def helper(side: str) -> Builder:
     def install(target: Target) -> list[str]:
         column = target.legacy_sql if side == "legacy" else target.new_sql
         action = f"EXECUTE FUNCTION aegis_migrate.note_named({_flag(target, side)})"
-        return _create(target, target.trigger(side), f"UPDATE OF {column}", action)
+        return target.create_trigger(target.trigger(side), f"UPDATE OF {column}", action)
 
     return install
 
@@ -126,33 +126,13 @@ def _install_main(target: Target, state: State, extension_schema: str) -> list[s
     )
     return [
         *function(target, state),
-        *_create(target, target.trigger(), events, action),
+        *target.create_trigger(target.trigger(), events, action),
         *inheritance.require_trigger(target),
     ]
 
 
-def _create(target: Target, name: str, events: str, action: str) -> list[str]:
-    """Replacing a trigger takes no lock slots, where dropping it takes one for each partition."""
-    return [
-        statement
-        for table in _tables(target)
-        for statement in (
-            f"CREATE OR REPLACE TRIGGER {ident(name)} BEFORE {events} ON {table}"
-            f" FOR EACH ROW {action}",
-            # ALWAYS: bulk loaders and logical replication switch ordinary triggers off.
-            f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {ident(name)}",
-        )
-    ]
-
-
 def _drop(target: Target, side: str) -> list[str]:
-    name = ident(target.trigger(side))
-    return [f"DROP TRIGGER IF EXISTS {name} ON {table}" for table in _tables(target)]
-
-
-def _tables(target: Target) -> list[str]:
-    """PostgreSQL gives partitions their table's triggers, but not INHERITS children."""
-    return [table.sql for table in (target.table, *target.children)]
+    return target.drop_trigger(target.trigger(side))
 
 
 def remove_helpers(target: Target) -> list[str]:

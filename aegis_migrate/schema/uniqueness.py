@@ -1,4 +1,8 @@
-"""Whether `unique` holds. It lapses from a new lookup key until the rows have their new tags."""
+"""Whether a unique index can have missed duplicates, since equal values have different tags.
+
+Our triggers prevent that while the index stands. It remains after a rotation by an earlier
+release, and where the back-fill was rolled back in a rotation.
+"""
 
 import shlex
 
@@ -14,12 +18,14 @@ ROTATED = "keys rotate --lookup"  # the event in the history
 _UNFINISHED = """SELECT DISTINCT k.name FROM aegis_migrate.history rotation
     JOIN aegis.keys k ON k.name = rotation.details->>'key' AND k.retired_at IS NULL
         AND to_jsonb(k.version) < rotation.details->'version'
-    WHERE rotation.event = $3 AND k.name = ANY ($2) AND NOT EXISTS (
-        SELECT FROM aegis_migrate.history later
-        WHERE later.migration = $1 AND later.id > rotation.id AND (later.event = $4
-            OR later.event = 'keys reencrypt' AND later.details->>'key' = k.name
-            AND later.details->'version' >= rotation.details->'version'
-            AND later.details->>'rejected' = '0'))
+    CROSS JOIN LATERAL (
+        SELECT bool_or(event = 'rollback backfill') AS lost_its_index,
+            bool_or(event = $4 OR event = 'keys reencrypt' AND details->>'key' = k.name
+                AND details->'version' >= rotation.details->'version'
+                AND details->>'rejected' = '0') AS has_ended
+        FROM aegis_migrate.history WHERE migration = $1 AND id > rotation.id) later
+    WHERE rotation.event = $3 AND k.name = ANY ($2) AND later.has_ended IS NOT TRUE
+      AND (later.lost_its_index OR NOT rotation.details ? 'holds_unique')
     ORDER BY 1"""
 
 

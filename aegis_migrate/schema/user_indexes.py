@@ -7,6 +7,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.indexes import Index
 from aegis_migrate.database.quoting import Relation, sql_file
+from aegis_migrate.schema import equality
 from aegis_migrate.schema.target import Target
 
 _INDEXES = sql_file(__file__, "user_indexes.sql")
@@ -34,8 +35,16 @@ class UserIndex:
         return has_key or not self.index.is_unique
 
 
-def of_column(db: Database, table: Relation, column: str, as_named: str = "") -> list[UserIndex]:
-    """The definitions call the column `as_named`, if that is given."""
+def of_target(db: Database, target: Target) -> list[UserIndex]:
+    """The definitions call the column by its own name."""
+    foldings = equality.in_use(db, target) if target.lookup == "caseless" else None
+    return of_column(db, target.table, target.legacy_column, target.column, foldings)
+
+
+def of_column(
+    db: Database, table: Relation, column: str, as_named: str = "", foldings: set[str] | None = None
+) -> list[UserIndex]:
+    """`foldings` are the normalisers of the lookup's key, if it has one."""
     old, new = (catalog.quote_ident(db, name) for name in (column, as_named or column))
     folded = re.compile(rf"(lower|upper)\({re.escape(old)}(::text)?\)")
     with db.transaction(search_path="pg_catalog"):
@@ -55,6 +64,13 @@ def of_column(db: Database, table: Relation, column: str, as_named: str = "") ->
             obstacle = "it covers only some rows"
         elif not row["is_unique"] and not ours[0]:
             obstacle = "it begins with another column"
+        function = next((call[1] for call in map(folded.fullmatch, keys) if call), "")
+        lookup = "caseless" if row["is_citext"] or function else "exact"
+        if not obstacle and (facts := catalog.column(db, table, column)):
+            obstacle = equality.obstacle(db, facts.type, facts.collation, lookup)
+            if row["is_unique"] and lookup == "caseless" and not obstacle:
+                collation = equality.collation_of(db, facts.type, facts.collation)[0]
+                obstacle = _laxer(db, foldings, function, collation)
         index = Index(
             name=row["name"],
             keys=keys,
@@ -66,13 +82,20 @@ def of_column(db: Database, table: Relation, column: str, as_named: str = "") ->
             comment=row["comment"],
             partition_names={str(Relation(s, t)): name for s, t, name in row["partitions"]},
         ).with_column_renamed(old, new)
-        lookup = "caseless" if row["is_citext"] or old not in keys else "exact"
         found.append(UserIndex(row["identity"], index, lookup, tuple(others), ours[0], obstacle))
     return found
 
 
+def _laxer(db: Database, foldings: set[str] | None, function: str, collation: str) -> str:
+    """Why ours would take a value that the user's UNIQUE refuses. With no function, it is citext."""
+    folds = (function, collation) if function else ("lower", equality.DEFAULT_COLLATION)
+    if missed := equality.missed_letter(db, {equality.NEWEST_FOLDING}, *folds):
+        return f"{missed}, and no lookup does"
+    if missed := equality.missed_letter(db, foldings or set(), *folds):
+        return f"{missed}, and this lookup key does not ({equality.HOW_TO_RENEW})"
+    return ""
+
+
 def replaced(db: Database, target: Target) -> list[UserIndex]:
-    if not target.lookup:
-        return []
-    found = of_column(db, target.table, target.legacy_column, target.column)
+    found = of_target(db, target) if target.lookup else []
     return [each for each in found if each.is_replaced_by(target)]

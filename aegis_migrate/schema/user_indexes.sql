@@ -28,9 +28,6 @@ SELECT (pg_identify_object(coalesce(k.tableoid, c.tableoid), coalesce(k.oid, c.o
                 THEN 'it serves more than equality'
             WHEN EXISTS (SELECT FROM pg_collation
                          WHERE oid = ANY (i.indcollation) AND NOT collisdeterministic)
-                 OR NOT (y.typname IN ('bytea', 'text', 'varchar', 'citext', 'uuid', 'date', 'timestamp',
-                                       'timestamptz', 'time', 'int2', 'int4', 'int8', 'bool', 'inet')
-                         OR y.typtype = 'e' OR y.typname IN ('numeric', 'bpchar') AND a.atttypmod >= 0)
                 THEN 'it takes values for equal that are written differently'
        END AS obstacle
 FROM pg_index i

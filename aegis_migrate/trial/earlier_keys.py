@@ -38,7 +38,7 @@ def install(source: Session, db: Database, place: Scratch, sample: Sample) -> Sa
         return sample
     db.execute(editing.CREATE_TABLE)
     keyring, pairs = source.keyring, {}
-    lookup_keys = {row.name: lookup.new_key(row.lookup) for row in earlier}
+    lookup_keys = {row.name: lookup.new_key(row.normaliser) for row in earlier}
     for row in (each for each in earlier if each.retired_at is None):
         payload = keyring.payload(row)
         if row.is_data_key:

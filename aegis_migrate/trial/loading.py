@@ -9,7 +9,9 @@ from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database import connection
 from aegis_migrate.database.quoting import ident, literal
 from aegis_migrate.schema import dependents, inheritance
-from aegis_migrate.schema.target import TRIGGER_PREFIX, Target
+from aegis_migrate.schema.modes import Mode
+from aegis_migrate.schema.sealed import TRIGGER_PREFIX
+from aegis_migrate.schema.target import Target
 from aegis_migrate.trial.private_sql import PrivateSql, Wording
 from aegis_migrate.trial.report import Report
 from aegis_migrate.trial.rows import Sample
@@ -72,6 +74,8 @@ def undo_migration(sql: PrivateSql, targets: Iterable[Target], report: Report) -
         if target.reader:
             lost += dependents.of_function(sql.db, target.reader_signature)
             sql.run(f"DROP FUNCTION IF EXISTS {target.reader_signature} CASCADE")
+        if target.reader and target.collation:
+            sql.run(f"DROP DOMAIN IF EXISTS {target.reader_type} CASCADE")
         sql.run(f"ALTER TABLE {target.table.sql} DROP COLUMN {target.new_sql} CASCADE")
         for each in lost:
             report.not_load(str(each), "it uses the new column, and the copy starts in phase 0")
@@ -107,9 +111,9 @@ def refresh_views(sql: PrivateSql, settings_sql: str) -> None:
             sql.attempt(f"REFRESH MATERIALIZED VIEW {view}", statement_timeout="20s")
 
 
-def remove_dependents(sql: PrivateSql, target: Target) -> list[tuple[str, Finding]]:
+def remove_dependents(sql: PrivateSql, target: Target, mode: Mode) -> list[tuple[str, Finding]]:
     """Clears the way for `drop`, which never cascades, and gives what was in it."""
-    found = list(dependent_checks.findings(sql.db, target))
+    found = list(dependent_checks.findings(sql.db, target, mode))
     in_the_way = [
         (each, finding)
         for each in dependents.of_column(sql.db, target, target.legacy_column)

@@ -14,7 +14,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.schema import bypass
-from aegis_migrate.schema.target import TRIGGER_PREFIX
+from aegis_migrate.schema.sealed import TRIGGER_PREFIX
 
 # Printing a parsed body, a WHEN clause or a rule locks its tables. So we print only those that
 # depend on the tables in question, whose names are $1, or on none.

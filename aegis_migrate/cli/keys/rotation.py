@@ -34,7 +34,7 @@ def rotate(
         bool,
         typer.Option(
             "--lookup",
-            help="Also draw a new lookup key. `unique` does not hold until `keys reencrypt` ends.",
+            help="Also draw a new lookup key.",
         ),
     ] = False,
     yes: Yes = False,
@@ -45,7 +45,7 @@ def rotate(
         if lookup:
             ask = partial(output.confirm, yes)
             row = lookup_rotation.rotate(db, keyring, history, name, cipher, ask)
-            output.say(f"{name} has a new lookup key. `unique` holds again after the next step.")
+            output.say(f"{name} has a new lookup key.")
         else:
             row = grants.rotate(db, keyring, history, name, cipher)
     output.say(

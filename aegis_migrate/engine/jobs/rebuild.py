@@ -10,6 +10,7 @@ from aegis_migrate.database import catalog
 from aegis_migrate.engine.convert import (
     BAD_SEAL,
     TOO_LARGE,
+    UNREADABLE,
     ColumnCrypto,
     Outcome,
     Oversized,
@@ -34,6 +35,10 @@ class Rebuild(FillingJob):
             else None
             for sealed, plain in zip(values.sources, opened, strict=True)
         ]
+        refused = set()
+        if crypto.target.has_rules and crypto.rules.valid_checks:
+            refused = {plain for plain, held in crypto.as_held(to_encrypt).items() if held is None}
+        to_encrypt = [None if plain in refused else plain for plain in to_encrypt]
         encrypted = crypto.encrypter.encrypt(values.rows(to_encrypt))
         target = crypto.target
         limit = target.legacy.storage == "base64" and catalog.length_limit(target.column_type)
@@ -46,6 +51,8 @@ class Rebuild(FillingJob):
                 yield _restore(crypto, plaintext)
             elif len(plaintext) > MAX_PLAINTEXT_BYTES:
                 yield TOO_LARGE
+            elif plaintext in refused:
+                yield Failure(UNREADABLE)
             elif isinstance(stored := next(encrypted), bytes) and limit and len(stored) > limit:
                 # A varchar that was sized for base64 on one line has no room for line breaks.
                 yield stored.replace(b"\n", b"")

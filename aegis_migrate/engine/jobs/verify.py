@@ -1,6 +1,6 @@
 """`verify`: compares each row's two plaintexts. Its run ends once every partition has been read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID, uuid4
@@ -14,6 +14,7 @@ from aegis_migrate.engine import pages, results, runs, scans
 from aegis_migrate.engine.context import Assignment, WorkerContext
 from aegis_migrate.engine.convert import (
     BAD_SEAL,
+    UNREADABLE,
     WRONG_LOOKUP,
     ColumnCrypto,
     Outcome,
@@ -34,7 +35,7 @@ from aegis_migrate.schema.target import Target, by_table
 NOT_CONVERTED = "not converted"
 DIFFERENT = "the two plaintexts differ"
 ONLY_A_COPY = "a value remains after an erasure"
-UNREADABLE = "the column's type refuses the value"
+MISSPELT = "the column would hold the value in another spelling"
 OPENS_NOW = "kept unreadable, but it opens now"
 BAD_LEGACY = "the legacy value does not open"
 
@@ -86,11 +87,11 @@ class Verify(RunnableJob):
         opened = crypto.opener.open(
             values.rows([None if new is None else old for old, new in pairs])
         )
-        refused: set[bytes] = set()
+        held: dict[bytes, bytes | None] = {}
         if crypto.target.has_spellings or crypto.has_unproved_type:
             sealed = [crypto.unseal(new) for _, new in both]
             if crypto.has_unproved_type:
-                refused = spelling.unreadable(crypto.db, crypto.target, sealed)
+                held = crypto.as_held(sealed)
             opened = spelling.spelt_like(crypto.db, crypto.target, list(opened), sealed)
         for row, (source, (old, new)) in enumerate(zip(values.sources, pairs, strict=True)):
             if old is None or new is None:
@@ -98,7 +99,7 @@ class Verify(RunnableJob):
             else:
                 unsealed = crypto.unseal(new)
                 cause = self._difference(old, next(opened), new, unsealed)
-                cause = cause or _fault_in_seal(crypto, new, unsealed, refused)
+                cause = cause or _fault_in_seal(crypto, new, unsealed, held)
             if cause is None:
                 yield None
             elif self.repair:
@@ -186,12 +187,15 @@ class VerifyRebuilt(Verify):
 
 
 class VerifySeals(Verify):
-    """There is no legacy column, so it only sees that each value can be read and has its tag."""
+    """There is no legacy column, so it sees that each value is as the guard would store it.
+
+    A repair seals a value again, in the column's spelling and with its tag.
+    """
 
     source = destination = Side.NEW
 
     def _options(self) -> str:
-        return f"(False, False, True, (), {sorted(self.skipped)})"
+        return f"({self.repair}, False, True, (), {sorted(self.skipped)})"
 
     def columns_read(self, target: Target) -> list[str]:
         return Job.columns_read(self, target)
@@ -201,18 +205,31 @@ class VerifySeals(Verify):
 
     def convert(self, crypto: ColumnCrypto, values: Values) -> Iterator[Outcome]:
         opened = [None if sealed is None else crypto.unseal(sealed) for sealed in values.sources]
-        refused = spelling.unreadable(crypto.db, crypto.target, opened)
+        held = crypto.as_held(opened)
         for sealed, unsealed in zip(values.sources, opened, strict=True):
-            cause = None if sealed is None else _fault_in_seal(crypto, sealed, unsealed, refused)
+            cause = None if sealed is None else _fault_in_seal(crypto, sealed, unsealed, held)
+            if (
+                cause in (None, WRONG_LOOKUP)
+                and unsealed is not None
+                and sealed
+                and sealed[:1] != KEPT
+            ):
+                cause = MISSPELT if unsealed in held else cause
+                if cause and self.repair:
+                    yield Repaired(
+                        cause,
+                        crypto.sealer(1)(held[unsealed] or b"" if cause == MISSPELT else unsealed),
+                    )
+                    continue
             yield Failure(cause) if cause else None
 
 
 def _fault_in_seal(
-    crypto: ColumnCrypto, sealed: bytes, unsealed: bytes | None, refused: set[bytes]
+    crypto: ColumnCrypto, sealed: bytes, unsealed: bytes | None, held: Mapping[bytes, bytes | None]
 ) -> str | None:
     if unsealed is None:
         return BAD_SEAL
-    if refused and unsealed in refused and sealed[:1] != KEPT:
+    if held and held.get(unsealed, b"") is None and sealed[:1] != KEPT:
         return UNREADABLE
     return None if crypto.has_right_lookup(sealed, unsealed) else WRONG_LOOKUP
 
@@ -221,5 +238,5 @@ def for_state(
     state: State, targets: tuple[Target, ...], repair: bool, skipped: frozenset[int]
 ) -> Verify:
     if not state.has_legacy_column:
-        return VerifySeals(state.name, targets, skipped=skipped)
+        return VerifySeals(state.name, targets, repair, skipped)
     return (VerifyRebuilt if state.new_is_master else Verify)(state.name, targets, repair, skipped)

@@ -11,7 +11,7 @@ from aegis_migrate.migration import detached, key_setup, modes, orphans
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Step, Stops, Task, for_each
-from aegis_migrate.schema import clocks, columns, reader, state_store, triggers
+from aegis_migrate.schema import clocks, columns, guard, reader, state_store, triggers
 from aegis_migrate.schema.facts import LISTED_ROLES, OBJECTS_VERSION
 from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.position import Event
@@ -81,7 +81,7 @@ def backward(session: Session, state: State) -> list[Step]:
                 together(triggers.remove_from_new_column, reader.remove, columns.drop_new),
                 triggers.remove_helpers,
             ),
-            for_each(state.targets, clocks.remove),
+            for_each(state.targets, clocks.remove, guard.remove_the_rest),
             stops=Stops.WORKERS_AND_PROGRESS,
             is_rollback=True,
             recheck=partial(orphans.refuse, session.db, state, readers_too=True),

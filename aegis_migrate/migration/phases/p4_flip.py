@@ -26,6 +26,7 @@ def forward(session: Session, state: State) -> list[Step]:
         session.overrides.enforce(gates.quiet(session.db, state, since_checks))
 
     def check() -> None:
+        session.overrides.enforce(gates.unique(session.db, session.state))
         session.overrides.enforce(gates.converted(session.db, session.state))
         verification.require_clean(session)
         modes.of(state).observe_reads(session, afresh=True)

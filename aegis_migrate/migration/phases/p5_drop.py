@@ -22,8 +22,8 @@ from aegis_migrate.migration import (
 from aegis_migrate.migration.dropping import Drop
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
-from aegis_migrate.migration.steps import Change, Step, Stops, Task
-from aegis_migrate.schema import columns, constraints, reader
+from aegis_migrate.migration.steps import Change, Step, Stops, Task, for_each
+from aegis_migrate.schema import columns, constraints, guard, reader
 from aegis_migrate.schema.position import Event
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
@@ -135,6 +135,7 @@ def _call_off(session: Session, state: State, after: State) -> list[Step]:
             "Calling the drop off.",
             after,
             parts(after.targets, *builders, *([rename] if was_rehearsed else [])),
+            for_each(after.targets, guard.remove_the_rest),
             stops=Stops.WORKERS if was_rehearsed else Stops.NOTHING,
             is_rollback=True,
         ),
@@ -160,9 +161,9 @@ def _rebuild(session: Session, state: State) -> list[Step]:
         _rebuild_rows(session),
         *indexing.with_rebuild(session, replace(rebuilding, phase=4, activity=None)),
         proof.outlast_snapshots(session),
-        rebuild.add_proof(rebuilding, not_null),
+        rebuild.add_proof(session, rebuilding, not_null),
         proof.validation(
-            session, {t: [t.proof_check] for t in rebuilding.targets}, "Run the rollback again."
+            session, rebuild.checks_to_prove(session, rebuilding), "Run the rollback again."
         ),
         rebuild.make_legacy_master(session, rebuilding, not_null),
         detached.restore_names(session, state.targets),

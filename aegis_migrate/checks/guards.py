@@ -1,0 +1,55 @@
+"""Whether each sealed column has its guard. Without one it works, but takes what it should not."""
+
+from collections.abc import Iterator
+
+from aegis_migrate.checks import user_triggers
+from aegis_migrate.checks.finding import Finding
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.plain import without_limit
+from aegis_migrate.database.quoting import shown
+from aegis_migrate.schema import guard, rules, tracking
+from aegis_migrate.schema.position import Position
+from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
+
+_REPAIR = "Run `aegis-migrate doctor --repair`, which also lists the values that it would refuse."
+
+
+def columns_to_guard(db: Database, state: State) -> list[Target]:
+    if state.position is not Position.DROPPED or not state.mode.uses_extension:
+        return []
+    return [target for target in state.targets if tracking.has_column(db, target)]
+
+
+def findings(db: Database, state: State) -> Iterator[Finding]:
+    for target in columns_to_guard(db, state):
+        yield from missing(db, target)
+        yield from _retyped(db, target)
+        yield from user_triggers.fired_after_ours(db, target.table)
+
+
+def missing(db: Database, target: Target) -> Iterator[Finding]:
+    if table := guard.table_without(db, target):
+        message = f"{shown(target.new_column)} of {table} has no guard that fires for every write."
+        yield Finding.of("guard", target, message, _REPAIR)
+    elif target.has_rules and not rules.stored(db, target):
+        yield Finding.of(
+            "guard",
+            target,
+            f"The table {target.rules_table}, with the rules of {target}, is gone or was changed.",
+            "Restore it from a backup. Or drop what is left of it, and run `aegis-migrate doctor "
+            "--repair`, which knows the column's type but not its CHECKs or its DEFAULT.",
+        )
+
+
+def _retyped(db: Database, target: Target) -> Iterator[Finding]:
+    """The reader and the matcher are made for one type, scale and padding."""
+    held_to = rules.stored(db, target)
+    if held_to and without_limit(held_to.type) != without_limit(target.column_type):
+        yield Finding.of(
+            "guard",
+            target,
+            f"{target} has the type {target.column_type}, and its rules say {held_to.type}.",
+            f"Only a varchar's length may change. Run: ALTER TABLE {target.rules_table} ALTER "
+            f"{shown(target.column)} TYPE {target.column_type};",
+        )
