@@ -19,7 +19,8 @@ def verify(
         bool,
         typer.Option(
             "--repair",
-            help="Rewrite the new column from the legacy one where they differ. After the drop, seal misspelt values again.",
+            help="Rewrite the new column from the legacy one where they differ. "
+            "After the drop, seal misspelt values again.",
         ),
     ] = False,
     workers: options.Workers = None,

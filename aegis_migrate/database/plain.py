@@ -25,11 +25,12 @@ NOT_OF_TYPE = "not a valid value of the column's type"
 
 _CODE = sql_file(__file__, "plain.sql")
 _FUNCTION = """CREATE FUNCTION pg_temp.aegis_each() RETURNS SETOF bytea LANGUAGE plpgsql AS """
-_BASE_TYPE = """WITH RECURSIVE chain AS (
-        SELECT oid, typbasetype, typtypmod, -1 AS modifier FROM pg_type WHERE oid = $1::regtype
+BASE_TYPE = """WITH RECURSIVE chain AS (
+        SELECT oid, typbasetype, typtypmod, -1 AS modifier FROM pg_type WHERE oid = $1::text::regtype
         UNION ALL SELECT t.oid, t.typbasetype, t.typtypmod, c.typtypmod
         FROM chain c JOIN pg_type t ON t.oid = c.typbasetype)
-    SELECT format_type(oid, modifier) FROM chain WHERE typbasetype = 0"""
+    SELECT CASE WHEN oid = $1::text::regtype THEN $1 ELSE format_type(oid, modifier) END
+    FROM chain WHERE typbasetype = 0"""
 
 
 def text_sql(value: str, column_type: str) -> str:
@@ -53,7 +54,7 @@ def without_length(column_type: str) -> str:
 def base_type(db: Database, column_type: str) -> str:
     """The type itself, unless it is a domain."""
     with db.transaction(search_path="pg_catalog"):
-        return str(db.value(_BASE_TYPE, column_type))
+        return str(db.value(BASE_TYPE, column_type))
 
 
 class PlainValues:

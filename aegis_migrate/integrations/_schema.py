@@ -8,17 +8,20 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
-from aegis_migrate.database.quoting import Relation, literal, sql_file
+from aegis_migrate.database import plain
+from aegis_migrate.database.quoting import Relation, ident, literal, sql_file
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _legacy
 from aegis_migrate.keys import root, rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import definition, names, sources
+from aegis_migrate.schema import definition, equality, guard, names, rules, sources
 from aegis_migrate.schema.modes import mode_of
+from aegis_migrate.schema.rules import Rules
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -144,24 +147,47 @@ def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False)
         _legacy.require_supported(str(target), target.legacy)
     if state.is_open if has_reader else state.has_begun:  # in application mode, flags lead the way
         return
+    # A playbook's columns move together, so one in use keeps the empty ones as they are too.
+    if has_legacy and (state.has_begun or any(_holds_values(run, c) for c in playbook.columns)):
+        raise GateError(
+            f"The columns of {playbook.path} are in use, and the new ones are closed: the new "
+            "code would fail.",
+            f"Run `aegis-migrate run{'' if has_reader else ' --to 2'}` on this database first.",
+        )
+    held_to = _rules(run, target) if target.has_rules else None
     if has_legacy:
-        # A playbook's columns move together, so one in use keeps the empty ones as they are too.
-        if state.has_begun or any(_holds_values(run, each) for each in playbook.columns):
-            raise GateError(
-                f"The columns of {playbook.path} are in use, and the new ones are closed: the new "
-                "code would fail.",
-                f"Run `aegis-migrate run{'' if has_reader else ' --to 2'}` on this database first.",
-            )
-        _convert(run, target)
+        _convert(run, target, held_to)
+    is_guarded = has_reader
     has_reader = has_reader and bool(column.reader)
     if not (_has_reader if has_reader else _has_format_check)(run, target):
+        target = _as_declared(run, target, held_to) if held_to else target
         _add_key(run, playbook, column, target)
         statements = definition.on_table(target)
-        if has_reader:
+        if is_guarded:
             run("CREATE EXTENSION IF NOT EXISTS pg_aegis")
-            statements += definition.functions(target, str(extension_schema(run)))
+            schema = str(extension_schema(run))
+            statements += definition.functions(target, schema)
+            statements += definition.guarding(target, held_to, schema)
+            _add_guard_record(run, playbook, target)
         for statement in statements:
             run(statement)
+
+
+def _rules(run: Run, target: Target) -> Rules:
+    """Those of the plain column. A table that was made without it takes any text."""
+    found = run(rules.query(target.table, target.column))
+    return rules.parse(found[0]) if found else Rules(target.column, target.column_type)
+
+
+def _as_declared(run: Run, target: Target, held_to: Rules) -> Target:
+    base = run(plain.BASE_TYPE.replace("$1", literal(held_to.type)))[0]
+    return replace(
+        target,
+        column_type=held_to.type,
+        legacy=replace(target.legacy, storage=names.storage(base == "bytea")),
+        collation=held_to.collation,
+        base_type=base if base != held_to.type else None,
+    )
 
 
 def _has_format_check(run: Run, target: Target) -> bool:
@@ -192,11 +218,13 @@ def _holds_values(run: Run, column: Column) -> bool:
     return bool(run(query))
 
 
-def _convert(run: Run, target: Target) -> None:
+def _convert(run: Run, target: Target, held_to: Rules | None) -> None:
     """The column is renamed, so a value that row security hid fails the CHECK and is not lost."""
     alter, new = f"ALTER TABLE {target.table.sql}", target.new_sql
     if target.source.is_in_the_clear:
         _drop_pattern_indexes(run, target)
+    for check in held_to.checks if held_to else ():
+        run(f"{alter} DROP CONSTRAINT {ident(check.name)}")
     run(f"{alter} RENAME COLUMN {target.legacy_sql} TO {new}")
     run(
         f"{alter} ALTER COLUMN {new} DROP DEFAULT,"
@@ -227,13 +255,23 @@ def _add_key(run: Run, playbook: Playbook, column: Column, target: Target) -> No
     sharing = [each for each in playbook.columns if each is column or each.key == target.key]
     roles = {role for each in sharing for role in each.roles or ()}
     roles.add(run("SELECT current_user::text")[0])
-    lookup_key = lookup.new_key(target.lookup)
+    lookup_key = lookup.new_key(equality.normaliser(target.lookup, target.value_type))
     key = SealingKey.generate(rows.new_id([]), CIPHERS[target.cipher], lookup_key)
     row = rows.KeyRow(key.id, target.key, 1, key.format.id, tuple(sorted(roles)))
-    row = row.wrap(root.load(playbook.root)[0], key.payload)
+    _store(run, row.wrap(root.load(playbook.root)[0], key.payload))
+
+
+def _add_guard_record(run: Run, playbook: Playbook, target: Target) -> None:
+    oid = run(f"SELECT {literal(target.table.sql)}::pg_catalog.regclass::pg_catalog.oid")[0]
+    row = guard.record_row(target, rows.new_id([]))
+    run(f"DELETE FROM aegis.keys WHERE name = {literal(row.name)}")  # of a table that was dropped
+    _store(run, row.wrap(root.load(playbook.root)[0], guard.record_payload(target, oid)))
+
+
+def _store(run: Run, row: rows.KeyRow) -> None:
     run(
         "INSERT INTO aegis.keys (id, name, version, format, roles, root_fingerprint, wrapped)"
         f" VALUES ({row.id}, {literal(row.name)}, 1, {row.format},"
-        f" ARRAY[{', '.join(map(literal, row.roles))}], {literal(row.root_fingerprint)},"
+        f" ARRAY[{', '.join(map(literal, row.roles))}]::text[], {literal(row.root_fingerprint)},"
         f" pg_catalog.decode('{row.wrapped.hex()}', 'hex'))"
     )

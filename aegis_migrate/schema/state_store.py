@@ -57,7 +57,7 @@ def create(db: Database) -> None:
 
 
 def has_old_functions(state: State) -> bool:
-    """The next command that works on such a migration replaces them. After the drop, a repair does."""
+    """The next command that works on such a migration replaces them."""
     return state.is_under_way and state.fact(facts.OBJECTS_VERSION) < VERSION
 
 

@@ -87,7 +87,7 @@ def of_column(
 
 
 def _laxer(db: Database, foldings: set[str] | None, function: str, collation: str) -> str:
-    """Why ours would take a value that the user's UNIQUE refuses. With no function, it is citext."""
+    """Why ours would take a value that the user's UNIQUE refuses. No function means citext."""
     folds = (function, collation) if function else ("lower", equality.DEFAULT_COLLATION)
     if missed := equality.missed_letter(db, {equality.NEWEST_FOLDING}, *folds):
         return f"{missed}, and no lookup does"

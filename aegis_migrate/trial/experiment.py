@@ -131,6 +131,7 @@ class _Experiment:
                 )
         if is_under_way:
             loading.undo_migration(self._sql, targets, report)
+        loading.copy_guards(source.db, self._sql, earlier_keys.targets(source))
         loading.load_rows(self._sql, self._sample, self._wording, report)
 
     def go_there_and_back(self) -> None:
@@ -214,7 +215,9 @@ class _Experiment:
 
     def _clear_the_way(self) -> None:
         found = [
-            each for t in self._copy.targets for each in loading.remove_dependents(self._sql, t)
+            each
+            for t in self._copy.targets
+            for each in loading.remove_dependents(self._sql, t, self._copy.state.mode)
         ]
         for name, each in found:
             remedy = each.remedy

@@ -6,9 +6,10 @@ import psycopg
 
 from aegis_migrate.checks import dependents as dependent_checks
 from aegis_migrate.checks.finding import Finding
-from aegis_migrate.database import connection
+from aegis_migrate.database import connection, extension
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import ident, literal
-from aegis_migrate.schema import dependents, inheritance
+from aegis_migrate.schema import definition, dependents, guard, inheritance, rules, tracking
 from aegis_migrate.schema.modes import Mode
 from aegis_migrate.schema.sealed import TRIGGER_PREFIX
 from aegis_migrate.schema.target import Target
@@ -65,6 +66,15 @@ def _is_default(statement: Statement) -> bool:
 def _is_ours(statement: Statement) -> bool:
     is_check = statement.words[0] == "alter" and inheritance.REQUIRE_TRIGGER in statement.sql
     return is_check or statement.sql.startswith(f'CREATE TRIGGER "{TRIGGER_PREFIX}')
+
+
+def copy_guards(source: Database, sql: PrivateSql, targets: Iterable[Target]) -> None:
+    """The dump has neither our schemas nor our triggers."""
+    schema = extension.home(sql.db)
+    for target in targets:
+        if tracking.has_column(source, target) and not guard.table_without(source, target):
+            for statement in definition.guarding(target, rules.stored(source, target), schema):
+                sql.attempt(statement)  # its table may not have loaded, which is reported
 
 
 def undo_migration(sql: PrivateSql, targets: Iterable[Target], report: Report) -> None:

@@ -42,7 +42,8 @@ _FUNCTIONS = f"""
     WHERE l.lanname NOT IN ('c', 'internal')
       AND NOT (l.lanname = 'sql'
           AND p.prosrc ~ '^SELECT .*aegis_(decrypt|legacy_decrypt|legacy_value).*[(][$]1[.]')
-      AND NOT (p.proname ~ '_is$' AND p.prosrc ~ '^SELECT .*aegis_(lookups|legacy_encrypt).*[$]2')
+      AND NOT (p.proname ~ '_is$'
+          AND p.prosrc ~ '^SELECT .*(aegis_(lookups|legacy_encrypt|search)|"[(][$]1[)]).*[$]2')
       AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'aegis_migrate') ORDER BY 4"""
 _TRIGGERS = f"""
     SELECT t.tgrelid, t.tgargs,
