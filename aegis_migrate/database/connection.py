@@ -133,7 +133,10 @@ class Database:
     def transaction(
         self, *, undo: bool = False, isolation: str = "READ COMMITTED", **settings: str
     ) -> Iterator[None]:
-        """A transaction, or a savepoint inside one, that a frozen client can't hold open."""
+        """A transaction, or a savepoint inside one, that a frozen client can't hold open.
+
+        A savepoint's settings last until the outer transaction ends, unless it is undone.
+        """
         with self.in_use:
             connection, statements = self.connection, set_local(self._unlimited | settings)
             if connection.info.transaction_status != pq.TransactionStatus.IDLE:

@@ -53,7 +53,7 @@ def without_length(column_type: str) -> str:
 
 def base_type(db: Database, column_type: str) -> str:
     """The type itself, unless it is a domain."""
-    with db.transaction(search_path="pg_catalog"):
+    with db.transaction(undo=True, search_path="pg_catalog"):
         return str(db.value(BASE_TYPE, column_type))
 
 

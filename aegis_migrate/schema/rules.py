@@ -76,7 +76,7 @@ def parse(text: str) -> Rules:
 
 def of_column(db: Database, table: Relation, column: str) -> Rules | None:
     """Their SQL means the same in any session."""
-    with db.transaction(undo=False, search_path="pg_catalog", **plain.TEXT_SETTINGS):
+    with db.transaction(undo=True, search_path="pg_catalog", **plain.TEXT_SETTINGS):
         text = db.value(query(table, column))
     return parse(text) if text else None
 

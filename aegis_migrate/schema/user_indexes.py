@@ -47,7 +47,7 @@ def of_column(
     """`foldings` are the normalisers of the lookup's key, if it has one."""
     old, new = (catalog.quote_ident(db, name) for name in (column, as_named or column))
     folded = re.compile(rf"(lower|upper)\({re.escape(old)}(::text)?\)")
-    with db.transaction(search_path="pg_catalog"):
+    with db.transaction(undo=True, search_path="pg_catalog"):
         cursor = db.connection.execute(_INDEXES, [table.sql, column])
         names = [each.name for each in cursor.description or ()]
         rows = [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]

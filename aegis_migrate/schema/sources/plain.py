@@ -41,7 +41,7 @@ class PlainSource(Source):
         self, db: Database, secrets: LegacySecrets, table: Relation, name: str
     ) -> PlainValues:
         """The user may have widened the column, so that a rebuild can finish."""
-        with db.transaction(search_path="pg_catalog"):
+        with db.transaction(undo=True, search_path="pg_catalog"):
             now = catalog.column(db, table, name)
         is_resized = now and without_length(now.type) == without_length(self.column_type)
         return PlainValues(db, self.form, now.type if now and is_resized else self.column_type)
