@@ -15,7 +15,7 @@ _PARTS = """WITH RECURSIVE parts (oid) AS (SELECT to_regtype($1)::oid
         SELECT t.typbasetype UNION ALL SELECT t.typelem
         UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)
         UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
-    ) inner_types (part))"""
+    ) inner_types (part) WHERE part <> 0)"""
 _LABELS = "FROM pg_enum e JOIN parts ON enumtypid = parts.oid"
 _CHECKS = "FROM pg_constraint k JOIN parts ON contypid = parts.oid"
 _STAMP = f"""{_PARTS} SELECT md5(string_agg(each, ' ' ORDER BY each)) FROM (

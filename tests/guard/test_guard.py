@@ -90,7 +90,7 @@ def test_a_refused_value_is_in_no_error_and_no_log(project):
             db.conn.execute(f"INSERT INTO player VALUES (1, aegis_encrypt('hush-{ending}', 'pii'))")
         assert (raised.value.sqlstate, raised.value.diag.constraint_name) == (state, constraint)
         assert "hush" not in str(raised.value)
-    assert "hush-" not in db.server.log()
+    assert "hush-" not in db.server.log_path.read_text(errors="replace")
 
 
 @pytest.mark.parametrize("renamed", [False, True])
