@@ -11,10 +11,15 @@ from aegis_migrate import cli
 from aegis_migrate.cli.bench import OwnServer, Postgres, RootKeyFrom, Rows, Runs, open_rig, show
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson
 from aegis_migrate.sandbox.bench import backfill
-from benchmarks import commands, distance, eta, locks, other, traffic, wal
+from benchmarks import commands, distance, eta, guard, locks, other, traffic, wal
 from benchmarks.scale import ScaleBench
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Against = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="Another installation's command, to compare with."),
+]
 
 
 class Case(StrEnum):
@@ -39,10 +44,7 @@ _WAL_CASES = {
 @app.command("backfill")
 def measure_backfill(
     case: Annotated[list[Case], typer.Option(help="What to measure. May be repeated.")],
-    against: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Another installation's command, to compare with."),
-    ] = None,
+    against: Against = None,
     rows: Rows = 100_000,
     runs: Runs = 3,
     postgres: Postgres = None,
@@ -108,6 +110,19 @@ def measure_locks(
     """The longest wait of a query in each phase and rollback, on a table with many partitions."""
     with open_rig(postgres, None, DEFAULT_PLAYBOOK) as rig:
         show(locks.run(rig, partitions, columns, runs), as_json)
+
+
+@app.command("guard")
+def measure_guard(
+    against: Against = None,
+    rows: Rows = 100_000,
+    runs: Runs = 3,
+    postgres: Postgres = None,
+    as_json: AsJson = False,
+) -> None:
+    """Writes and reads after the drop, with the guard and without it."""
+    with open_rig(postgres, None, DEFAULT_PLAYBOOK) as rig:
+        show(guard.run(rig, rows, runs, against), as_json)
 
 
 def main() -> None:

@@ -27,8 +27,9 @@ cutover = {{ soak = "0s", quiet = "0s" }}
 [[columns]]
 table = "{table}"
 column = "{column}"
-legacy = {{ secret = {{ file = "passphrase" }}, options = "{options}" }}
+{fields}
 """
+_PGCRYPTO = 'legacy.secret = { file = "passphrase" }'
 
 
 @dataclass(frozen=True)
@@ -63,28 +64,35 @@ class Installation:
 
 
 @contextmanager
+def installed(
+    rig: Rig, command: str, fields: str = _PGCRYPTO, workers: int = 2, database: str = _DATABASE
+) -> Iterator[Installation]:
+    """With the rig's copy in a database of its own, since states differ by release."""
+    assert rig.server, "a user's server is not ours to create databases on"
+    playbook = rig.folder / f"{database}.toml"
+    playbook.write_text(
+        _PLAYBOOK.format(name=SCHEMA, workers=workers, table=COPY, column=LEGACY, fields=fields)
+    )
+    (rig.folder / "root.key").touch(0o600)
+    (rig.folder / "root.key").write_text(rig.server.root_key.hex())
+    rig.db.execute(f"CREATE DATABASE {database}")
+    try:
+        with Database(rig.server.dsn(database)) as db:
+            _copy_table(rig.db, db)
+            yield Installation(split(command), playbook, db)
+    finally:
+        rig.db.execute(f"DROP DATABASE {database} (FORCE)")
+
+
+@contextmanager
 def dual_writing(
     rig: Rig, command: str, workers: int = 2, options: str = ""
 ) -> Iterator[Installation]:
-    """Takes the rig's copy to phase 2 in a database of its own, since states differ by release."""
-    assert rig.server, "a user's server is not ours to create databases on"
-    playbook = rig.folder / "installation.toml"
-    text = _PLAYBOOK.format(
-        name=SCHEMA, workers=workers, table=COPY, column=LEGACY, options=options
-    )
-    playbook.write_text(text.replace(', options = ""', ""))
-    (rig.folder / "root.key").touch(0o600)
-    (rig.folder / "root.key").write_text(rig.server.root_key.hex())
-    rig.db.execute(f"CREATE DATABASE {_DATABASE}")
-    try:
-        with Database(rig.server.dsn(_DATABASE)) as db:
-            _copy_table(rig.db, db)
-            installation = Installation(split(command), playbook, db)
-            installation.run("run", "--to", "2", "--yes")
-            rig.settle()
-            yield installation
-    finally:
-        rig.db.execute(f"DROP DATABASE {_DATABASE} (FORCE)")
+    fields = _PGCRYPTO + f'\nlegacy.options = "{options}"' * bool(options)
+    with installed(rig, command, fields, workers) as installation:
+        installation.run("run", "--to", "2", "--yes")
+        rig.settle()
+        yield installation
 
 
 def split(command: str) -> list[str]:

@@ -65,6 +65,15 @@ def test_locks_measures_each_phase_and_rollback(project):
 
 
 @pytest.mark.slow
+def test_the_guard_is_compared_with_none_and_keeps_nothing_of_a_row(project):
+    figures = measure(project, "guard", "--rows", 4000, "--postgres", VERSION, "--runs", 1)["figures"]
+    for column in ("numeric", "email"):
+        id = f"{column}_insert"
+        assert_ratio(figures, id, f"{id}_guarded", f"{id}_bare", 100)
+        assert figures[f"{column}_memory"]["met"]
+
+
+@pytest.mark.slow
 def test_traffic_beside_a_real_migration_and_with_no_superuser(project):
     db, owner = project.db, project.db.create_role("owner")
     create_player(db)

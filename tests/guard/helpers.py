@@ -28,3 +28,8 @@ def plan_of(conn, query, params=None):
 
 def has_icu(db):
     return db.one("SELECT true FROM pg_collation WHERE collname = 'und-x-icu'")
+
+
+def problems(project, *options):
+    checks = project.run("doctor", "--json", *options, expect=None).json["checks"]
+    return {each["name"]: each for each in checks if each["status"] == "problem"}

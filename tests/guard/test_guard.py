@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from aegis_migrate.integrations import Client
-from guard.helpers import outcome, plain, write
+from guard.helpers import outcome, plain, problems, write
 from support import wait_until
 from support.project import create_player, write_past_trigger
 
@@ -28,11 +28,6 @@ def stored(db):
 
 def rules_table(db):
     return db.one("SELECT oid::regclass::text FROM pg_class WHERE relname ~ '^rules_'")
-
-
-def problems(project, *options):
-    checks = project.run("doctor", "--json", *options, expect=None).json["checks"]
-    return {each["name"]: each for each in checks if each["status"] == "problem"}
 
 
 def test_only_text_under_the_columns_key_is_taken(project):

@@ -14,6 +14,8 @@ ROLE = "app"
 COMMENT = "The player's personal data"
 # pgcrypto can't open this email address, so `rejects keep` seals it as it is stored.
 KEPT_ID, KEPT_VALUE = 99, r"\xc30d04070302"
+# Only the guard refuses this once the legacy column is gone.
+NOT_TEXT = r"UPDATE player SET pii_aegis = aegis_encrypt_bytea('\xff', 'pii')"
 
 _SCHEMA = f"""
     CREATE TABLE player (id bigint PRIMARY KEY, note text, pii bytea NOT NULL, email text)

@@ -79,6 +79,8 @@ def test_migrations_are_finished_and_undone_after_pg_upgrade(make_server, make_d
     early.rows[12] = ("written with no root key", None)
     scenario.upsert(early.conn, 12, early.rows[12], legacy=True)
     point_at_the_root_key(dropped.db)
+    with pytest.raises(psycopg.errors.CharacterNotInRepertoire):  # the guard came along
+        dropped.db.connect(scenario.ROLE).execute(scenario.NOT_TEXT)
 
     for application, phase in zip(applications, PHASES, strict=True):
         application.conn = application.db.connect(scenario.ROLE)

@@ -10,6 +10,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from guard.helpers import problems
 from releases import scenario, sources
 
 FOLDER = Path(__file__).parent
@@ -84,6 +85,19 @@ def test_a_drop_is_undone_only_after_the_extension_is_updated(project):
     assert "ALTER EXTENSION pg_aegis UPDATE" in refused.text
     application.check_finished()
     project.db.conn.execute("ALTER EXTENSION pg_aegis UPDATE")
+    project.back_to(0)
+    application.check_undone()
+
+
+@pytest.mark.parametrize("release", EXTENSION_VERSIONS)
+def test_a_finished_column_gets_its_guard_from_a_repair(project, release):
+    application = restore(project, f"{release}/trigger.drop.sql.gz")
+    assert "guard" in problems(project)
+    assert not problems(project, "--repair")
+    with pytest.raises(psycopg.errors.CharacterNotInRepertoire):
+        application.conn.execute(scenario.NOT_TEXT)
+    application.write()
+    application.check_finished()
     project.back_to(0)
     application.check_undone()
 

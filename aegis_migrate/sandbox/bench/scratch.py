@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # Also the name of the migration, and the start of each key's name.
 SCHEMA = "aegis_migrate_bench"
+_RECORDS = (f"legacy:{SCHEMA}.", f"guard:{SCHEMA}.")
 _COMMENT = "Scratch space of `aegis-migrate bench`. The database did not have: "
 
 
@@ -77,7 +78,7 @@ def _create(db: Database) -> None:
 
 
 def forget_migration(db: Database) -> None:
-    """Removes our migration's state, its tables and its legacy secrets."""
+    """Removes our migration's state, its tables and its records."""
     if not state_store.exists(db):
         return
     with db.transaction():
@@ -92,13 +93,13 @@ def forget_migration(db: Database) -> None:
         )
         db.execute("DELETE FROM aegis_migrate.controls WHERE migration = $1", SCHEMA)
         db.execute("DELETE FROM aegis_migrate.migrations WHERE name = $1", SCHEMA)
-        _delete_keys(db, f"legacy:{SCHEMA}.")
+        _delete_keys(db, *_RECORDS)
 
 
-def _delete_keys(db: Database, prefix: str) -> None:
+def _delete_keys(db: Database, *prefixes: str) -> None:
     if db.has_relation("aegis", "keys"):
         db.execute(advisory.KEYS)
-        db.execute("DELETE FROM aegis.keys WHERE starts_with(name, $1)", prefix)
+        db.execute("DELETE FROM aegis.keys WHERE name ^@ ANY ($1::text[])", list(prefixes))
 
 
 def _remove(db: Database) -> None:
@@ -113,8 +114,7 @@ def _remove(db: Database) -> None:
         forget_migration(db)
         db.execute(f"DROP SCHEMA {SCHEMA} CASCADE")
         db.execute(advisory.SCHEMA)
-        _delete_keys(db, f"legacy:{SCHEMA}.")
-        _delete_keys(db, f"{SCHEMA}.")
+        _delete_keys(db, *_RECORDS, f"{SCHEMA}.")
         if not _is_in_use(db):
             _remove_shared(db, json.loads(comment.removeprefix(_COMMENT)))
 
