@@ -15,12 +15,13 @@ from django.db.models.query import RawModelIterable, RawQuerySet
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler, SQLInsertCompiler, SQLUpdateCompiler
 
-from aegis_migrate.integrations._django import catalog, migrating, raw, reads, writes
+from aegis_migrate.integrations._django import catalog, migrating, raw, reads, trigger_mode, writes
 
 
 @cache
 def for_either_mode() -> None:
     _wrap(Query, "sql_with_params", catalog.wrap_print)
+    _wrap(Query, "get_group_by_cols", trigger_mode.wrap_group_by)
     _wrap(SQLInsertCompiler, "as_sql", writes.wrap_insert)
     _wrap(RawQuerySet, "resolve_model_init_order", raw.wrap_init_order)
     _wrap(RawModelIterable, "__iter__", raw.wrap_iterate)

@@ -3,6 +3,7 @@
 A value is sealed only as it is assigned to the column.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from aegis_migrate.integrations._django import catalog, common
@@ -31,6 +32,13 @@ def read_sql(field: Any, row: str) -> str:
     if schema:  # row.reader is found only on the search_path
         return f"{quoted(schema, field.reader_name)}({row}.*)"
     return f"{row}.{quoted(field.reader_name)}"
+
+
+def wrap_group_by(original: Callable[..., Any], query: Any, wrapper: Any = None) -> Any:
+    """A subquery that reads an outer row's field needs that whole row, unless it is grouped too."""
+    columns, whole = original(query, wrapper), wrapper or query
+    reads_row = any(isinstance(each, Plaintext) for each in columns)
+    return [*columns, whole] if reads_row and not whole.contains_aggregate else columns
 
 
 class Sealed:
