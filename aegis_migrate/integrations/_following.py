@@ -205,12 +205,16 @@ class Listed:
 
 def find(path: _schema.PlaybookPath, schema: str | None, table: str, new: str) -> Listed | None:
     """None unless the playbook is in application mode, and has a column with this new column."""
-    found = list(filter(partial(_is_meant, schema, table, new), _listed(Path(path))))
+    found = find_all(path, schema, table, new)
     if len(found) > 1:
         raise UsageError(
             f"{path} lists {table}.{new} in several schemas.", "Name the schema in the model."
         )
     return next(iter(found), None)
+
+
+def find_all(path: _schema.PlaybookPath, schema: str | None, table: str, new: str) -> list[Listed]:
+    return list(filter(partial(_is_meant, schema, table, new), _listed(Path(path))))
 
 
 def _is_meant(schema: str | None, table: str, new: str, listed: Listed) -> bool:

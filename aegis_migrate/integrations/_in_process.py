@@ -151,9 +151,17 @@ class InProcess:
         return f"({is_filled}{' OR '.join(arms)} AND {is_found})"
 
     def search_values(
-        self, values: Sequence[Any], row_key: Sequence[str], run: Run, ignore_case: bool
+        self,
+        values: Sequence[Any],
+        row_key: Sequence[str],
+        run: Run,
+        ignore_case: bool,
+        table: str = "",
     ) -> dict[str, list[Any]]:
-        """The arrays for `search_sql`. It may run one query, on the statement's own connection."""
+        """The arrays for `search_sql`. It may run one query, on the statement's own connection.
+
+        `table` is the table as that statement names it, where the search_path may choose another.
+        """
         self._require_lookup(ignore_case)
         plaintexts = [each for value in values for each in self.type.sought(value)]
         if self._has_one_legacy_value:
@@ -169,15 +177,16 @@ class InProcess:
                 return self.type.compared(self.open(selected)) in wanted
             return not tags.isdisjoint(self._follower.lookups(self.open(selected), key))
 
-        rows = [row for row, value in self._candidates(tags, row_key, run) if matches(value)]
+        found = self._candidates(tags, table or self.target.table.sql, row_key, run)
+        rows = [row for row, value in found if matches(value)]
         return {"tags": sorted(tags), "rows": rows}
 
     def _candidates(
-        self, tags: set[bytes], row_key: Sequence[str], run: Run
+        self, tags: set[bytes], table: str, row_key: Sequence[str], run: Run
     ) -> list[tuple[str, bytes]]:
         """Rows with a tag come too, since the old version may take that away at any moment."""
         columns = f"{_row_sql(ident, row_key)}, {self.select_sql(ident)}"
-        source, arms = f"FROM {self.target.table.sql}", []
+        source, arms = f"FROM {table}", []
         if self.writes_new:
             listed = f"CAST(ARRAY[{', '.join(map(_bytes_sql, sorted(tags)))}] AS bytea[])"
             arms.append(
@@ -221,7 +230,7 @@ class InProcess:
         """True if the legacy column can be compared as it is, through the user's own index."""
         target = self.target
         is_comparable = matcher.has_one_ciphertext(target) or matcher.compares_plaintext(target)
-        return self.flags.reads == "legacy" and is_comparable
+        return self.flags.reads == "legacy" and target.lookup == "exact" and is_comparable
 
     def _has_tag_sql(self, name: Name, tags: str) -> str:
         return f"{tag_sql(name(self.target.new_column))} = ANY ({tags})"
