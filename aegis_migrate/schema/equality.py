@@ -25,7 +25,7 @@ _COLLATION = """SELECT format('%s.%I', collnamespace::regnamespace, collname), c
     FROM pg_collation WHERE oid = coalesce(
         $2::regcollation, (SELECT typcollation FROM pg_type WHERE oid = $1::regtype))"""
 # Each character that the function changes. No plane after the first two has letters with a case.
-_CHANGED = """SELECT letter, {0}(letter COLLATE {1}) FROM generate_series(1, CASE
+CHANGED = """SELECT letter, {0}(letter COLLATE {1}) FROM generate_series(1, CASE
         WHEN getdatabaseencoding() = 'UTF8' THEN 131071
         WHEN getdatabaseencoding() <> 'SQL_ASCII'
             AND pg_encoding_max_length(pg_char_to_encoding(getdatabaseencoding())) = 1 THEN 255
@@ -84,7 +84,7 @@ def obstacle(db: Database, type_name: str, collation: str | None, kind: str) -> 
 
 @lru_cache(maxsize=16)
 def _changed_by(db: Database, function: str, collation: str) -> list[tuple[str, str]]:
-    return [(row[0], row[1]) for row in db.rows(_CHANGED.format(function, collation))]
+    return [(row[0], row[1]) for row in db.rows(CHANGED.format(function, collation))]
 
 
 def missed_letter(db: Database, normalisers: set[str], function: str, collation: str) -> str:
