@@ -10,16 +10,17 @@ from aegis_migrate.database.quoting import ident, literal
 from aegis_migrate.integrations._schema import Run, extension_schema
 from aegis_migrate.schema import names
 
-# A domain gives way to its base type, since it may be one table's own.
+# A domain gives way to its base type, since it may be a table's own. Collation 100 is the default.
 _FUNCTION = """WITH RECURSIVE found AS (
-        SELECT n.nspname, t.oid, t.typbasetype, t.typcategory
+        SELECT n.nspname, t.oid, t.typbasetype, t.typcategory, t.typcollation
         FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
         JOIN pg_catalog.pg_class c ON c.reltype = p.proargtypes[0]
         JOIN pg_catalog.pg_type t ON t.oid = {type}
         WHERE c.oid = pg_catalog.to_regclass({table}) AND proname = {name} AND pronargs = {count}
-        UNION ALL SELECT f.nspname, t.oid, t.typbasetype, t.typcategory
+        UNION ALL SELECT f.nspname, t.oid, t.typbasetype, t.typcategory, f.typcollation
         FROM found f JOIN pg_catalog.pg_type t ON t.oid = f.typbasetype)
-    SELECT nspname::text, pg_catalog.format_type(oid, -1), typcategory::text
+    SELECT nspname::text, pg_catalog.format_type(oid, -1), typcategory::text,
+        NULLIF(NULLIF(typcollation, 0), 100)::pg_catalog.regcollation::text
     FROM found WHERE typbasetype = 0"""
 
 _HAS_LOOKUP = "SELECT 1 FROM aegis.keys WHERE name = {key} AND format IN (17, 18, 19)"
@@ -29,6 +30,7 @@ _HAS_LOOKUP = "SELECT 1 FROM aegis.keys WHERE name = {key} AND format IN (17, 18
 class Reader:
     type: str  # with no length or scale
     category: str  # as in pg_type
+    collation: str | None = None  # in SQL, unless it is the database's
 
 
 @dataclass(frozen=True)

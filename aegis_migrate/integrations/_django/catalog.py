@@ -48,13 +48,13 @@ def _ask(
     known: dict[object, T | None] = vars(connection).setdefault("_aegis_catalog", {})
     place = (connection.settings_dict["NAME"], find, *about)
     if place not in known and not _is_printing.get():
-        found = find(partial(_run_uncounted, connection), *about)
+        found = find(partial(run, connection), *about)
         if found or keeps_none:
             known[place] = found
     return known.get(place)
 
 
-def _run_uncounted(connection: Any, statement: str) -> Any:
+def run(connection: Any, statement: str) -> Any:
     """On the driver's own cursor, so that an application's `assertNumQueries` does not see it."""
     connection.validate_no_broken_transaction()
     with connection.cursor() as cursor, connection.wrap_database_errors:

@@ -3,11 +3,14 @@
 # Django ships no type hints.
 # mypy: allow-subclassing-any
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from django.conf import settings
+from django.db import DataError
 from django.db.models.expressions import Col
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
@@ -15,6 +18,7 @@ from psycopg.conninfo import make_conninfo
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations import _following, _schema
+from aegis_migrate.integrations._column_type import ValueRefused
 from aegis_migrate.integrations._in_process import InProcess
 from aegis_migrate.schema import names
 
@@ -44,11 +48,16 @@ def playbook_paths() -> Sequence[_schema.PlaybookPath]:
 
 
 def find_among(paths: Sequence[_schema.PlaybookPath], field: Any) -> _following.Listed | None:
-    """None in trigger mode."""
+    """None in trigger mode. Tenants' columns that move together are alike, so the first serves."""
     schema, name = names.split_table(table_sql(field))
-    return next(
-        filter(None, (_following.find(it, schema, name, field.column) for it in paths)), None
-    )
+    found = [each for it in paths for each in _following.find_all(it, schema, name, field.column)]
+    if len({(it.playbook.name, replace(it.column, table="")) for it in found}) > 1:
+        raise UsageError(
+            f"The playbooks list {label(field)} in several schemas, in different ways.",
+            "List all of them in one playbook, alike but for `table`. Or name the schema in "
+            "`db_table`.",
+        )
+    return next(iter(found), None)
 
 
 def is_ours(field: Any) -> bool:
@@ -59,7 +68,7 @@ def is_in_process(field: Any) -> bool:
     return getattr(field, "listed", None) is not None
 
 
-def in_process(field: Any, connection: Any) -> InProcess:
+def in_process(field: Any, connection: Any, kind: type[InProcess] = InProcess) -> InProcess:
     known = vars(connection).setdefault("_aegis_dsns", {})
     place = tuple(connection.settings_dict[each] for each in ("HOST", "PORT", "NAME", "USER"))
     if place not in known:  # a test runner changes the NAME
@@ -67,7 +76,7 @@ def in_process(field: Any, connection: Any) -> InProcess:
         known[place] = make_conninfo(**{name: it for name, it in given if name in _OF_LIBPQ})
     # A backend may make a short-lived token for each connection.
     follower = field.listed.follower(known[place], partial(_password, connection))
-    column = InProcess(follower, field.listed.column)
+    column = kind(follower, field.listed.column)
     column.require_key(field.key)
     return column
 
@@ -75,6 +84,15 @@ def in_process(field: Any, connection: Any) -> InProcess:
 def _password(connection: Any) -> str | None:
     password: str | None = connection.get_connection_params().get("password")
     return password
+
+
+@contextmanager
+def as_data_error() -> Iterator[None]:
+    """A value that the column's type refuses is raised as the server's refusal would be."""
+    try:
+        yield
+    except ValueRefused as refusal:
+        raise DataError(str(refusal)) from None
 
 
 def label(field: Any) -> str:

@@ -6,6 +6,8 @@ A value is sealed only as it is assigned to the column.
 from collections.abc import Callable
 from typing import Any
 
+from django.db.models.functions import Cast
+
 from aegis_migrate.integrations._django import catalog, common
 from aegis_migrate.integrations._django.common import Sql, quoted
 from aegis_migrate.schema import names
@@ -65,8 +67,10 @@ class Sealed:
         if reader.category != "S" and reader.type != "bytea":
             return f"{spell}(({sql})::{field.plain_type}::{reader.type})"
         # django-pgcrypto-fields stores 2.0, which a cast to a float would make 2.
-        is_float = field.python_type is float
-        return f"({sql})::text" if is_float else f"{spell}(({sql})::{field.plain_type})"
+        is_given = isinstance(self.value, float | Cast)  # the Cast is bulk_update's
+        if field.python_type is float and is_given:
+            return f"({sql})::text"
+        return f"{spell}(({sql})::{field.plain_type})"
 
 
 def opened(field: Any, sealed: bytes | memoryview, connection: Any) -> Any:

@@ -10,13 +10,12 @@ In either mode, an upsert on one of our fields names its lookup tag.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from django.db import DataError, models
+from django.db import models
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast
 
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _texts
-from aegis_migrate.integrations._column_type import ValueRefused
 from aegis_migrate.integrations._django import common
 from aegis_migrate.integrations._django.reads import Stored
 from aegis_migrate.integrations._in_process import InProcess, needs_plaintext
@@ -61,10 +60,8 @@ def _plaintext(field: Any, value: Any, column: InProcess) -> bytes | None:
     refuse_expression(field, value)
     if (value := field.get_prep_value(value)) is None:
         return None
-    try:
+    with common.as_data_error():
         return column.type.assigned(field.for_column(value, column))
-    except ValueRefused as refusal:  # as the server's refusal would be raised
-        raise DataError(str(refusal)) from None
 
 
 def _bound(value: Any, kind: str) -> Any:
@@ -162,7 +159,7 @@ def _for_update(compiler: Any, field: Any, value: Any) -> list[tuple[_StandIn, A
                     return [_tenant(chooser, each, connection) for each in found]
         raise _without_tenant(field, column)
 
-    sealed = _seal(field, connection, [each for _, each in leaves], tenants)
+    sealed = _seal(field, connection, [_given(field, each) for _, each in leaves], tenants)
     return [
         (_StandIn(field, column), _rebuilt(value, field, column, iter(each)))
         for column, each in sealed.items()
@@ -176,17 +173,26 @@ def _bare(value: Any) -> Any:
     return value.value if isinstance(value, models.Value) else value
 
 
+def _given(field: Any, value: Any) -> Any:
+    """A Value of another type stays an expression, since the server's cast may round it."""
+    if not isinstance(value, models.Value):
+        return value
+    kind = next((it for it in type(value.value).__mro__ if it in _texts.TYPES), None)
+    is_exact = value.value is None or kind in (field.python_type, int)
+    return value.value if is_exact or vars(value).get("output_field") == field else value
+
+
 def _is_itself(value: Any, field: Any) -> bool:
     return isinstance(value, Stored) and value.target == field
 
 
 def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """What a CASE may give, each with its way there: a branch's number and its conditions."""
-    if not isinstance(value := _bare(value), models.Case):
+    if not isinstance(case := _bare(value), models.Case):
         yield path, value
         return
-    for number, branch in enumerate([*(each.result for each in value.cases), value.default]):
-        yield from _leaves(branch, (*path, (number, value.cases)))
+    for number, branch in enumerate([*(each.result for each in case.cases), case.default]):
+        yield from _leaves(branch, (*path, (number, case.cases)))
 
 
 def _at(value: Any, path: tuple[Any, ...]) -> Any:
