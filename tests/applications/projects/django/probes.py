@@ -64,7 +64,8 @@ def queries(name, email):
     padded = row.values_list("id", "email").union(row.values_list("id", NOTHING), all=True)
     assert [each[1] for each in padded] == [email, None]
 
-    assert players.get(email=email).name == players.get(email__iexact=email.upper()).name == name
+    shouted = email.encode().upper().decode()  # the locale C has no upper case for é
+    assert players.get(email=email).name == players.get(email__iexact=shouted).name == name
     assert players.exclude(email=email).count() == players.count() - 1
     assert players.exclude(email__iexact=email).count() == players.count() - 1
 
