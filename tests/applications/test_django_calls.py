@@ -125,16 +125,25 @@ def differences(app, expected, mode, phase):
             yield f"{form} {phase}: {call}\n  {' '.join(difflib.unified_diff(*parts, lineterm=''))}"
 
 
-def check_long_lists(app, mode, phase):
+def by_index(app, form, rows, may_scan):
+    """How many rows the search finds, and with how many statements."""
+    found, sent, plan = app.outcome(form, f"plan({rows}, {may_scan})")["result"]
+    assert re.search(r"Scan (using|on) aegis_\w+_lookup", plan), plan
+    assert "Seq Scan" not in plan, plan
+    return len(found), int(sent)
+
+
+def check_plans(app, form, mode, phase):
+    # Before the drop, application mode first asks for the rows that have no tag.
+    statements = 2 if (mode, phase) == ("application", 4) else 1
     for search in ("number__in=[f'north {n}' for n in range(1000)]", "serial__in=range(1000)"):
         # The planner sees the tags of application mode, and rightly scans a table this small.
-        call = f"plan(cards.filter({search}), may_scan={mode == 'trigger'})"
-        for form in FORMS:
-            found, sent, plan = app.outcome(form, call)["result"]
-            # Before the drop, application mode first asks for the rows that have no tag.
-            assert (len(found), int(sent)) == (999, 2 if (mode, phase) == ("application", 4) else 1)
-            assert re.search(r"Scan (using|on) aegis_\w+_lookup", plan), plan
-            assert "Seq Scan" not in plan, plan
+        assert by_index(app, form, f"cards.filter({search})", mode == "trigger") == (
+            999,
+            statements,
+        )
+    for search in ("nick__iexact='BOB'", "word='Ärne'", "word__in=['Ärne', 'zoe']"):
+        assert by_index(app, form, f"rows.filter({search})", may_scan=False)[0] == 1
 
 
 @pytest.mark.slow
@@ -159,7 +168,8 @@ def test_each_call_gives_what_it_gives_on_ordinary_fields(project, start_version
         assert not wrong, "\n".join(wrong)
         if phase > 3:
             db.conn.execute("ANALYZE")
-            check_long_lists(app, mode, phase)
+            for form in FORMS:
+                check_plans(app, form, mode, phase)
 
 
 def test_the_manual_names_each_refusal():
