@@ -54,13 +54,22 @@ def engine(db):
 
 def save_again_and_insert(engine):
     with engine.begin() as connection:
-        loaded = connection.execute(sa.select(*TABLE.c[1:])).first()
+        loaded = connection.execute(sa.select(*list(TABLE.c)[1:])).first()
         assert loaded == tuple(VALUES.values())
         connection.execute(TABLE.update(), dict(zip(VALUES, loaded, strict=True)))
+        given = sa.cast(sa.literal(ODD), BYTEA)
+        for name, remedy, sealed in (
+            ("blob", "aegis_encrypt_bytea", sa.func.aegis_encrypt_bytea(given, "pii")),
+            ("hex", r"aegis_encrypt\(cast", sa.func.aegis_encrypt(sa.cast(given, sa.Text), "pii")),
+        ):
+            with pytest.raises(AegisMigrateError, match=remedy):
+                connection.execute(TABLE.update().values({name: given}))
+            connection.execute(TABLE.update().values({name: sealed}))
         rows = [VALUES | {"id": 2}, dict.fromkeys(VALUES) | {"id": 3}]
         returned = connection.execute(TABLE.insert().returning(TABLE), rows)
         assert sorted(returned) == [(2, *loaded), (3, *[None] * len(VALUES))]
-        assert len(connection.execute(TABLE.select().filter_by(**VALUES)).all()) == 2
+        search = TABLE.select().where(*(TABLE.c[name] == it for name, it in VALUES.items()))
+        assert len(connection.execute(search).all()) == 2
 
 
 def test_each_version_reads_the_bytes_that_the_other_wrote(project, db, engine):

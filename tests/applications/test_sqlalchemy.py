@@ -66,6 +66,40 @@ def test_the_project_crosses_and_a_fresh_database_works(
     assert any("remove_column" in each for each in new.proposals())
 
 
+NEW_COLUMNS = """
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+from aegis_migrate.integrations.sqlalchemy import AegisType
+
+class Code(sa.TypeDecorator):
+    impl, cache_ok = sa.String, True
+
+Team.motto = mapped_column("motto_aegis", AegisType("new", sa.String(9)))
+sa.Table(
+    "card",
+    Base.metadata,
+    sa.Column("doc_aegis", AegisType("new", JSONB)),
+    sa.Column("suit_aegis", AegisType("new", sa.Enum("red", "black", name="suit"))),
+    sa.Column("sealed", AegisType("new", Code, reader="opened")),
+)
+"""
+
+
+@pytest.mark.slow
+def test_a_revision_for_new_columns_runs(project, start_version):
+    folder = copy_project("sqlalchemy", project.folder)
+    with (folder / "models.py").open("a") as models:
+        models.write(NEW_COLUMNS)
+    version = start_version(folder)
+    version.alembic("upgrade", "head")
+    version.alembic("revision", "new", autogenerate=True)
+    version.alembic("upgrade", "head")
+    assert version.proposals() == []
+    added = """SELECT array_agg(attname::text ORDER BY attname) FROM pg_attribute
+        WHERE attrelid IN ('team'::regclass, 'card'::regclass) AND atttypid = 'bytea'::regtype"""
+    assert project.db.one(added) == ["doc_aegis", "motto_aegis", "sealed", "suit_aegis"]
+
+
 @pytest.fixture
 def connection(db):
     engine = sa.create_engine("postgresql+psycopg://", creator=lambda: psycopg.connect(db.dsn))
@@ -222,6 +256,36 @@ def test_prepare_schema_waits_for_the_column_to_open(project, connection):
     # An earlier release opened the column in phase 2, and stored no such fact.
     project.db.conn.execute("UPDATE aegis_migrate.migrations SET notes = notes - 'closed'")
     prepare()
+
+
+@pytest.mark.parametrize("mode", ["trigger", "application"])
+def test_a_constraint_that_would_see_only_ciphertext_is_refused(project, connection, mode):
+    def table(constraint):
+        columns = (sa.Column("team", sa.Integer), sa.Column("pii_aegis", AegisType("pii")))
+        made = sa.Table("player", sa.MetaData(), *columns)
+        made.append_constraint(constraint(made.c))
+        return made
+
+    def insert(constraint):
+        with connection.engine.begin() as fresh:
+            made = table(constraint)
+            return fresh.scalar(made.insert().values(pii_aegis="x").returning(made.c.pii_aegis))
+
+    root = {"file": str(project.folder / "root.key")}
+    project.write({"lookup": "exact", "unique": ["team"]}, root=root, dual_write=mode)
+    use_playbook(connection.engine, project.playbook, dsn=project.db.dsn)
+    with connection.engine.begin() as fresh:
+        with pytest.raises(AegisMigrateError, match="CheckConstraint"):
+            table(lambda c: sa.CheckConstraint(c.pii_aegis != "")).create(fresh)
+        with pytest.raises(AegisMigrateError, match="partial index"):
+            table(lambda c: sa.Index("i", c.team, postgresql_where=c.pii_aegis > "")).create(fresh)
+        table(lambda c: sa.CheckConstraint(c.pii_aegis.is_not(None))).create(fresh)
+        prepare_schema(fresh, project.playbook)
+    assert insert(lambda c: sa.UniqueConstraint(c.team, c.pii_aegis)) == "x"
+    with pytest.raises(AegisMigrateError, match='"exact" and unique = true'):
+        insert(lambda c: sa.UniqueConstraint(c.pii_aegis))
+    with pytest.raises(AegisMigrateError, match=r'"caseless" and unique = \["team"\]'):
+        insert(lambda c: sa.Index("folded", c.team, sa.func.lower(c.pii_aegis), unique=True))
 
 
 def test_the_type_refuses_the_legacy_column():

@@ -147,9 +147,11 @@ def test_what_needs_plaintext_on_the_server_is_refused(dual_writing):
             raw.columns(Player.id, Player.note, pii),
             sa.select(raw.columns(pii_aegis=AegisType("pii")).subquery()),
         ],
-        "is not a new column": [sa.select(sa.table("team", sa.column("x_aegis", AegisType("x"))))],
+        "is not a new column": [
+            sa.select(sa.table("team", sa.column("x_aegis", AegisType("x")))),
+            sa.select(pii).execution_options(schema_translate_map={None: "other"}),
+        ],
         "gives it 'pii'": [sa.select(sa.table("player", sa.column("pii_aegis", AegisType("x"))))],
-        "names another": [sa.select(pii).execution_options(schema_translate_map={None: "other"})],
         "must have no NUL": [update.values(pii="secret\0")],
     }
     for message, statements in cases.items():
@@ -285,7 +287,7 @@ def test_plain_types_and_odd_names_on_a_fresh_database(hosted, dual_writing):
 
             search = cards.select().filter_by(number=-7, colour=Colour.RED)
             assert connection.execute(search).one() == full
-            with pytest.raises(AegisMigrateError, match="text or integers"):
+            with pytest.raises(AegisMigrateError, match="spelt in several ways"):
                 connection.execute(cards.select().filter_by(ratio=0.1))
             with pytest.raises(AegisMigrateError, match="not a valid int") as raised:
                 connection.execute(cards.insert(), {"number": "secret"})

@@ -34,7 +34,7 @@ def test_sqlalchemy_uses_the_index_of_a_fresh_database(project):
 
     @sa.event.listens_for(engine, "before_cursor_execute")
     def explain(_, cursor, statement, parameters, *rest):
-        if "pii_is" in statement and "pg_catalog" not in statement:
+        if "pii_is" in statement and "pg_proc" not in statement:
             plans.append(str(cursor.execute(f"EXPLAIN {statement}", parameters).fetchall()))
 
     with orm.Session(engine) as session:

@@ -1,6 +1,7 @@
-"""What Alembic needs: a step that prepares a fresh database, and a filter for autogenerate."""
+"""What Alembic needs: a step that prepares a fresh database, and two aids for autogenerate."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,13 @@ import sqlalchemy as sa
 
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.integrations import _schema
+from aegis_migrate.integrations.sqlalchemy import _internals
+from aegis_migrate.integrations.sqlalchemy._following import runner
+from aegis_migrate.integrations.sqlalchemy._type import AegisType
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema import lookup_indexes, names
 from aegis_migrate.schema.target import Target
-
-
-def runner(connection: sa.Connection) -> _schema.Run:
-    def run(statement: str) -> Any:
-        result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
-        return result.first() if result.returns_rows else None
-
-    return run
 
 
 def prepare_schema(connection: sa.Connection, playbook: _schema.PlaybookPath) -> None:
@@ -69,3 +65,27 @@ def _managed(column: Column, table: sa.Table) -> tuple[str, ...]:
 def _names(target: Target) -> tuple[str, ...]:
     columns = (target.column, target.new_column, target.rehearsal_column)
     return (*columns, target.proof_check, target.format_check)
+
+
+def _render_our_type(autogen_context: Any, *_: Any) -> None:
+    """Alembic would write its `repr` into a revision, and import neither it nor the plain type."""
+    users = autogen_context.opts.get("render_item")
+
+    def render_item(kind: str, item: Any, context: Any) -> Any:
+        rendered = users(kind, item, context) if users else False
+        if rendered is not False or not isinstance(item, AegisType):
+            return rendered
+        context.imports.add(f"from {AegisType.__module__} import AegisType")
+        if not (home := type(item.plain).__module__).startswith("sqlalchemy."):
+            context.imports.add(f"import {home}")
+        plain = _internals.type_in_revision(item.plain, context)
+        reader = f", reader={item.reader!r}" if item.reader else ""
+        return f"AegisType({item.key!r}, {plain}{reader})"
+
+    autogen_context.opts["render_item"] = render_item
+
+
+if find_spec("alembic"):
+    from alembic.autogenerate import comparators
+
+    comparators.dispatch_for("schema")(_render_our_type)

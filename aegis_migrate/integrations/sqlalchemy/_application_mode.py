@@ -1,5 +1,6 @@
 """Switches an engine to application mode, by giving its dialect a compiler of ours."""
 
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +9,21 @@ import sqlalchemy as sa
 from psycopg.conninfo import make_conninfo
 
 from aegis_migrate.errors import AegisMigrateError, UsageError
-from aegis_migrate.integrations._following import Password
+from aegis_migrate.integrations._following import Password, find_all
 from aegis_migrate.integrations._schema import PlaybookPath
 from aegis_migrate.integrations.sqlalchemy._following import Following
-from aegis_migrate.integrations.sqlalchemy._writing import WritingCompiler, hook_assignments
+from aegis_migrate.integrations.sqlalchemy._type import is_sealed
+from aegis_migrate.integrations.sqlalchemy._values import Converter
+from aegis_migrate.integrations.sqlalchemy._writing import WritingCompiler
 from aegis_migrate.playbook import parse
 from aegis_migrate.schema.modes import mode_of
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
+
+# A type that we can't convert is refused as soon as both its model and its playbook are known.
+_columns = weakref.WeakSet[sa.Column[Any]]()
+_playbooks = weakref.WeakKeyDictionary[sa.Dialect, set[Path]]()
 
 
 def use_playbook(
@@ -36,8 +43,10 @@ def use_playbook(
         return
     engine = engine if isinstance(engine, sa.Engine) else engine.sync_engine
     dsn, dialect = dsn or _dsn_of(engine.url), engine.dialect
+    for column in list(_columns):
+        _require_convertible(column, dialect, path)
+    _playbooks.setdefault(dialect, set()).add(path)
     if not issubclass(dialect.statement_compiler, WritingCompiler):
-        hook_assignments()
         following = Following(dialect.is_async)
         bases = (WritingCompiler, dialect.statement_compiler)
         dialect.statement_compiler = type("AegisCompiler", bases, {"following": following})
@@ -45,6 +54,20 @@ def use_playbook(
         sa.event.listen(engine, "handle_error", _unwrapped, retval=True)
     compiler: Any = dialect.statement_compiler
     compiler.following.playbooks[path] = (dsn, password or (lambda: None))
+
+
+@sa.event.listens_for(sa.Column, "after_parent_attach")
+def _note_column(column: sa.Column[Any], table: object) -> None:
+    if is_sealed(column) and isinstance(table, sa.Table):
+        for dialect, paths in list(_playbooks.items()):
+            for path in paths:
+                _require_convertible(column, dialect, path)
+        _columns.add(column)
+
+
+def _require_convertible(column: Any, dialect: sa.Dialect, path: Path) -> None:
+    if find_all(path, column.table.schema, column.table.name, column.name):
+        Converter(column.type.plain, dialect, column)
 
 
 def _dsn_of(url: sa.URL) -> str:

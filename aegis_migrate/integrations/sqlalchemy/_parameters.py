@@ -1,6 +1,7 @@
 """Parameters that are made from a plaintext parameter, which itself is not sent."""
 
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,21 @@ from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations._following import Listed
 from aegis_migrate.integrations._in_process import InProcess
 from aegis_migrate.integrations.sqlalchemy import _internals
-from aegis_migrate.integrations.sqlalchemy._following import MARK, Execution, Following, executing
+from aegis_migrate.integrations.sqlalchemy._following import (
+    MARK,
+    Execution,
+    Following,
+    asking,
+    executing,
+    schema_of,
+)
 from aegis_migrate.integrations.sqlalchemy._type import is_sealed
-
-# `use_playbook` puts the driver's own compiler behind ours. Most of its methods have no types.
-_DriverCompiler: Any = object
 
 
 class Given:
     """One set of a statement's parameters, by name, with room for what several are made from."""
 
-    def __init__(self, values: dict[str, Any], execution: Execution | None) -> None:
+    def __init__(self, values: Mapping[str, Any], execution: Execution | None) -> None:
         self.values = values
         self.execution = execution
         self.shared: dict[object, Any] = {}
@@ -42,19 +47,19 @@ class _Made(sa.types.UserDefinedType[Any]):
         return lambda make: make()
 
 
-class ParameterCompiler(_DriverCompiler):  # type: ignore[misc]
+class ParameterCompiler(_internals.Compiler):
     following: Following
     bind_names: dict[sa.BindParameter[Any], str]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._columns: dict[Listed, InProcess] = {}
-        self._schemas: set[tuple[str | None, str]] = set()  # as declared, and as migrated
         self._withheld: dict[sa.BindParameter[Any], str] = {}
         self._makers: dict[str, Callable[[Given], Any]] = {}
+        self.searches: dict[object, str] = {}  # the SQL of each
         super().__init__(*arguments, **options)
         if self._makers:
             # The statement may also compare the same parameter with a column that is not sealed.
-            sent = self._sent()
+            sent = self.sent()
             for bind, name in list(self.bind_names.items()):
                 if bind not in sent and name in sent.values():
                     del self.bind_names[bind]
@@ -67,14 +72,18 @@ class ParameterCompiler(_DriverCompiler):  # type: ignore[misc]
                 "This connection does not follow the migration's flags.",
                 "Call use_playbook on the engine that create_engine gave, before you use it.",
             )
-        listed = self.following.find(column)
+        listed = self.following.find(column, asking(self))
         if listed not in self._columns:
             self._columns[listed] = self.following.column(listed)
             self.following.note_flags(listed)
-        table: Any = column.table
         kind: Any = column.type
         self._columns[listed].require_key(kind.key)
-        self._schemas.add((table.schema, self._columns[listed].target.table.schema))
+        target, flags = self._columns[listed].target, self._columns[listed].flags
+        if schema_of(column.table) not in (None, target.table.schema) and flags.writes != "aegis":
+            raise UsageError(
+                f"The playbook's flags hold for {target}, and the statement names another schema.",
+                "List that schema's table in the playbook too.",
+            )
         return listed, self._columns[listed]
 
     def running(self, listed: Listed) -> InProcess:
@@ -92,6 +101,8 @@ class ParameterCompiler(_DriverCompiler):  # type: ignore[misc]
             )
         if bind in self._withheld:
             return self._withheld[bind]
+        if (sent := self.binds.get(bind.key)) is not None and not bind.unique:
+            return self.bind_names[sent]
         withheld = _internals.with_type(bind, _Withheld())
         withheld.expanding = withheld.literal_execute = False
         super().visit_bindparam(withheld, is_upsert_set=options.get("is_upsert_set", False))
@@ -110,6 +121,8 @@ class ParameterCompiler(_DriverCompiler):  # type: ignore[misc]
                 "In application mode, a parameter of AegisType must be assigned to its column.",
                 "Write it with insert() or update(), or give the parameter another type.",
             )
+        if isinstance(getattr(self.binds.get(bindparam.key), "type", None), _Withheld):
+            del self.binds[bindparam.key]  # it is compared with a column that is not sealed too
         return super().visit_bindparam(bindparam, *arguments, **options)
 
     def bindparam_string(self, name: str, *arguments: Any, **options: Any) -> Any:
@@ -121,28 +134,11 @@ class ParameterCompiler(_DriverCompiler):  # type: ignore[misc]
     def construct_params(self, *arguments: Any, **options: Any) -> Any:
         values = super().construct_params(*arguments, **options)
         if self._columns:
-            given = Given(values, executing.get())
-            self._refuse_other_schema(given.execution)
+            # SQLAlchemy will add the columns' defaults to these, and take out each list.
+            given = Given(ChainMap(values, dict(values)), executing.get())
             values.update({name: partial(make, given) for name, make in self._makers.items()})
         return values
 
-    def _refuse_other_schema(self, execution: Execution | None) -> None:
-        translated = (execution and execution.options.get("schema_translate_map")) or {}
-        for declared, migrated in self._schemas:
-            if translated.get(declared) not in (None, migrated):
-                raise UsageError(
-                    f"The playbook's flags hold for the schema {migrated}, and "
-                    "schema_translate_map names another.",
-                    "In application mode, declare the table in its own schema.",
-                )
-
-    def _process_numeric(self) -> None:
-        """PostgreSQL refuses a numbered parameter that the statement does not use."""
-        everything = self.bind_names
-        self.bind_names = self._sent()
-        super()._process_numeric()
-        self.bind_names = everything
-
-    def _sent(self) -> dict[sa.BindParameter[Any], str]:
+    def sent(self) -> dict[sa.BindParameter[Any], str]:
         names = self.bind_names.items()
         return {bind: name for bind, name in names if not isinstance(bind.type, _Withheld)}

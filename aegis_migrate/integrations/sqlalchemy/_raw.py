@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from aegis_migrate.integrations.sqlalchemy import _internals
-from aegis_migrate.integrations.sqlalchemy._alembic import runner
+from aegis_migrate.integrations.sqlalchemy._following import runner
 from aegis_migrate.integrations.sqlalchemy._reading import origins
 from aegis_migrate.integrations.sqlalchemy._type import BYTEA_OID, is_sealed, stored_form_selected
 

@@ -5,9 +5,10 @@ up. Every other use would give a wrong answer with no error, and so is refused.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -17,11 +18,14 @@ from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations._following import Listed
 from aegis_migrate.integrations._in_process import Name, needs_plaintext
 from aegis_migrate.integrations.sqlalchemy import _internals
-from aegis_migrate.integrations.sqlalchemy._alembic import runner
-from aegis_migrate.integrations.sqlalchemy._following import Following
+from aegis_migrate.integrations.sqlalchemy._following import Following, runner, table_name
 from aegis_migrate.integrations.sqlalchemy._parameters import Given, ParameterCompiler
-from aegis_migrate.integrations.sqlalchemy._type import is_sealed, stored_form_selected
-from aegis_migrate.integrations.sqlalchemy._values import Converter
+from aegis_migrate.integrations.sqlalchemy._type import (
+    brings_collation,
+    is_sealed,
+    stored_form_selected,
+)
+from aegis_migrate.integrations.sqlalchemy._values import Converter, bind_processor
 
 _IN_AN_EXPRESSION = "for ordering, grouping, LIKE, ranges, joins or functions"
 # Whether each operator negates its test.
@@ -47,7 +51,9 @@ class _Opened(sa.types.UserDefinedType[Any]):
 
 class ReadingCompiler(ParameterCompiler):
     _passed: Any = None  # the one element that may be compiled as it is stored
-    _result_type: _Opened | None = None
+
+    def converter(self, column: Any) -> Converter:
+        return Converter(column.type.plain, self.dialect, column)
 
     def row_names(self, column: sa.ColumnClause[Any], **options: Any) -> Name:
         """Names other columns of the row that this one is in."""
@@ -70,25 +76,19 @@ class ReadingCompiler(ParameterCompiler):
         is_bare = options.get("within_columns_clause") and not options.get("within_label_clause")
         return f"{sql} AS {self.preparer.quote(column.name)}" if is_bare else sql
 
-    def _label_select_column(
-        self, select: Any, column: Any, gives_result: bool, *arguments: Any, **options: Any
-    ) -> Any:
-        label = partial(super()._label_select_column, select, column, gives_result)
+    def selected(self, select: Any, column: Any, gives_result: bool, sql: Callable[[], str]) -> str:
         if not is_sealed(column):
-            return label(*arguments, **options)
+            return sql()
         if select is not None and _internals.is_distinct_without_on(select):
             _require_row_key(select, column, "with DISTINCT")
-        outer = self._result_type
+        outer = self.result_type
         if gives_result and (origin := next(origins(column), None)) is not None:
             listed, _ = self.compiled_for(origin)
-            self._result_type = _Opened(self.following, listed, Converter(column.type.plain))
+            self.result_type = _Opened(self.following, listed, self.converter(origin))
         with self._passing(column):
-            sql = label(*arguments, **options)
-        self._result_type = outer
-        return sql
-
-    def _add_to_result_map(self, keyname: str, name: str, objects: Any, type_: Any) -> None:
-        super()._add_to_result_map(keyname, name, objects, self._result_type or type_)
+            labelled = sql()
+        self.result_type = outer
+        return labelled
 
     def visit_label(self, label: Any, *arguments: Any, **options: Any) -> Any:
         if is_sealed(label) and options.get("render_label_as_label") is label:
@@ -129,11 +129,7 @@ class ReadingCompiler(ParameterCompiler):
                 rows = ("", getattr(source, "name", ""))
                 if any((row, name) in words for row in rows for name in names):
                     raise refusal(column, "in a text() fragment")
-        sorting = (
-            *getattr(query, "_order_by_clauses", ()),
-            *getattr(query, "_group_by_clauses", ()),
-        )
-        if any(each is textclause for each in sorting):
+        if any(each is textclause for each in _internals.sorting(query)):
             for place, column in enumerate(query.selected_columns, 1):
                 if is_sealed(column) and str(place) in _POSITION.findall(text):
                     raise refusal(column, _IN_AN_EXPRESSION)
@@ -158,8 +154,10 @@ class ReadingCompiler(ParameterCompiler):
         column, other, operator = _bare(binary.left), binary.right, binary.operator
         if operator in (operators.eq, operators.ne) and isinstance(column, sa.BindParameter):
             column, other = _bare(other), binary.left
-        if not is_sealed(column):
+        if not is_sealed(column) or (operator in _NULL_TESTS and not self.stack):  # as in DDL
             return super().visit_binary(binary, *arguments, **options)
+        if isinstance(other, sa.True_ | sa.False_):
+            other = sa.literal(isinstance(other, sa.True_))
         if operator in _NULL_TESTS and isinstance(other, sa.Null):
             sql, is_negated = self.is_null_sql(column, **options), _NULL_TESTS[operator]
         elif operator in _SEARCHES and isinstance(other, sa.BindParameter):
@@ -182,9 +180,8 @@ class ReadingCompiler(ParameterCompiler):
         if is_returned or (column.table.name == "excluded" and column.table is not stored.table):
             # A search names the rows that held the value before the statement began.
             raise refusal(column, "in a search of `excluded`, or in RETURNING")
-        converter = Converter(column.type.plain)
-        if not converter.has_one_text:
-            raise refusal(column, "in a search, unless it holds text or integers")
+        if not isinstance(bind, sa.BindParameter) or brings_collation(bind, column):
+            raise refusal(column, _IN_AN_EXPRESSION)
         row_key = [each.name for each in getattr(stored.table, "primary_key", ())]
         if not row_key:
             raise UsageError(
@@ -193,19 +190,24 @@ class ReadingCompiler(ParameterCompiler):
             )
         listed, compiled = self.compiled_for(stored)
         ignore_case = as_listed and compiled.target.lookup == "caseless"
+        converter, table = self.converter(stored), table_name(stored.table)
+        converter.require_equality(compiled, ignore_case, self)
         source, is_list, search = self.withhold(bind, **options), bind.expanding, object()
+
+        process = bind_processor(bind.type, self.dialect)
 
         def plaintexts(given: Given) -> list[Any]:
             value = given.values[source]
-            return [converter.plaintext(each) for each in (value if is_list else [value])]
+            return list(map(process, value if is_list else [value]))
 
         def array(slot: str, given: Given) -> list[Any]:
             if search not in given.shared:
                 connection = given.execution.connection() if given.execution else None
                 assert connection is not None
-                wanted = [each for each in plaintexts(given) if each is not None]
-                given.shared[search] = self.running(listed).search_values(
-                    wanted, row_key, runner(connection), ignore_case
+                running, values = self.running(listed), plaintexts(given)
+                sought = (converter.sought(each, running) for each in values if each is not None)
+                given.shared[search] = running.search_values(
+                    [*chain(*sought)], row_key, runner(connection), ignore_case, table
                 )
             return list(given.shared[search][slot])
 
@@ -215,12 +217,16 @@ class ReadingCompiler(ParameterCompiler):
             return (None in wanted or None) if wanted else False
 
         name = self.row_names(column, **options)
-        found = compiled.search_sql(
-            name, row_key, lambda slot: self.made(partial(array, slot), **options), ignore_case
-        )
-        unknown = f"CAST({self.made(is_unknown, **options)} AS boolean)"
-        # The second arm matters only under NOT. Elsewhere the planner drops it, and uses the index.
-        return f"({found} OR COALESCE({unknown}, {compiled.is_null_sql(name)}) AND NULL)"
+        # GROUP BY needs the very parameters that the same test has among the selected columns.
+        if (test := (listed, name(column.name), source, ignore_case)) not in self.searches:
+            found = compiled.search_sql(
+                name, row_key, lambda slot: self.made(partial(array, slot), **options), ignore_case
+            )
+            unknown = f"CAST({self.made(is_unknown, **options)} AS boolean)"
+            is_null = f"COALESCE({unknown}, {compiled.is_null_sql(name)})"
+            # The second arm matters only under NOT. Elsewhere the planner drops it.
+            self.searches[test] = f"({found} OR {is_null} AND NULL)"
+        return self.searches[test]
 
     @contextmanager
     def _passing(self, element: Any) -> Iterator[None]:

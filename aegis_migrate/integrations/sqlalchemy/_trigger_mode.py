@@ -1,194 +1,177 @@
 """The SQL of trigger mode, in which the server seals and opens.
 
-In a query the column stands for its plaintext, which the reader gives. A Python value is sealed
-only as it is assigned to the column.
+In a query the column stands for its plaintext, which the reader gives. A value is sealed only as
+it is assigned to the column.
 """
 
-import weakref
-from operator import eq
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.types import TypeEngine
 
-from aegis_migrate.database.quoting import ident
 from aegis_migrate.errors import UsageError
-from aegis_migrate.integrations import _matchers, _schema
-from aegis_migrate.integrations.sqlalchemy._alembic import runner
-from aegis_migrate.integrations.sqlalchemy._following import executing
-from aegis_migrate.integrations.sqlalchemy._reading import ReadingCompiler
+from aegis_migrate.integrations._matchers import Reader
+from aegis_migrate.integrations.sqlalchemy import _catalog
+from aegis_migrate.integrations.sqlalchemy._catalog import Stored
+from aegis_migrate.integrations.sqlalchemy._following import asking
+from aegis_migrate.integrations.sqlalchemy._reading import ReadingCompiler, stored_column
 from aegis_migrate.integrations.sqlalchemy._type import (
     AegisType,
-    Encrypt,
-    Lookup,
-    Matches,
+    Plaintext,
     is_binary,
+    is_citext,
+    is_sealed,
+    underlying,
 )
-from aegis_migrate.schema import names
 
-_extension_schemas = weakref.WeakKeyDictionary[sa.Dialect, str]()  # an engine has its own dialect
-_readers = weakref.WeakKeyDictionary[sa.Dialect, dict[tuple[str, str], bool | None]]()
-
-
-@compiles(Encrypt)
-def _seal(call: Encrypt, compiler: SQLCompiler, **options: Any) -> str:
-    schema, (value, key) = _require_extension(compiler), call.clauses
-    name = f"{compiler.preparer.quote_schema(schema)}.{call.name}" if schema else call.name
-    if _seals_bytes(call.kind, compiler):
-        name += "_bytea"
-    else:
-        value = sa.cast(value, sa.Text)
-    return f"{name}({compiler.process(value, **options)}, {compiler.process(key, **options)})"
+ENCRYPT = "aegis_encrypt"
+_TEXT = Reader("text", "S")
 
 
-def _seals_bytes(kind: AegisType, compiler: SQLCompiler) -> bool:
-    """Where the reader gives text, bytes are sealed as their text, which its cast undoes."""
-    if not is_binary(kind.plain, compiler.dialect):
-        return False
-    if kind.column is None or _asking(compiler) is None:
-        return True
-    gives_bytes = _reader_gives_bytes(kind.column, kind.column.table, compiler)
-    if gives_bytes is None:
-        raise UsageError(
-            f"The database has no reader for {kind.column}.",
-            "Run `aegis-migrate run`, or prepare_schema on a fresh database. If the playbook "
-            "names the reader, give AegisType that as `reader=`.",
-        )
-    return gives_bytes
+def reader_of(column: Any, compiler: SQLCompiler) -> Reader:
+    return Stored(column, compiler).reader or _TEXT
 
 
-def _reader_name(column: Any) -> str:
-    return column.type.reader or names.reader(column.name.removesuffix(names.NEW_COLUMN_SUFFIX))
+def holds_text(reader: Reader) -> bool:
+    """If so, the model's type says what the text means. Otherwise the column has its own."""
+    return reader.category == "S" or reader.type == "bytea"
 
 
-def _reader_gives_bytes(column: Any, table: sa.Table, compiler: SQLCompiler) -> bool | None:
-    """Each engine looks it up once."""
-    execution, known = executing.get(), _readers.setdefault(compiler.dialect, {})
-    translated = (execution and execution.options.get("schema_translate_map")) or {}
-    name = ident(*filter(None, (translated.get(table.schema, table.schema), table.name)))
-    place = (name, _reader_name(column))
-    if known.get(place) is None and (run := _asking(compiler)):
-        known[place] = _schema.reader_gives_bytes(run, *place)
-    return known.get(place)
+def type_sql(plain: TypeEngine[Any], compiler: SQLCompiler) -> tuple[str, str]:
+    """A type's name and its collation."""
+    cast = compiler.process(sa.cast(sa.null(), plain))
+    name, _, collation = cast.removeprefix("CAST(NULL AS ").partition(" COLLATE ")
+    if name.count(")") > name.count("("):
+        return name.removesuffix(")"), collation
+    return name, collation.removesuffix(")")
 
 
-def _require_extension(compiler: SQLCompiler) -> str | None:
-    """Gives its schema, which may be off the search_path. Each engine looks that up once."""
-    if compiler.dialect not in _extension_schemas and (run := _asking(compiler)):
-        if not (schema := _schema.extension_schema(run)):
-            raise UsageError(
-                "AegisType is in trigger mode on this engine, and the database has no pg_aegis.",
-                "In application mode, call use_playbook on the engine. In trigger mode, run "
-                "`aegis-migrate run`, or prepare_schema on a fresh database.",
-            )
-        _extension_schemas[compiler.dialect] = schema
-    return _extension_schemas.get(compiler.dialect)
+def is_read_as_text(plain: TypeEngine[Any], compiler: SQLCompiler) -> bool:
+    """Text needs no cast, and a cast would take its collation away."""
+    stored = underlying(plain, compiler.dialect)
+    if isinstance(stored, sa.Enum) and stored.native_enum:
+        return not _catalog.has_type(compiler, plain.compile(compiler.dialect))
+    return isinstance(stored, sa.String) and not is_citext(stored)
 
 
-def _asking(compiler: SQLCompiler) -> _schema.Run | None:
-    """None for a statement that is compiled with no connection."""
-    execution = executing.get()
-    connection = execution.connection() if execution else None
-    if connection and connection.dialect is compiler.dialect and not connection.closed:
-        return runner(connection)
-    return None
+def on_row(name: str, column: Any, compiler: SQLCompiler) -> str:
+    """The name of a function beside the table. With a schema for each tenant, it is that one's."""
+    schema = compiler.preparer.schema_for_object(column.table)
+    prefix = f"{compiler.preparer.quote_schema(schema)}." if schema else ""
+    return prefix + compiler.preparer.quote(name)
 
 
-@compiles(Matches)
-def _call_matcher(call: Matches, compiler: SQLCompiler, **options: Any) -> str:
-    column, value = call.clauses
-    return _matcher_sql(column, value, compiler, options) or "true"
-
-
-@compiles(Lookup)
-def _look_up(call: Lookup, compiler: SQLCompiler, **options: Any) -> str:
-    column, value = call.clauses
-    if isinstance(compiler, ReadingCompiler):
-        return compiler.search_sql(column, value, as_listed=True, **options)
-    if _asking(compiler) is None:  # the statement is only being printed
-        return f"{call.name}{compiler.process(call.clause_expr, **options)}"
-    if sql := _matcher_sql(column, value, compiler, options):
-        return sql
-    raise UsageError(
-        f"lookup() finds no matcher for {column}.",
-        "It needs a `lookup` in the playbook, and a table's own column of text or integers, "
-        "with no schema_translate_map. Otherwise, compare with ==.",
+def row_sql(column: Any, compiler: SQLCompiler, **options: Any) -> str:
+    """The row that a column is in, with the dot after it."""
+    return compiler.visit_column(column, **options).removesuffix(
+        compiler.preparer.quote(column.name)
     )
 
 
-@compiles(sa.BinaryExpression, "postgresql")
-def _add_matcher(binary: sa.BinaryExpression[Any], compiler: SQLCompiler, **options: Any) -> str:
-    """A caseless lookup finds more than == asks for, so the comparison stays."""
-    sql = compiler.visit_binary(binary, **options)  # type: ignore[no-untyped-call]
-    column = binary.left
-    if binary.operator is not eq or not isinstance(binary.right, sa.BindParameter):
-        return str(sql)
-    if isinstance(column, sa.TypeCoerce):
-        column = column.clause
-    call = _matcher_sql(column, binary.right, compiler, options)
-    return f"({sql} AND {call})" if call else str(sql)
+def reader_sql(column: Any, row: str, compiler: SQLCompiler) -> str:
+    _catalog.function(compiler, ENCRYPT)  # it raises if there is no extension
+    name = on_row(Stored(column, compiler).reader_name, column, compiler)
+    # row.reader is found only on the search_path.
+    return f"{name}({row}*)" if compiler.preparer.schema_for_object(column.table) else row + name
 
 
-def _matcher_sql(column: Any, value: Any, compiler: SQLCompiler, options: Any) -> str | None:
-    kind = column.type
-    if not isinstance(column, sa.Column) or not isinstance(kind, AegisType):
-        return None
-    # Only these have one text for each value, and so one tag.
-    if not isinstance(kind.plain, sa.String | sa.Integer) or not options.get("include_table", True):
-        return None
-    table, run = _table_of(column, compiler), _asking(compiler)
-    if table is None or run is None:
-        return None
-    quote, schema = compiler.preparer.quote, compiler.preparer.schema_for_object(table)
-    # With a schema_translate_map, one compiled statement serves tables that we can't name here.
-    if schema != table.schema:
-        return None
-    legacy = column.name.removesuffix(names.NEW_COLUMN_SUFFIX)
-    if legacy == column.name:
-        legacy = (kind.reader or "").removesuffix(names.reader(""))
-    name = ident(*filter(None, (schema, table.name)))
-    if not (matcher := _matchers.find(run, name, legacy, kind.key)):
-        return None
-    row = compiler.visit_column(column, **options).removesuffix(quote(column.name))
-    text = f"CAST(CAST({compiler.process(value, **options)} AS text) AS {matcher.argument_type})"
-    return f"{'.'.join(map(quote, matcher.path))}({row}*, {text})"
-
-
-def _table_of(column: sa.Column[Any], compiler: SQLCompiler) -> sa.Table | None:
-    """The table whose reader gives this column.
-
-    None in application mode, in a subquery, which has read it already, and in `excluded`.
-    """
-    source: Any = None if isinstance(compiler, ReadingCompiler) else column.table
-    while isinstance(source, sa.Alias | sa.TableSample) and source.name != "excluded":
-        source = source.element
-    return source if isinstance(source, sa.Table) else None
-
-
-@compiles(sa.Column, "postgresql")
-def _read_through_reader(column: sa.Column[Any], compiler: SQLCompiler, **options: Any) -> str:
-    """A type's own hook sees only the outermost SELECT, where the table may be out of reach."""
-    sql, kind = compiler.visit_column(column, **options), column.type
-    if not isinstance(kind, AegisType) or not options.get("include_table", True):
-        return sql
-    if (source := _table_of(column, compiler)) is None:
-        return sql
-    _require_extension(compiler)
-    quote, reader = compiler.preparer.quote, _reader_name(column)
-    row = sql.removesuffix(quote(column.name))
-    sql = row + quote(reader)
-    if schema := compiler.preparer.schema_for_object(source):
-        # row.reader is found only on the search_path.
-        sql = f"{compiler.preparer.quote_schema(schema)}.{quote(reader)}({row}*)"
-    if not is_binary(kind.plain, compiler.dialect) and _reader_gives_bytes(
-        column, source, compiler
-    ):
+def _read_sql(column: Any, row: str, compiler: SQLCompiler) -> str:
+    plain, reader = column.type.plain, reader_of(column, compiler)
+    sql = reader_sql(column, row, compiler)
+    if reader.type == "bytea" and not is_binary(plain, compiler.dialect):
         sql = f"pg_catalog.convert_from({sql}, 'UTF8')"
-    if not isinstance(kind.plain, sa.String):
-        sql = f"CAST({sql} AS {kind.plain.compile(compiler.dialect)})"
+    if holds_text(reader):
+        kind, collation = type_sql(plain, compiler)
+        sql = sql if is_read_as_text(plain, compiler) else f"CAST({sql} AS {kind})"
+        if collation and not Stored(column, compiler).has_collation:
+            sql = f"({sql} COLLATE {collation})"
+    is_subscripted = isinstance(underlying(plain, compiler.dialect), sa.types.Indexable)
+    return f"({sql})" if is_subscripted or not holds_text(reader) else sql
+
+
+@compiles(sa.ColumnClause, "postgresql")
+@compiles(sa.Column, "postgresql")
+def _read_through_reader(column: Any, compiler: SQLCompiler, **options: Any) -> str:
+    """A type's own hook sees only the outermost SELECT, where the table may be out of reach."""
+    if not is_sealed(column) or isinstance(compiler, ReadingCompiler):
+        return compiler.visit_column(column, **options)
+    stored = stored_column(column)  # None in a subquery, which has read it already
+    is_as_stored = options.get("keeps_excluded") and stored is not None and is_excluded(column)
+    if stored is None or is_as_stored or not options.get("include_table", True):
+        return compiler.visit_column(column, **options)
+    sql = _read_sql(stored, row_sql(column, compiler, **options), compiler)
+    vars(compiler).setdefault("aegis_reads", set()).add(sql)
     # In a CTE, RETURNING gives a column no label, and the query around it asks by name.
     is_bare = options.get("within_columns_clause") and not options.get("within_label_clause")
     if is_bare and compiler.stack and compiler.stack[-1]["selectable"].is_dml:
-        sql += f" AS {quote(column.name)}"
+        sql += f" AS {compiler.preparer.quote(column.name)}"
     return sql
+
+
+def is_excluded(column: Any) -> bool:
+    return isinstance(column.table, sa.Alias) and column.table.name == "excluded"
+
+
+@compiles(Plaintext)
+def _send_parameter(parameter: Plaintext, compiler: SQLCompiler, **options: Any) -> str:
+    sql = compiler.process(next(iter(parameter.clauses)), **options)
+    vars(compiler).setdefault("aegis_parameters", set()).add(sql)
+    # Only an assignment can want a parameter of our type in a whole statement of text().
+    is_in_text = not compiler.stack and isinstance(compiler.statement, sa.TextClause)
+    return sealed_sql(sql, parameter.kind, parameter.kind.column, compiler) if is_in_text else sql
+
+
+def sealed_sql(value: str, kind: AegisType, column: Any, compiler: SQLCompiler) -> str:
+    """Seals the SQL of what is assigned to a column, unless that seals itself."""
+    if value in ("NULL", "DEFAULT") or ENCRYPT in value:
+        return value
+    encrypt, key = _catalog.function(compiler, ENCRYPT), f"CAST({_string(kind.key)} AS TEXT)"
+    reader = _TEXT if column is None else reader_of(column, compiler)
+    if is_binary(kind.plain, compiler.dialect):
+        _require_plain_bytes(value, column, compiler)
+        # Where the reader gives text, bytes are sealed as their text, which its cast undoes.
+        if reader.type == "bytea" or column is None or not asking(compiler):
+            return f"{encrypt}_bytea({value}, {key})"
+    # A type that is named with its schema may be one tenant's own.
+    if holds_text(reader) or "." in reader.type:
+        if is_read_as_text(kind.plain, compiler):
+            return f"{encrypt}('' || ({value}), {key})"  # it fails on bytes, as a cast would not
+        value = f"CAST({value} AS {type_sql(kind.plain, compiler)[0]})"
+    else:
+        value = f"CAST({value} AS {escaped(reader.type, compiler)})"
+    if holds_text(reader):
+        return f"{encrypt}(CAST({value} AS TEXT), {key})"
+    return f"{encrypt}({_catalog.function(compiler, 'aegis_text')}({value}), {key})"
+
+
+def _require_plain_bytes(value: str, column: Any, compiler: SQLCompiler) -> None:
+    if column is not None and asking(compiler) and not Stored(column, compiler).reader:
+        raise UsageError(
+            f"The database has no reader for {column}.",
+            "Run `aegis-migrate run`, or prepare_schema on a fresh database. If the playbook "
+            "names the reader, give AegisType that as `reader=`.",
+        )
+    is_parameter = value in vars(compiler).get("aegis_parameters", ())
+    if not (is_parameter or any(it in value for it in vars(compiler).get("aegis_reads", ()))):
+        is_hex = column is not None and reader_of(column, compiler).type != "bytea"
+        call = "aegis_encrypt(cast(it, Text), key)" if is_hex else "aegis_encrypt_bytea(it, key)"
+        raise UsageError(
+            f"{column} holds bytes, so nothing tells whether an SQL expression is sealed already.",
+            f"Seal it with func.{call}.",
+        )
+
+
+def escaped(sql: str, compiler: SQLCompiler) -> str:
+    return str(compiler.escape_literal_column(sql))  # type: ignore[no-untyped-call]
+
+
+def _string(text: str) -> str:
+    """A literal with no character that a driver could take for a placeholder.
+
+    A bound parameter would be repeated for each row of a batch.
+    """
+    if text.replace("_", "").replace(".", "").replace("-", "").isalnum():
+        return f"'{text}'"
+    return "E'" + "".join(f"\\U{ord(character):08x}" for character in text) + "'"

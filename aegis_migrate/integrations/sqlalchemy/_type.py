@@ -1,5 +1,6 @@
 """The column type. It says what a statement means, and each mode's compiler gives that its SQL."""
 
+from functools import partial
 from operator import eq, ne
 from typing import Any
 
@@ -10,6 +11,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
 from aegis_migrate.errors import UsageError
+from aegis_migrate.integrations.sqlalchemy import _internals
 from aegis_migrate.schema import names
 
 BYTEA_OID = 17  # every driver reports a result's types by OID
@@ -31,52 +33,79 @@ class AegisType(sa.TypeDecorator[Any]):
     ) -> None:
         super().__init__()
         self.key = key
-        self.plain = _without_length(plain() if isinstance(plain, type) else plain)
+        self.plain = without_length(plain() if isinstance(plain, type) else plain)
         self.reader = reader
+        self.should_evaluate_none = self.plain.should_evaluate_none
+        self.hashable = self.plain.hashable
 
     def __repr__(self) -> str:
         return f"AegisType({self.key!r}, sa.{self.plain!r}, reader={self.reader!r})"
 
     @property
     def python_type(self) -> type[Any]:
-        return self.plain.python_type
+        kind: type[Any] = self.plain.python_type
+        return kind
 
     class Comparator(sa.TypeDecorator.Comparator[Any]):
         """Operators work on the plain type, so that what is compared is not sealed."""
 
         def operate(self, op: Any, *other: Any, **options: Any) -> Any:
             # SQLAlchemy finds a column in its own sets by ==, which must see the column itself.
-            if op in (eq, ne) and not isinstance(other[0], sa.BindParameter):
+            is_column = op in (eq, ne) and isinstance(other[0], sa.ColumnElement)
+            if is_column and hash(other[0]) == hash(self.expr):
                 return super().operate(op, *other, **options)
-            compared = op(self._plain(), *other, **options)
-            if op is operators.in_op and _are_values(other[0]):
-                matches = (Matches(self.expr, sa.literal(each)) for each in other[0])
-                return sa.and_(compared, sa.or_(*matches))
-            return compared
+            result = op(plain := self._plain(), *other, **options)
+            # The ORM can evaluate a comparison in Python only if it has the column itself.
+            if isinstance(result, sa.BinaryExpression) and operators.is_comparison(result.operator):
+                result.left = self.expr if result.left is plain else result.left
+            return result
+
+        def __getattr__(self, name: str) -> Any:
+            """The plain type's own operators, such as `has_key`."""
+            if name.startswith("_") or name in ("expr", "type"):
+                raise AttributeError(name)
+            return getattr(self._plain().comparator, name)
 
         def reverse_operate(self, op: Any, other: Any, **options: Any) -> Any:
             return op(other, self._plain(), **options)
 
         def lookup(self, value: Any) -> sa.ColumnElement[bool]:
             """Compares as the playbook's `lookup` does, and so ignores case if that is caseless."""
-            return Lookup(
-                self.expr, value if isinstance(value, sa.BindParameter) else sa.literal(value)
-            )
+            is_sql = isinstance(value, sa.ClauseElement) or hasattr(value, "__clause_element__")
+            kind = self.type.coerce_compared_value(operators.eq, value)
+            return Lookup(self.expr, value if is_sql else sa.literal(value, kind))
 
         def _plain(self) -> sa.ColumnElement[Any]:
             kind: Any = self.type
             return sa.type_coerce(self.expr, kind.plain)
 
-    comparator_factory = Comparator
+    class TextComparator(Comparator, sa.types.Concatenable.Comparator[Any]):
+        """By this class, `+` on another operand knows that it is to concatenate."""
+
+    @property
+    def comparator_factory(self) -> Any:  # type: ignore[override]
+        plain = sa.type_coerce(sa.null(), self.plain).comparator
+        is_text = isinstance(plain, sa.types.Concatenable.Comparator)
+        return self.TextComparator if is_text else self.Comparator
 
     def coerce_compared_value(self, op: Any, value: Any) -> Any:
         return self.plain.coerce_compared_value(op, value)
 
     def bind_expression(self, bindvalue: Any) -> sa.ColumnElement[Any]:
-        return Encrypt(self, _cast(sa.type_coerce(bindvalue, self.plain), self.plain))
+        value = sa.type_coerce(bindvalue, self.plain)
+        wrapped = self.plain.bind_expression(value)
+        return Plaintext(self, value if wrapped is None else wrapped)
+
+    def bind_processor(self, dialect: sa.Dialect) -> Any:
+        """Only a list of tuples gets here, since it alone goes round `bind_expression`."""
+        return self.plain.dialect_impl(dialect).bind_processor(dialect)
+
+    def compare_values(self, x: Any, y: Any) -> bool:
+        return bool(self.plain.compare_values(x, y))
 
     def column_expression(self, column: Any) -> sa.ColumnElement[Any]:
-        return sa.type_coerce(column, Selected(self.plain))
+        wrapped = self.plain.column_expression(sa.type_coerce(column, self.plain))
+        return sa.type_coerce(column, Selected(self.plain)) if wrapped is None else wrapped
 
     def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Any:
         """Only a raw query gets here, since it alone goes round `column_expression`."""
@@ -104,11 +133,27 @@ def is_sealed(element: Any) -> bool:
     return isinstance(getattr(element, "type", None), AegisType)
 
 
+def underlying(plain: TypeEngine[Any], dialect: sa.Dialect) -> Any:
+    """The model's type without its decorators, variants and domains."""
+    stored: Any = plain.dialect_impl(_internals.without_driver(dialect))
+    while isinstance(stored, sa.TypeDecorator) or hasattr(stored, "data_type"):
+        stored = stored.impl_instance if isinstance(stored, sa.TypeDecorator) else stored.data_type
+    return stored
+
+
 def is_binary(plain: TypeEngine[Any], dialect: sa.Dialect) -> bool:
-    stored = plain.dialect_impl(dialect)
-    while isinstance(stored, sa.TypeDecorator):
-        stored = stored.impl_instance
-    return isinstance(getattr(stored, "data_type", stored), sa.LargeBinary)  # a domain has that
+    return isinstance(underlying(plain, dialect), sa.LargeBinary)
+
+
+def brings_collation(bind: Any, column: Any) -> bool:
+    """True for a parameter that is compared under another collation than the column's."""
+    given = getattr(bind.type, "collation", None)
+    return given not in (None, getattr(column.type.plain, "collation", None))
+
+
+def is_citext(stored: TypeEngine[Any]) -> bool:
+    """SQLAlchemy has had the class only since 2.0.7."""
+    return getattr(stored, "__visit_name__", "") == "CITEXT"
 
 
 def stored_form_selected() -> UsageError:
@@ -119,23 +164,15 @@ def stored_form_selected() -> UsageError:
     )
 
 
-class Encrypt(FunctionElement[Any]):
-    """It is made while a statement is compiled, so it is in no cache key."""
+class Plaintext(FunctionElement[Any]):
+    """A parameter of our type. It is made in compiling, so it is in no cache key."""
 
-    name = "aegis_encrypt"
+    name = "aegis_plaintext"
     inherit_cache = True
 
     def __init__(self, kind: AegisType, value: sa.ColumnElement[Any]) -> None:
-        # In the SQL's text, since a bound parameter would be repeated for each row of a batch.
-        super().__init__(value, sa.cast(sa.literal_column(_string(kind.key), sa.Text), sa.Text))
+        super().__init__(value)
         self.kind = kind
-
-
-class Matches(FunctionElement[bool]):
-    """A call of the column's matcher. It is just `true` for a column with no lookup."""
-
-    name = "aegis_matches"
-    inherit_cache = True
 
 
 class Lookup(FunctionElement[bool]):
@@ -144,23 +181,10 @@ class Lookup(FunctionElement[bool]):
     inherit_cache = True
 
 
-def _are_values(given: object) -> bool:
-    if not isinstance(given, list | tuple | set | frozenset):
-        return False
-    return bool(given) and all(type(each) in (str, int) for each in given)
-
-
-def _string(text: str) -> str:
-    """A literal with no character that a driver could take for a placeholder."""
-    if text.replace("_", "").replace(".", "").replace("-", "").isalnum():
-        return f"'{text}'"
-    return "E'" + "".join(f"\\U{ord(character):08x}" for character in text) + "'"
-
-
-def _without_length(plain: TypeEngine[Any]) -> TypeEngine[Any]:
-    """A cast to varchar(n) cuts text short with no error, and SQLAlchemy 2.0.0 casts parameters."""
+def without_length(plain: Any) -> Any:
+    """A cast to varchar(n) cuts text short with no error, and SQLAlchemy casts parameters."""
     if isinstance(plain, sa.TypeDecorator):
-        if (stored := _without_length(plain.impl_instance)) is not plain.impl_instance:
+        if (stored := without_length(plain.impl_instance)) is not plain.impl_instance:
             plain = plain.copy()
             vars(plain).update(impl=stored, impl_instance=stored)
     elif isinstance(plain, sa.String) and plain.length and not isinstance(plain, _FIXED):
@@ -169,16 +193,14 @@ def _without_length(plain: TypeEngine[Any]) -> TypeEngine[Any]:
     return plain
 
 
-def _cast(value: sa.ColumnElement[Any], plain: TypeEngine[Any]) -> sa.ColumnElement[Any]:
-    return value if isinstance(plain, sa.String) else sa.cast(value, plain)
-
-
 @sa.event.listens_for(sa.Column, "after_parent_attach")
 def _attach(column: sa.Column[Any], table: sa.Table) -> None:
     if not isinstance(kind := column.type, AegisType):
         return
     column.type = kind = kind.copy()  # several columns may share one
     kind.column = column
+    if isinstance(kind.plain, sa.Enum) and isinstance(table, sa.Table):
+        sa.event.listen(table, "before_create", partial(_create_enum, kind.plain))
     # Nothing in the database would stop AEGIS values from going into the legacy column.
     if not kind.reader and not str(column.name).endswith(names.NEW_COLUMN_SUFFIX):
         raise UsageError(
@@ -186,3 +208,8 @@ def _attach(column: sa.Column[Any], table: sa.Table) -> None:
             f'Name it, as in mapped_column("{names.new_column(column.name)}", AegisType(...)). '
             "If the playbook has another new_column, give `reader=` too.",
         )
+
+
+def _create_enum(plain: sa.Enum, _: sa.Table, connection: sa.Connection, **__: Any) -> None:
+    """As for an ordinary column. The type gives the labels their order."""
+    plain.create(connection, checkfirst=True)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
-from aegis_migrate.database.quoting import ident
-from aegis_migrate.errors import GateError, UsageError
+from aegis_migrate.errors import UsageError
 from aegis_migrate.integrations._following import Listed
 from aegis_migrate.integrations._in_process import InProcess
 from aegis_migrate.integrations.sqlalchemy import _internals
@@ -16,7 +15,6 @@ from aegis_migrate.integrations.sqlalchemy._parameters import Given
 from aegis_migrate.integrations.sqlalchemy._reading import ReadingCompiler, refusal, stored_column
 from aegis_migrate.integrations.sqlalchemy._type import is_sealed
 from aegis_migrate.integrations.sqlalchemy._values import Converter
-from aegis_migrate.schema.lookup_indexes import tag_sql
 
 # Stands in the SQL for a value until we know the column that it is assigned to.
 _HELD = "__[aegis {}]"
@@ -112,7 +110,6 @@ class WritingCompiler(ReadingCompiler):
         for key, column in columns.items():
             if is_sealed(column):
                 value, held = given[key], _HELD.format(column.key)
-                value = value if isinstance(value, sa.ClauseElement) else sa.literal(value)
                 given[key] = sa.literal_column(held)
                 replacements[f"{self.preparer.quote(column.name)} = {held}"] = ", ".join(
                     f"{self.preparer.quote(side.name)} = "
@@ -125,26 +122,6 @@ class WritingCompiler(ReadingCompiler):
         for held, assignments in replacements.items():
             sql = sql.replace(held, assignments)
         return sql
-
-    def _on_conflict_target(self, clause: Any, **options: Any) -> Any:
-        given = clause.inferred_target_elements or ()
-        if any(map(is_sealed, given)):
-            clause = _internals.copy_of(clause)
-            clause.inferred_target_elements = [
-                self._unique_tag(each) if is_sealed(each) else each for each in given
-            ]
-        return super()._on_conflict_target(clause, **options)
-
-    def _unique_tag(self, element: Any) -> sa.ColumnElement[Any]:
-        if (column := stored_column(element.expression)) is None:
-            raise refusal(element, "in an expression of `index_elements`")
-        if not self.compiled_for(column)[1].has_unique_tag:
-            raise GateError(
-                f"{column} can't be among the `index_elements` of an upsert now.",
-                "That needs `unique` in the playbook, and the flip. Until then, search for the "
-                "row first.",
-            )
-        return sa.literal_column(f"({tag_sql(ident(column.name))})")
 
     def _hold(self, value: Any, options: dict[str, Any]) -> str:
         held = _HELD.format(len(self._held))
@@ -207,12 +184,12 @@ class WritingCompiler(ReadingCompiler):
         return f"CASE WHEN NOT {self.is_null_sql(first, **options)} THEN {sql} ELSE {otherwise} END"
 
     def _sealed_sql(self, bind: sa.BindParameter[Any], side: _Side, **options: Any) -> str:
-        kind: Any = side.column.type
-        source, converter = self.withhold(bind, **options), Converter(kind.plain)
+        source, converter = self.withhold(bind, **options), self.converter(side.column)
         tenant_of = self._tenant_reader(side)
 
         def seal(given: Given) -> Any:
-            column, plaintext = self.running(side.listed), converter.plaintext(given.values[source])
+            column = self.running(side.listed)
+            plaintext = converter.assigned(given.values[source], column)
             if side.is_legacy:
                 return column.seal_legacy([plaintext], [tenant_of(given)])[0]
             return column.seal_new(plaintext)
@@ -226,8 +203,8 @@ class WritingCompiler(ReadingCompiler):
             return lambda _: ""
         if (bind := self._assigned_parameters.get(side.tenant or "")) is None:
             raise _needs_tenant(side)
-        name, converter = self.bind_names[bind], Converter(bind.type)
-        return lambda given: converter.plaintext(given.values[name]) or ""
+        name, converter = self.bind_names[bind], Converter(bind.type, self.dialect, side.secret_by)
+        return lambda given: converter.text(given.values[name])
 
 
 def _needs_tenant(side: _Side) -> UsageError:
@@ -237,17 +214,3 @@ def _needs_tenant(side: _Side) -> UsageError:
         f"For a loaded object, call flag_modified(it, {side.secret_by!r}). In an upsert, take "
         "both from `excluded`.",
     )
-
-
-@cache
-def hook_assignments() -> None:
-    """If a later SQLAlchemy went round this, `visit_bindparam` would refuse the write."""
-    _internals.wrap_assignments(_assignments)
-
-
-def _assignments(original: Any, compiler: Any, stmt: Any, *arguments: Any, **options: Any) -> Any:
-    """It changes nothing for other engines."""
-    if not isinstance(compiler, WritingCompiler):
-        return original(compiler, stmt, *arguments, **options)
-    found = original(compiler, stmt, *arguments, is_assigned=True, **options)
-    return compiler.with_both_columns(stmt, found)
