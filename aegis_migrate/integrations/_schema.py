@@ -58,18 +58,6 @@ def columns_of(run: Run, table: Relation) -> list[str]:
     return list(run(query.format(f"{literal(table.sql)}::regclass"))[0])
 
 
-def reader_gives_bytes(run: Run, table: str, reader_name: str) -> bool | None:
-    """A cast from bytea to text or back would change the value. None if there is no such reader."""
-    found = run(
-        "SELECT t.typoutput = 'pg_catalog.byteaout'::pg_catalog.regproc FROM pg_catalog.pg_proc p"
-        " JOIN pg_catalog.pg_type t ON t.oid = p.prorettype"
-        " JOIN pg_catalog.pg_class c ON c.reltype = p.proargtypes[0]"
-        f" WHERE c.oid = pg_catalog.to_regclass({literal(table)})"
-        f" AND p.proname = {literal(reader_name)} AND p.pronargs = 1"
-    )
-    return bool(found[0]) if found else None
-
-
 def find_target(run: Run, column: Column) -> Target | None:
     """None if there is no such table."""
     table = find_table(run, column.table)
