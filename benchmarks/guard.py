@@ -100,7 +100,9 @@ def _add_figures(report: Report, column: _Column, rates: dict[str, list[dict[str
 def _rates(rig: Rig, db: Database, column: _Column, rows: int) -> dict[str, float]:
     db.execute(f"TRUNCATE {COPY}")
     rig.settle()
-    insert = f"INSERT INTO {COPY} SELECT id, {column.sealed('id')} FROM generate_series(1, {rows}) id"
+    insert = (
+        f"INSERT INTO {COPY} SELECT id, {column.sealed('id')} FROM generate_series(1, {rows}) id"
+    )
     rates = {"insert": rows / timed(lambda: db.execute(insert))}
     db.execute(f"VACUUM ANALYZE {COPY}")
     rig.settle()
@@ -125,7 +127,14 @@ def _pgbench(rig: Rig, db: Database, rows: int, statement: str, options: str = "
     login = {f"PG{name.upper()}": str(given[name]) for name in ("host", "port", "user", "password")}
     count = min(rows, _MOST_STATEMENTS)
     said = subprocess.run(
-        [str(rig.program("pgbench")), "-n", "-Mprepared", f"-t{count}", "-f-", str(given["dbname"])],
+        [
+            str(rig.program("pgbench")),
+            "-n",
+            "-Mprepared",
+            f"-t{count}",
+            "-f-",
+            str(given["dbname"]),
+        ],
         input=f"\\set id random(1, {rows})\n{statement}\n",
         env={**os.environ, **login, "PGOPTIONS": options},
         capture_output=True,

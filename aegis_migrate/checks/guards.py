@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from aegis_migrate.checks import user_triggers
 from aegis_migrate.checks.finding import Finding
+from aegis_migrate.database import catalog
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.plain import without_limit
 from aegis_migrate.database.quoting import shown
@@ -32,7 +33,7 @@ def missing(db: Database, target: Target) -> Iterator[Finding]:
     if table := guard.table_without(db, target):
         message = f"{shown(target.new_column)} of {table} has no guard that fires for every write."
         yield Finding.of("guard", target, message, _REPAIR)
-    elif target.has_rules and not rules.stored(db, target):
+    elif target.has_rules and not (held_to := rules.stored(db, target)):
         yield Finding.of(
             "guard",
             target,
@@ -40,6 +41,13 @@ def missing(db: Database, target: Target) -> Iterator[Finding]:
             "Restore it from a backup. Or drop what is left of it, and run `aegis-migrate doctor "
             "--repair`, which knows the column's type but not its CHECKs or its DEFAULT.",
         )
+    elif target.has_rules and held_to and held_to.default and not _has_default(db, target):
+        message = f"The rules of {target} have a DEFAULT, which its column does not give."
+        yield Finding.of("guard", target, message, "Run `aegis-migrate doctor --repair`.")
+
+
+def _has_default(db: Database, target: Target) -> bool:
+    return bool(catalog.defaults(db, target.table, target.new_column))
 
 
 def _retyped(db: Database, target: Target) -> Iterator[Finding]:

@@ -26,7 +26,8 @@ NOT_OF_TYPE = "not a valid value of the column's type"
 _CODE = sql_file(__file__, "plain.sql")
 _FUNCTION = """CREATE FUNCTION pg_temp.aegis_each() RETURNS SETOF bytea LANGUAGE plpgsql AS """
 BASE_TYPE = """WITH RECURSIVE chain AS (
-        SELECT oid, typbasetype, typtypmod, -1 AS modifier FROM pg_type WHERE oid = $1::text::regtype
+        SELECT oid, typbasetype, typtypmod, -1 AS modifier
+        FROM pg_type WHERE oid = $1::text::regtype
         UNION ALL SELECT t.oid, t.typbasetype, t.typtypmod, c.typtypmod
         FROM chain c JOIN pg_type t ON t.oid = c.typbasetype)
     SELECT CASE WHEN oid = $1::text::regtype THEN $1 ELSE format_type(oid, modifier) END

@@ -47,7 +47,8 @@ def rotate(
     confirm(
         f"Until `keys reencrypt` ends, equal values of {name} can have different tags. Searches "
         "still find them all, and `unique` holds, but a join on tags misses rows, and a unique "
-        "index in a table that we don't guard lets duplicates in. Draw a new lookup key?"
+        "index in a table that we don't guard lets duplicates in. ON CONFLICT DO NOTHING also "
+        "locks the row that it meets, so it can deadlock. Draw a new lookup key?"
     )
 
     lookup_key = lookup.new_key(_normaliser(db, last, users))
@@ -104,6 +105,8 @@ def _require_unique_holds(db: Database, users: Sequence[Column]) -> list[Target]
             _refuse(target, "the server has no key in application mode", "Leave --lookup out.")
         if state.unfinished or (state.activity and state.is_filled):
             _refuse(target, f"its migration is in {state}", f"Run `{state.next_command}` first.")
+        if not state.is_filled:  # the trigger of a closed column does not look for a former tag
+            _refuse(target, "its back-fill has not ended", "Run `aegis-migrate backfill` first.")
         if not indexes.stands(db, target.table, lookup_indexes.of_tags(target)):
             command = "doctor --repair" if state.is_flipped else "backfill"
             _refuse(target, "its index is not built", f"Run `aegis-migrate {command}` first.")

@@ -133,10 +133,18 @@ def add_legacy_columns(session: Session, state: State, rebuilding: State) -> Cha
     """Brings each column to the same point, wherever a `drop` that was cut short has left it."""
     db, step, schema = session.db, state.unfinished, session.extension_schema
 
+    def guard_if_left(target: Target) -> list[str]:
+        """A drop that was cut short has stored its rules and its record, and no more."""
+        if not state.mode.uses_extension or not guard.is_recorded(db, target):
+            return []
+        held_to = rules.stored(db, target)
+        return [*closing.remove_default(db, target), *guard.install(target, held_to, schema)]
+
     before_column, with_column = triggers.around_added_column(rebuilding, "legacy", schema)
     preparing, switching = [before_column], []
     if state.has_legacy_column:  # those that are still there have triggers to switch
-        preparing, switching = [], triggers.installers(rebuilding, schema)
+        first, *rest = triggers.installers(rebuilding, schema)
+        preparing, switching = [], [together(guard_if_left, first), *rest]
 
     def add_if_dropped(target: Target) -> list[str]:
         is_dropped = not state.has_legacy_column

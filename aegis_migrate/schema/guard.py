@@ -61,6 +61,10 @@ def has_present_record(db: Database, keyring: Keyring, column: SealedColumn) -> 
     return known is not None and keyring.payload(known) == payload
 
 
+def is_recorded(db: Database, column: SealedColumn) -> bool:
+    return bool(db.value("SELECT true FROM aegis.keys WHERE name = $1", record_name(column)))
+
+
 def store_record(db: Database, keyring: Keyring, column: SealedColumn) -> None:
     """Call it inside `editing.editing`."""
     known, payload = _record_now(db, keyring, column)

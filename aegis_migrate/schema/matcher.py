@@ -126,9 +126,12 @@ def _code(column: SealedColumn, extension_schema: str, test: Callable[[_Tests], 
     schema = ident(extension_schema)
     wanted = f"{schema}.aegis_wanted(NULL::{without_length(_argument(column))})"
     tests = _Tests(column, extension_schema, wanted)
+    given = "$2"
+    if equality.is_citext(column.value_type):  # its `=` ignores the argument's collation too
+        given = f"($2 COLLATE {equality.DEFAULT_COLLATION})"
     if test(tests).count(wanted) == 1:
-        return f"SELECT {test(_Tests(column, extension_schema, '$2'))}"
-    return f"SELECT {schema}.aegis_search($2, {test(tests)}, {tests.by_reading()})"
+        return f"SELECT {test(_Tests(column, extension_schema, given))}"
+    return f"SELECT {schema}.aegis_search({given}, {test(tests)}, {tests.by_reading()})"
 
 
 def _has_equals(column: SealedColumn) -> bool:

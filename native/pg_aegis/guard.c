@@ -27,6 +27,7 @@ typedef struct
 	Keyring    *keyring;
 	UniqueTags *unique;
 	bool		is_entitled;
+	bool		may_apply_rules;
 } Guard;
 
 static Guard *
@@ -72,6 +73,19 @@ require_entitlement(Guard *guard)
 				 errmsg("the guard is not recorded for table \"%s\", so only a role with its key may write there",
 						RelationGetRelationName(guard->relation)),
 				 errhint("If the table was renamed and restored, run \"aegis-migrate doctor --repair\".")));
+}
+
+/* Nor may such a role have a value passed to a function that it could make show it. */
+static void
+require_safe_rules(Guard *guard)
+{
+	if (!guard->may_apply_rules && !keyring_newest(guard->keyring, guard->key_name)->granted && rules_run_users_code(guard->rules))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("only a role with the column's key may write a sealed value to table \"%s\"",
+						RelationGetRelationName(guard->relation)),
+				 errdetail("A CHECK on that value calls a function that is not built in, which could show it to the writer.")));
+	guard->may_apply_rules = true;
 }
 
 /* NULL for a column that pgcrypto's values came from, which takes any text or any bytes. */
@@ -124,7 +138,10 @@ conformed(Guard *guard, HeapTuple row)
 	is_as_stored = has_right_tag(key, sealed, given) && key->id == keyring_newest(guard->keyring, guard->key_name)->id;
 
 	if (rules != NULL)
+	{
+		require_safe_rules(guard);
 		plain = rules_apply(rules, given, guard->relation, guard->number);
+	}
 	else if (strcmp(guard->rules_name, "text") == 0)
 		text_from_utf8(given);
 	return is_as_stored && bytes_equal(bytes_of(plain), bytes_of(given)) ? row : with_plaintext(guard, row, plain);

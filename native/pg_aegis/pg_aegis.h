@@ -268,6 +268,11 @@ typedef struct Rules Rules;
 extern Rules *rules_load(const char *name, MemoryContext context);
 extern bytea *rules_default(Rules *rules);
 extern bytea *rules_apply(Rules *rules, bytea *plain, Relation relation, AttrNumber number);
+extern bool rules_run_users_code(const Rules *rules);
+
+/* users_code.c */
+extern bool expression_runs_users_code(Node *node, void *unused);
+extern bool type_runs_users_code(Oid type);
 
 /* trigger_rows.c */
 extern void trigger_report_misuse(void);

@@ -19,6 +19,7 @@
 typedef struct
 {
 	char	   *name;
+	Node	   *as_stored;
 	ExprState  *test;
 } Check;
 
@@ -65,7 +66,8 @@ rules_load(const char *name, MemoryContext context)
 			continue;
 #endif
 		check->name = pstrdup(stored->ccname);
-		check->test = ExecInitExpr(expression_planner(stringToNode(stored->ccbin)), NULL);
+		check->as_stored = stringToNode(stored->ccbin);
+		check->test = ExecInitExpr(expression_planner((Expr *) check->as_stored), NULL);
 		rules->checks = lappend(rules->checks, check);
 	}
 	if (TupleDescAttr(descriptor, 0)->atthasdef)
@@ -78,6 +80,17 @@ rules_load(const char *name, MemoryContext context)
 	relation_close(table, NoLock);
 	MemoryContextSwitchTo(outer);
 	return rules;
+}
+
+bool
+rules_run_users_code(const Rules *rules)
+{
+	ListCell   *cell;
+
+	foreach(cell, rules->checks)
+		if (expression_runs_users_code(((Check *) lfirst(cell))->as_stored, NULL))
+			return true;
+	return type_runs_users_code(rules->type.type);
 }
 
 /* The plaintext of the DEFAULT, or NULL. */
@@ -130,7 +143,9 @@ rules_apply(Rules *rules, bytea *plain, Relation relation, AttrNumber number)
 	Datum		value = plain != NULL ? plain_value(&rules->type, plain) : 0;
 	ListCell   *cell;
 
-	/* PostgreSQL reports NOT NULL before any CHECK. */
+	/* PostgreSQL asks the domain first, then NOT NULL, and then the CHECKs. */
+	if (plain == NULL && rules->type.type != rules->type.base_type)
+		domain_check(0, true, rules->type.type, &rules->type.domain_cache, rules->type.context);
 	if (plain == NULL && TupleDescAttr(RelationGetDescr(relation), number - 1)->attnotnull)
 		return NULL;
 	foreach(cell, rules->checks)

@@ -11,6 +11,7 @@
 #include "nodes/nodeFuncs.h"
 #include "nodes/supportnodes.h"
 #include "optimizer/optimizer.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 
 #include "pg_aegis.h"
@@ -27,11 +28,18 @@ substituted(Node *node, void *arg)
 {
 	const Substitution *substitution = arg;
 	const FuncExpr *call = (FuncExpr *) node;
+	Node	   *result;
 
 	if (node != NULL && IsA(node, FuncExpr) && list_length(call->args) == 1 &&
 		call->funcresulttype == exprType(substitution->wanted) && get_func_support(call->funcid) == substitution->support)
 		return copyObject(substitution->wanted);
-	return expression_tree_mutator(node, substituted, arg);
+	result = expression_tree_mutator(node, substituted, arg);
+
+	/* The argument is lowered under its own collation, which the parser did not know. */
+	if (node != NULL && IsA(node, FuncExpr) && call->funcid == F_LOWER_TEXT && !equal(result, node) &&
+		OidIsValid(exprCollation(substitution->wanted)))
+		((FuncExpr *) result)->inputcollid = exprCollation(substitution->wanted);
+	return result;
 }
 
 /* An argument that may be evaluated only once gets the simple test, which has it once. */

@@ -66,7 +66,9 @@ def test_locks_measures_each_phase_and_rollback(project):
 
 @pytest.mark.slow
 def test_the_guard_is_compared_with_none_and_keeps_nothing_of_a_row(project):
-    figures = measure(project, "guard", "--rows", 4000, "--postgres", VERSION, "--runs", 1)["figures"]
+    figures = measure(project, "guard", "--rows", 4000, "--postgres", VERSION, "--runs", 1)[
+        "figures"
+    ]
     for column in ("numeric", "email"):
         id = f"{column}_insert"
         assert_ratio(figures, id, f"{id}_guarded", f"{id}_bare", 100)

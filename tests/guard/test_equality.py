@@ -123,3 +123,17 @@ def test_any_argument_is_searched_by_an_index(project, declaration, lookup, inde
         counted = "pii_is(p, 'v' || id + 0 * nextval('calls'))"
         assert conn.execute(f"SELECT count(*) FROM player p WHERE {counted}").fetchone() == (3000,)
         assert conn.execute("SELECT currval('calls')").fetchone() == (3000,)
+
+
+def test_an_argument_is_lowered_under_its_own_collation(project, icu):
+    db = project.db
+    db.conn.execute(
+        """CREATE TABLE player (id int PRIMARY KEY, pii text COLLATE "und-x-icu");
+        INSERT INTO player VALUES (1, 'Émile'), (2, 'İpek');
+        CREATE TABLE asked AS SELECT pii AS value FROM player"""
+    )
+    project.write(plain(lookup="caseless"))
+    for phase in (3, 4, 5):
+        project.to(phase)
+        query = "SELECT id FROM player p JOIN asked ON pii_is(p, value) ORDER BY 1"
+        assert db.conn.execute(query).fetchall() == [(1,), (2,)]

@@ -5,7 +5,9 @@ import subprocess
 import psycopg
 import pytest
 
+from aegis_migrate.errors import GateError
 from aegis_migrate.integrations import Client
+from aegis_migrate.migration import parts, rebuild
 from guard.helpers import outcome, plain, problems, write
 from support import wait_until
 from support.project import create_player, write_past_trigger
@@ -246,3 +248,59 @@ def test_a_subscriber_with_the_guard_needs_no_key(project, make_db, make_server)
         wait_until(lambda: subscriber.one(query) == db.one(query))
     finally:
         subscriber.conn.execute("DROP SUBSCRIPTION players")
+
+
+@pytest.mark.parametrize("declaration", ["text CHECK (fits(pii))", "code", "code[]"])
+def test_a_role_without_the_key_hands_no_value_to_a_users_function(project, declaration):
+    db, clerk = project.db, project.db.create_role()
+    db.conn.execute(
+        """CREATE FUNCTION fits(v text) RETURNS boolean IMMUTABLE LANGUAGE plpgsql
+            AS 'BEGIN RETURN length(v) > 2; END';
+        CREATE DOMAIN inner_code AS text CHECK (fits(VALUE)); CREATE DOMAIN code AS inner_code"""
+    )
+    migrate(project, declaration, "{secret}")
+    db.conn.execute(f"GRANT SELECT, INSERT ON player TO {clerk}")
+    copy = "INSERT INTO player SELECT 2, pii_aegis FROM player"
+    assert outcome(db.connect(clerk), copy) == "42501"
+    assert outcome(db.conn, copy) is None
+    assert outcome(db.connect(clerk), "INSERT INTO player VALUES (3, NULL)") is None
+
+
+def test_a_default_or_a_domains_not_null_that_comes_later_counts(project):
+    db = project.db
+    db.conn.execute("CREATE DOMAIN code AS text")
+    migrate(project, "code")
+    db.conn.execute(f"ALTER TABLE {rules_table(db)} ALTER pii SET DEFAULT 'n/a'")
+    assert set(problems(project)) == {"guard"}
+    assert not problems(project, "--repair")
+    db.conn.execute("INSERT INTO player (id) VALUES (1)")
+    assert stored(db) == ["n/a"]
+    db.conn.execute("ALTER DOMAIN code SET NOT NULL")
+    assert write(db.conn, 2, None) == "23502"
+
+
+def test_the_rollback_of_half_a_drop_guards_every_column(project, monkeypatch):
+    def stop(*_):
+        raise GateError("Stopped.")
+
+    def stop_after_a_guard(queue, batch, remove=parts.PartQueue.remove):
+        is_guard = any("aegis_guard" in each for part in batch for each in part.statements)
+        return stop() if is_guard else remove(queue, batch)
+
+    db = project.db
+    for table in "ab":
+        db.conn.execute(f"CREATE TABLE {table} (id int PRIMARY KEY, pii varchar(3) DEFAULT 'n/a')")
+    project.write(*(plain(table=table) for table in "ab")).to(4)
+    with monkeypatch.context() as patched:
+        patched.setattr("aegis_migrate.locking.footprint.RELATIONS_PER_TRANSACTION", 1)
+        patched.setattr(parts.PartQueue, "remove", stop_after_a_guard)
+        project.run("drop", "--yes", expect=3)
+    with monkeypatch.context() as patched:
+        patched.setattr(rebuild, "fill", stop)
+        project.run("rollback", "--to", 4, "--yes", expect=3)
+    for table in "ab":
+        insert = f"INSERT INTO {table} AS t (id, pii_aegis) VALUES (1, {{}}) RETURNING t.pii_plain"
+        assert outcome(db.conn, insert.format("aegis_encrypt('long', 'pii')")) == "22001"
+        assert outcome(db.conn, insert.format("DEFAULT")) == [("n/a",)]
+    project.back_to(0)
+    assert db.one("SELECT count(*) FROM a JOIN b USING (pii)") == 1

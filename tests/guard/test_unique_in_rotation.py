@@ -86,8 +86,12 @@ def test_the_switch_outwaits_writers_but_not_readers(project):
 
 
 def test_a_rotation_is_refused_where_unique_would_lapse(project):
-    migrate(project, 2)
-    project.run(*ROTATE, expect=3)  # there is no index yet
+    migrate(project, 2, quiet="1h")
+    project.db.conn.execute("UPDATE player SET pii = pii, pii_aegis = pii_aegis")
+    assert project.refusal("backfill") == {
+        "saves-both"
+    }  # the index stands, and the column is closed
+    project.run(*ROTATE, expect=3)
     project.back_to(0)
     column = plain(lookup="exact", unique=True)
     project.write(column, dual_write="application").to(4)
