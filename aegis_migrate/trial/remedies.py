@@ -31,6 +31,10 @@ _TOO_EARLY = (
     "The new column is closed until the back-fill ends. Apply what writes it after phase 3, and "
     "undo that before leaving phase 3."
 )
+_OTHER_KEY = (
+    "If the value is a copy, give its column the same `key` as its source in the playbook. "
+    f"Otherwise something stores pgcrypto's output by position. {_MOVE}"
+)
 _MISFITS = errors.SyntaxError | errors.DatatypeMismatch | errors.InvalidFunctionDefinition
 
 
@@ -62,6 +66,8 @@ def for_error(probe: Probe, error: psycopg.Error, stage: Stage) -> str:
             return f"It names the legacy column. {_MOVE}"
     if isinstance(error, errors.TriggeredActionException):
         return _ASSIGNS
+    if isinstance(error, errors.ExternalRoutineInvocationException) and stage.phase == 5:
+        return _OTHER_KEY  # the guard has refused it
     if isinstance(error, _MISFITS):
         return _BY_POSITION
     if stage.phase == 1:
@@ -71,10 +77,7 @@ def for_error(probe: Probe, error: psycopg.Error, stage: Stage) -> str:
 
 def for_difference(probe: Probe, found: str) -> str:
     if UNREADABLE in found:
-        return (
-            "If the value is a copy, give its column the same `key` as its source in the playbook. "
-            f"Otherwise something stores pgcrypto's output by position. {_MOVE}"
-        )
+        return _OTHER_KEY
     if probe.kind is Kind.WRITE and found.startswith(Aspect.PLAINTEXT.value.format("")):
         return _ASSIGNS
     if probe.kind is Kind.WRITE:

@@ -106,7 +106,8 @@ def test_an_index_that_is_built_anew_in_a_rotation_shuts_the_flip(project):
     project.db.conn.execute("INSERT INTO player (team, pii) VALUES (1, 'v1')")
     project.to(3)
     assert project.refusal("flip") == {"unique"}
-    project.run("keys", "reencrypt", "pii", expect=3)
+    assert project.status()["next_command"] == "aegis-migrate keys reencrypt pii"
+    assert "v1" not in project.run("keys", "reencrypt", "pii", expect=3).text
     project.db.conn.execute("DELETE FROM player WHERE id = 1")
     project.run("keys", "reencrypt", "pii")
     project.run("flip")

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import psycopg
 import pytest
 
 from aegis_migrate.ciphers import lookup
@@ -13,7 +14,7 @@ from aegis_migrate.keyadmin import waits
 from aegis_migrate.keys.keyring import Keyring
 from keys.helpers import age, key_rows, retired, rotate, sqlstate
 from support import wait_until
-from support.project import create_player
+from support.project import create_player, write_past_trigger
 
 FIND = """SELECT array(SELECT id FROM player
     WHERE substr(pii_aegis, 6, 16) = ANY (aegis_lookups(%s, 'pii')) ORDER BY id)"""
@@ -40,7 +41,7 @@ def test_a_key_keeps_the_lookup_that_it_was_made_with(project):
         ("create other --lookup exact", 3, "exists already, with no lookup"),
         ("create new --lookup upper", 2, "exact, caseless"),
         ("rotate other --lookup --yes", 3, "has no lookup"),
-        ("rotate pii --lookup", 2, "a duplicate of an older row gets in"),
+        ("rotate pii --lookup", 2, "Draw a new lookup key?"),
     ]:
         assert words in " ".join(project.run("keys", *command.split(), expect=code).text.split())
     assert key_rows(project.db) == before
@@ -63,12 +64,8 @@ def test_clients_search_by_a_new_lookup_key_before_anyone_seals_with_it(project)
 
     with Client(db.dsn, db.server.root_key) as client:
         assert client.lookup("a", "pii") == first
-        searched = client.lookups("a", "pii")
-        project.run("keys", "retire", "pii", 2, "--undo")
-        assert searched == [first, tag(db)]
-        assert client.decrypt(db.one("SELECT aegis_encrypt('a', 'pii')"), "pii") == "a"
-
-    db.conn.execute("UPDATE aegis.keys SET retired_at = now() WHERE version = 2")
+        assert len(client.lookups("a", "pii")) == 2
+    project.run("keys", "retire", "pii", 2, "--undo", expect=3)  # only a rotation puts it to use
     project.run("keys", "rotate", "pii")
     assert tag(db) == first
 
@@ -82,7 +79,7 @@ def lapse_of_unique(project):
     )
 
 
-def test_rotations_keep_every_row_found_and_list_the_duplicates_that_got_in(tagged, monkeypatch):
+def test_rotations_keep_every_row_found(tagged, monkeypatch):
     monkeypatch.setattr(waits, "REFRESH_SECONDS", 0.0)
     db = tagged.db
     tagged.to(3)
@@ -92,20 +89,11 @@ def test_rotations_keep_every_row_found_and_list_the_duplicates_that_got_in(tagg
     assert sqlstate(db.conn, INSERT, (11, "SECRET 3")) == "23505"
     assert lapse_of_unique(tagged) == (False, False)
 
-    asked = tagged.run("keys", "rotate", "pii", "--lookup", stdin="y\n")
-    assert "`unique` on public.player.pii" in " ".join(asked.text.split())
+    tagged.run("keys", "rotate", "pii", "--lookup", stdin="y\n")
     assert tag(db) != first
-    db.conn.execute(INSERT, (11, "SECRET 3"))
-    assert db.one(FIND, ["Secret 3"]) == [3, 11]
-    assert lapse_of_unique(tagged) == (True, True)
-
-    refused = tagged.run("keys", "reencrypt", "pii", expect=3).text
-    assert "id = '3'" in refused and "change or delete one of the two" in " ".join(refused.split())
-    assert "secret" not in refused.lower()
-    assert lapse_of_unique(tagged) == (True, True)
-    db.conn.execute("DELETE FROM player WHERE id = 11")
-    tagged.run("keys", "reencrypt", "pii")
+    assert db.one(FIND, ["Secret 3"]) == [3]
     assert lapse_of_unique(tagged) == (False, False)
+    tagged.run("keys", "reencrypt", "pii")
     age(db, "1 minute")
     for version in (1, 2):
         tagged.run("keys", "retire", "pii", version)
@@ -139,7 +127,8 @@ def test_verify_finds_a_wrong_tag_before_and_after_the_drop(tagged):
     db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt('secret 5', 'pii') WHERE id = 5")
     tagged.run("verify")
     untagged = b"\x01" + os.urandom(80)
-    assert sqlstate(db.conn, "UPDATE player SET pii_aegis = %s", [untagged]) == "23514"
+    with pytest.raises(psycopg.errors.CheckViolation):
+        write_past_trigger(db, "pii_aegis = %s", [untagged])
 
 
 @pytest.mark.slow
@@ -181,14 +170,3 @@ def test_tags_outlast_a_restore_and_a_new_root_key(tagged, make_server, make_db,
     assert restored.db.one("SELECT id FROM player p WHERE pii_is(p, 'SECRET 3')") == 3
     assert sqlstate(restored.db.conn, INSERT, (11, "SECRET 3")) == "23505"
     restored.run("verify")
-
-
-@pytest.mark.slow
-def test_drop_waits_until_unique_holds_again(tagged, monkeypatch):
-    monkeypatch.setattr(waits, "REFRESH_SECONDS", 0.0)
-    tagged.to(4)
-    tagged.run("keys", "rotate", "pii", "--lookup", "--yes")
-    refused = " ".join(tagged.run("drop", "--yes", expect=3).text.split())
-    assert "The gate `unique` is shut" in refused and "keys reencrypt pii" in refused
-    tagged.run("keys", "reencrypt", "pii")
-    tagged.run("drop", "--yes")

@@ -1,7 +1,7 @@
 import pytest
 
 from keys.helpers import READ, key_events, rotate, sqlstate, versions_in
-from support.project import create_player
+from support.project import create_player, write_past_trigger
 
 
 def test_every_migration_with_the_key_is_covered(project):
@@ -33,7 +33,7 @@ def test_rejects_are_reported_and_kept_values_move(project):
     project.run("run", "--yes", expect=None)
     project.run("rejects", "keep", "--yes")
     project.to(5)
-    db.conn.execute("UPDATE player SET pii_aegis = aegis_encrypt_aad('x', 'pii', '7') WHERE id = 7")
+    write_past_trigger(db, "pii_aegis = aegis_encrypt_aad('x', 'pii', '7') WHERE id = 7")
     rotate(project)
     result = project.run("keys", "reencrypt", "pii", expect=3)
     assert "id = '7'" in result.out and "associated data" in result.err

@@ -229,7 +229,7 @@ def test_a_caseless_lookup_replaces_an_index_on_lower_of_a_plain_column(project)
         INSERT INTO player SELECT g, 'User ' || g FROM generate_series(1, 40) g""")
     before, plain = users_indexes(db), {"legacy.form": "plain", "legacy.secret": None}
     assert 'lookup = "caseless"' in findings(project.write(plain | UNIQUE))["dependent"]
-    assert "lookup-scan" in findings(project.write(plain | UNIQUE | {"lookup": "caseless"}))
+    assert "lookup-scan" not in findings(project.write(plain | UNIQUE | {"lookup": "caseless"}))
     search = "SELECT id FROM player p WHERE pii_is(p, 'USER 7')"
     for command in (["run", "--to", 4], ["drop", "--rehearse"], ["drop"], ["rollback"]):
         project.run(*command, "--yes")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import need, wait_until
-from support.project import create_player
+from support.project import create_player, write_past_trigger
 
 CLI_REFERENCE = Path(__file__).parents[2] / "docs" / "cli.md"
 
@@ -149,8 +149,8 @@ def test_a_wrong_connection_is_an_error_at_once(project, command):
 def test_an_unfinished_rebuild_is_shown_in_place_of_the_back_fill(project):
     create_player(project.db, 10)
     project.to(5)
-    project.db.conn.execute(
-        "UPDATE player SET pii_aegis = overlay(pii_aegis PLACING 'damaged' FROM 30) WHERE id = 1"
+    write_past_trigger(
+        project.db, "pii_aegis = overlay(pii_aegis PLACING 'damaged' FROM 30) WHERE id = 1"
     )
     project.run("rollback", "--to", 4, "--yes", expect=3)
     seen = project.status()
@@ -199,4 +199,7 @@ def test_a_tenant_that_is_dropped_in_the_soak_is_named_and_can_be_left_out(proje
     project.back_to(4)
     project.to(5)
     project.run("keys", "forget-legacy", "--yes")
-    assert db.one("SELECT array_agg(name) FROM aegis.keys") == ["pii"]
+    assert db.one("SELECT array_agg(name ORDER BY format) FROM aegis.keys") == [
+        "pii",
+        "guard:a.player.pii",
+    ]

@@ -180,7 +180,7 @@ def test_sql_that_ran_once_is_only_mentioned_and_cannot_fill_the_new_column(proj
     assert "harmless" not in result.text
     db.conn.execute("DROP FUNCTION peek")
     project.to(5)
-    with pytest.raises(psycopg.errors.CheckViolation):
+    with pytest.raises(psycopg.errors.ExternalRoutineInvocationException):  # the guard's
         db.conn.execute(
             "INSERT INTO player VALUES (2, NULL, 'a photo, shifted into the new column...')"
         )

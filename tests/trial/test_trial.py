@@ -81,7 +81,7 @@ FAULTS = {
         + trigger(
             "copied", "AFTER DELETE", "EXECUTE 'INSERT INTO copied_log SELECT $1.*' USING OLD"
         ),
-        (5, "copied, with trigger watch", "does not open in public.copied_log.v"),
+        (5, "function copied_fn", 'not sealed under key "public.copied_log.v"'),
     ),
     "asked": (
         """CREATE FUNCTION ask(pid int) RETURNS bool LANGUAGE plpgsql AS $$ DECLARE it text; BEGIN

@@ -7,7 +7,7 @@ import pytest
 
 from aegis_migrate.migration import proof
 from schemas.helpers import BLOCKED, assert_says, column
-from support.project import create_player
+from support.project import create_player, write_past_trigger
 
 PLAIN = {"legacy.form": "plain", "legacy.secret": None}
 RENAME = "ALTER TYPE mood RENAME VALUE '{}' TO '{}';"
@@ -86,7 +86,7 @@ def test_a_value_that_a_later_check_refuses_holds_off_the_drop(project):
     db = project.db
     create_moods(project, "in_domain").to(4)
     db.conn.execute("ALTER DOMAIN feeling ADD CHECK (VALUE <> 'sad') NOT VALID")
-    assert_says(project.run("drop", "--yes", expect=BLOCKED), "id = '1': the column's type refuses")
+    assert_says(project.run("drop", "--yes", expect=BLOCKED), "in_domain, id = '1'")
     db.conn.execute("""UPDATE player SET in_domain_aegis = aegis_encrypt('glad', 'pii')
         WHERE aegis_decrypt(in_domain_aegis, 'pii') = 'sad'""")
     project.run("drop", "--yes")
@@ -112,8 +112,8 @@ def test_after_the_drop_verify_lists_bytes_that_are_no_text(project):
     create_player(project.db, 4)
     project.to(5)
     for id, value in enumerate([b"\xff", b"a\0", "é".encode()], start=1):
-        seal = "UPDATE player SET pii_aegis = aegis_encrypt_bytea(%s, 'pii') WHERE id = %s"
-        project.db.conn.execute(seal, (value, id))
+        seal = "pii_aegis = aegis_encrypt_bytea(%s, 'pii') WHERE id = %s"
+        write_past_trigger(project.db, seal, (value, id))
     assert failed(project) == {("pii", "id = '1'"), ("pii", "id = '2'")}
 
 
