@@ -110,16 +110,16 @@ def to_plaintext(db: Database, state: State, columns: Mapping[Target, Column]) -
 
 def applied_roles(state: State, key: str) -> set[str]:
     """The roles that a migration's playbook listed for a key when it was last applied."""
-    return set(state.fact(facts.LISTED_ROLES).get(key, ()))
+    migrated = state.fact(facts.LISTED_ROLES).get(key, ()) if state.has_begun else ()
+    return {*migrated, *state.fact(facts.BORN_ROLES).get(key, ())}
 
 
 def listed_by(states: Iterable[State], key: str) -> dict[str, list[str]]:
     """Each role that a begun or finished migration lists for a key, with those migrations."""
     found: dict[str, list[str]] = {}
     for state in states:
-        if state.has_begun:
-            for role in applied_roles(state, key):
-                found.setdefault(role, []).append(state.name)
+        for role in applied_roles(state, key):
+            found.setdefault(role, []).append(state.name)
     return found
 
 
@@ -131,15 +131,15 @@ def missing_grants(
     for target, column in columns.items():
         for role in _without_grant(db, stored, target.key, column.roles or ()):
             is_applied = role in applied_roles(state, target.key)
-            name = "missing-grant" if is_applied or state.was_dropped else "pending-grant"
+            name = "missing-grant" if is_applied else "pending-grant"
             yield _missing_grant(name, "The playbook", target.key, role)
 
 
 def missing_grants_of_others(db: Database, apart_from: str | None) -> Iterator[Finding]:
     """The same for the other migrations, by what their playbooks last listed."""
     stored = rows.fetch(db)
-    for state in state_store.load_all(db):
-        if state.has_begun and state.name != apart_from and state.mode.uses_extension:
+    for state in state_store.load_parts(db):
+        if state.name != apart_from and state.mode.uses_extension:
             for key in dict.fromkeys(target.key for target in state.targets):
                 for role in _without_grant(db, stored, key, applied_roles(state, key)):
                     yield _missing_grant("missing-grant", f"The migration {state.name}", key, role)
@@ -171,7 +171,7 @@ def _missing_grant(name: str, who: str, key: str, role: str) -> Finding:
         role,
         f"{who} lists {shown(role)} for the key {key}, but that role lacks the grant.",
         f"Run `aegis-migrate keys grant {shlex.join([key, role])}`. If it must not have the key, "
-        "take it out of `roles`; the migration's next step or `verify` records that.",
+        "take it out of `roles`; the migration's next step or `apply` records that.",
     )
 
 

@@ -17,9 +17,22 @@ def findings(
     if not target.lookup or state.new_is_master:
         return
     facts = catalog.column(db, target.table, target.legacy_column) if target.has_rules else None
-    kind, collation = target.plaintext_type, facts.collation if facts else None
-    phase = 4 if state.has_begun else 1
-    first = "Run `aegis-migrate rollback --to 0`, and name a new `key`. " * state.has_begun
+    has, collation = equality.in_use(db, target), facts.collation if facts else None
+    yield from of_lookup(db, target, collation, has, all_targets, is_under_way=state.has_begun)
+
+
+def of_lookup(
+    db: Database,
+    target: Target,
+    collation: str | None,
+    has: set[str],
+    all_targets: Sequence[Target],
+    is_under_way: bool = False,
+) -> Iterator[Finding]:
+    """`has` are the normalisers that its tags may have."""
+    assert target.lookup
+    kind, phase = target.plaintext_type, 4 if is_under_way else 1
+    first = "Run `aegis-migrate rollback --to 0`, and name a new `key`. " * is_under_way
     if why := equality.obstacle(db, kind, collation, target.lookup):
         other = "exact" if target.lookup == "caseless" else "caseless"
         fits = not equality.obstacle(db, kind, collation, other)
@@ -27,35 +40,38 @@ def findings(
         message = f"The lookup of {target} would miss rows that `=` finds: {why}."
         yield Finding.of("lookup-type", target, message, first + edit, phase)
     elif target.lookup == "exact":
-        yield from _numbers(db, state, target, all_targets, first, phase)
+        yield from _numbers(db, target, has, all_targets, first, phase)
     elif target.is_text and equality.is_string(plain.base_type(db, kind)):
-        yield from _letters(db, target, equality.collation_of(db, kind, collation)[0], phase)
+        yield from _letters(db, target, has, equality.collation_of(db, kind, collation)[0], phase)
 
 
 def _numbers(
     db: Database,
-    state: State,
     target: Target,
+    has: set[str],
     all_targets: Sequence[Target],
     first: str,
     phase: int,
 ) -> Iterator[Finding]:
     """1.5 and 1.50 need one tag in a column of numbers, and two in any other."""
-    wanted, has = equality.wanted_by(db, target), equality.in_use(db, target)
-    sharing = {equality.wanted_by(db, each) for each in all_targets if each.key == target.key}
+    wanted = equality.wanted_by(db, target)
+    by_type = {each.plaintext_type: each for each in all_targets if each.key == target.key}
+    sharing = {equality.wanted_by(db, each) for each in by_type.values()}
     if has == {wanted} and (wanted == "exact" or sharing == {wanted}):
         return
     needs = "takes 1.5 and 1.50 for equal" if wanted == "number" else "tells 1.5 from 1.50"
     remedy = f"{first}Give the column a `key` of its own, with a new name."
-    if state.has_begun and sharing == {"number"}:
+    if sharing == {"number"}:
         remedy = f"The lookup key is of an earlier kind: {equality.HOW_TO_RENEW}."
     message = f"{target} {needs}, and the lookup of its key, {target.key}, does not."
     yield Finding.of("lookup-type", target, message, remedy, phase)
 
 
-def _letters(db: Database, target: Target, collation: str, phase: int) -> Iterator[Finding]:
+def _letters(
+    db: Database, target: Target, has: set[str], collation: str, phase: int
+) -> Iterator[Finding]:
     """The value that is searched for is lowered under the database's own collation."""
-    for foldings in ({equality.NEWEST_FOLDING}, equality.in_use(db, target)):
+    for foldings in ({equality.NEWEST_FOLDING}, has):
         for each in dict.fromkeys((collation, equality.DEFAULT_COLLATION)):
             if not (missed := equality.missed_letter(db, foldings, "lower", each)):
                 continue

@@ -9,7 +9,6 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.plain import without_limit
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.schema import guard, rules, tracking
-from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -17,9 +16,8 @@ _REPAIR = "Run `aegis-migrate doctor --repair`, which also lists the values that
 
 
 def columns_to_guard(db: Database, state: State) -> list[Target]:
-    if state.position is not Position.DROPPED or not state.mode.uses_extension:
-        return []
-    return [target for target in state.targets if tracking.has_column(db, target)]
+    guarded = state.finished.targets if state.mode.uses_extension else ()
+    return [target for target in guarded if tracking.has_column(db, target)]
 
 
 def findings(db: Database, state: State) -> Iterator[Finding]:

@@ -34,9 +34,9 @@ _TABLE = """SELECT relrowsecurity,
 
 
 def key(keyring: Keyring, target: Target) -> Iterator[Finding]:
-    """A key's values have tags from its first version on, or never."""
+    """Only `apply` changes a key's lookup."""
     versions = keyring.versions(target.key)
-    if versions and (has := versions[-1].lookup) != target.lookup:
+    if versions and not target.pending and (has := versions[-1].lookup) != target.lookup:
         fits = f'lookup = "{has}"' if has else "no lookup"
         yield Finding.of(
             "lookup-key",
@@ -51,9 +51,14 @@ def of_column(
 ) -> Iterator[Finding]:
     if not target.lookup or state.new_is_master:
         return
+    if not state.has_begun:
+        yield from name_is_free(db, target)
+    yield from of_tags(db, target, all_targets)
+    yield from _of_users_indexes(db, state, target)
+
+
+def of_tags(db: Database, target: Target, all_targets: Sequence[Target]) -> Iterator[Finding]:
     has_row_security, has_children = db.rows(_TABLE, target.table.sql)[0]
-    if not state.has_begun and target.matcher:
-        yield from _name_is_free(db, target)
     if target.unique is not None:
         yield from _key_columns(db, target, all_targets, has_children)
     equal = "equal but for case" if target.lookup == "caseless" else "equal"
@@ -71,6 +76,9 @@ def of_column(
             "policy before it looks at a tag, so their searches can't use the lookup index.",
             "Search in a SECURITY DEFINER function, or add a condition on an indexed column.",
         )
+
+
+def _of_users_indexes(db: Database, state: State, target: Target) -> Iterator[Finding]:
     replaced = user_indexes.replaced(db, target)
     is_searched = (
         target.legacy.is_raw or target.source.is_in_the_clear
@@ -103,8 +111,8 @@ def of_column(
         )
 
 
-def _name_is_free(db: Database, target: Target) -> Iterator[Finding]:
-    if db.value("SELECT to_regprocedure($1)::oid", matcher.signature(target)):
+def name_is_free(db: Database, target: Target) -> Iterator[Finding]:
+    if target.matcher and db.value("SELECT to_regprocedure($1)::oid", matcher.signature(target)):
         yield Finding.of(
             "name-taken",
             target,
@@ -183,18 +191,8 @@ def of_sample(
         for row, plain in zip(sample, opened, strict=True)
         if isinstance(plain, bytes)
     ]
-    distinct = len({each[0] for each in keys})
-    # Any other form shows equal values already.
-    is_new = target.legacy.is_randomised and not state.has_begun
-    if is_new and len(keys) >= _ENOUGH_TO_JUDGE and distinct * 4 <= len(keys):
-        yield Finding.of(
-            "few-values",
-            target,
-            f"{len(keys)} sampled values of {target} hold only "
-            f"{counted(distinct, 'distinct one')}. How often each tag occurs may give its "
-            "value away.",
-            "Take `lookup` out, unless the application must search this column.",
-        )
+    if target.legacy.is_randomised and not state.has_begun:  # others show equal values already
+        yield from few_values(target, [each[0] for each in keys])
     repeated = sum(n for each, n in Counter(keys).items() if n > 1 and None not in each)
     if target.unique is not None and repeated:
         yield Finding.of(
@@ -205,4 +203,17 @@ def of_sample(
             "`aegis-migrate backfill` ends by listing them by row. Change or delete those before "
             "the flip, or take `unique` out before you begin.",
             phase=4,
+        )
+
+
+def few_values(target: Target, tags: Sequence[bytes]) -> Iterator[Finding]:
+    distinct = len(set(tags))
+    if len(tags) >= _ENOUGH_TO_JUDGE and distinct * 4 <= len(tags):
+        yield Finding.of(
+            "few-values",
+            target,
+            f"{len(tags)} sampled values of {target} hold only "
+            f"{counted(distinct, 'distinct one')}. How often each tag occurs may give its "
+            "value away.",
+            "Take `lookup` out, unless the application must search this column.",
         )

@@ -13,15 +13,23 @@ _TYPE = """SELECT t.typtype = 'c', coalesce(e.typname, t.typname) ~ '^(reg|aclit
     FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem WHERE t.oid = $1::regtype"""
 
 
+def why_not_sealed(db: Database, kind: str) -> str:
+    """Why no column of this type can be sealed, or nothing."""
+    is_composite, names_objects = db.rows(_TYPE, plain.base_type(db, kind))[0]
+    return (
+        "can be NULL in part"
+        if is_composite
+        else "changes its text with objects' names" * names_objects
+    )
+
+
 def findings(db: Database, target: Target, kind: str, mode: Mode) -> Iterator[Finding]:
     """`kind` is the column's present type, which a rebuild may have changed to a domain's base."""
     base = plain.base_type(db, kind)
-    is_composite, names_objects = db.rows(_TYPE, base)[0]
     refuses_null = kind != base and user_types.refuses_null(db, kind)
     table, column = catalog.quote_table(db, target.table), catalog.quote_ident(db, target.column)
     alter = f"ALTER TABLE {table} ALTER {column}"
-    if is_composite or names_objects:
-        why = "can be NULL in part" if is_composite else "changes its text with objects' names"
+    if why := why_not_sealed(db, kind):
         yield Finding.of(
             "column-type",
             target,

@@ -42,7 +42,7 @@ from aegis_migrate.keys import legacy_secrets
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.root import fingerprint
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import legacy_record, secrets_to_store
+from aegis_migrate.schema import legacy_record, secrets_to_store, state_store
 from aegis_migrate.schema.facts import WriteBack
 from aegis_migrate.schema.modes import Mode, mode_of
 from aegis_migrate.schema.state import State
@@ -147,12 +147,14 @@ def _of_columns(
     """Runs the two lists above on each column that is there, and then samples its values."""
     known_roles = roles.existing(db, {r for each in columns.values() for r in each.roles or ()})
     can_alter = cache(lambda table: list(server.can_alter(db, table)))
-    of_table = cache(lambda table: list(_of_table(db, playbook, state, by_table(columns)[table])))
+    of_table = cache(lambda table: list(_of_table(db, playbook, state, tables_of[table])))
     calls = cache(lambda: cipher_calls.CipherCalls(db, by_table(columns)))
     mode = mode_of(playbook)
     depended_on = cache(lambda table: dependents.depended_on(db, table))
+    every, tables_of, empty = list(columns), by_table(columns), []
     for target, column in _with_progress(columns):
-        yield from server.keys(keyring, target, column, known_roles)
+        yield from server.roles(target, column, known_roles)
+        yield from () if state.has_begun else server.cipher(keyring, target, column)
         yield from lookups.key(keyring, target)
         missing = list(drift.missing_parts(db, state, target)) if state.has_begun else []
         if out_of_reach := missing or can_alter(target.table):
@@ -168,11 +170,23 @@ def _of_columns(
             found += tables.legacy_default(db, target, mode)
             found += tables.new_default(db, target) if state.has_begun else ()
         yield from found
-        yield from equality.findings(db, state, target, list(columns))
-        yield from lookups.of_column(db, state, target, list(columns))
-        if can_sample and not any(map(_prevents_sample, found)):
-            yield from _values(db, playbook, state, target, column, keyring, result, calls)
-            yield from lookups.of_sample(db, state, target, result.secrets.get(target))
+        yield from equality.findings(db, state, target, every)
+        yield from lookups.of_column(db, state, target, every)
+        if not can_sample or any(map(_prevents_sample, found)):
+            continue
+        if target.schemas and not values.sample_rows(db, target):
+            empty.append(target)
+            continue
+        yield from _values(db, playbook, state, target, column, keyring, result, calls)
+        yield from lookups.of_sample(db, state, target, result.secrets.get(target))
+    proved = {target.entry: secrets for target, secrets in result.secrets.items()}
+    peers = {t.entry: t for each in state_store.load_parts(db) for t in each.targets if t.entry}
+    for target in empty:  # a tenant with no values takes the secrets that opened another's
+        peer = peers.get(target.entry) if target.entry and not state.has_begun else None
+        if secrets := proved.get(target.entry) or (peer and legacy_record.load(db, keyring, peer)):
+            result.samples[target], result.secrets[target] = [], secrets
+        else:
+            yield from _values(db, playbook, state, target, columns[target], keyring, result, calls)
 
 
 def _prevents_sample(found: Finding) -> bool:

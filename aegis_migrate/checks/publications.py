@@ -47,8 +47,9 @@ def for_updates(db: Database, targets: Sequence[Target]) -> Iterator[Finding]:
 def _subscribers_need_column(db: Database, entry: Entry, targets: Sequence[Target]) -> Finding:
     table = targets[0].table
     changes = [
-        f"ADD COLUMN IF NOT EXISTS {catalog.quote_ident(db, target.new_column)} bytea, "
-        f"ALTER COLUMN {catalog.quote_ident(db, target.column)} DROP NOT NULL"
+        f"ADD COLUMN IF NOT EXISTS {catalog.quote_ident(db, target.new_column)} bytea"
+        + f", ALTER COLUMN {catalog.quote_ident(db, target.column)} DROP NOT NULL"
+        * target.source.has_column
         for target in targets
     ]
     return Finding.of(

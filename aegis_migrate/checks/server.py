@@ -226,9 +226,7 @@ def _privilege(db: Database, purpose: str, sql: str) -> Finding:
     return Finding.of("privilege", "", f"This role may not {purpose}.", remedy)
 
 
-def keys(
-    keyring: Keyring, target: Target, column: Column, known_roles: Collection[str]
-) -> Iterator[Finding]:
+def roles(target: Target, column: Column, known_roles: Collection[str]) -> Iterator[Finding]:
     for role in column.roles or ():
         if role not in known_roles:
             yield Finding.of(
@@ -237,6 +235,9 @@ def keys(
                 f"The playbook grants the key of {target} to {shown(role)}, which is not a role.",
                 "Correct `roles`, or create the role. A key can't be granted to PUBLIC.",
             )
+
+
+def cipher(keyring: Keyring, target: Target, column: Column) -> Iterator[Finding]:
     versions = keyring.versions(target.key)
     if (
         column.cipher

@@ -11,6 +11,7 @@ from aegis_migrate.ciphers import _native, envelope, openpgp, storage
 from aegis_migrate.ciphers.storage import Style
 
 FORMS = ("pgp_sym", "pgp_sym_bytea", "pgp_pub", "pgp_pub_bytea", "raw", "raw_iv", "plain")
+NO_FORM = "none"  # of a column that is born sealed. It is sealed as a plain column would be
 UNENCRYPTED = ("reject", "blank", "any")
 PLAINTEXTS = ("utf8", "8bit", "bytes")
 IV_PREFIX = "prefix"  # each message starts with its own IV
@@ -58,7 +59,7 @@ class LegacyForm:
     @property
     def is_plain(self) -> bool:
         """The column is not encrypted. Its storage is bytea, or text for every other type."""
-        return self.form == "plain"
+        return self.form in ("plain", NO_FORM)
 
     @property
     def is_raw(self) -> bool:

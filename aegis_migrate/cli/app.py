@@ -6,6 +6,7 @@ import typer
 
 from aegis_migrate import __version__
 from aegis_migrate.cli import (
+    apply,
     bench,
     demo,
     doctor,
@@ -75,6 +76,7 @@ app.command("flip", rich_help_panel=MIGRATE)(forward.flip)
 app.command("drop", rich_help_panel=MIGRATE)(drop.drop)
 app.command("run", rich_help_panel=MIGRATE)(forward.run)
 app.command("rollback", rich_help_panel=MIGRATE)(rollback.rollback)
+app.command("apply", rich_help_panel=MIGRATE)(apply.apply)
 app.command("reclaim", rich_help_panel=MIGRATE)(reclaim.reclaim)
 app.add_typer(rejects.app, name="rejects", rich_help_panel=MIGRATE)
 

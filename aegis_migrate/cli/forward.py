@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from aegis_migrate.cli import options, output, progress, steer, verify
-from aegis_migrate.migration import prechecks, runner, upkeep, verification
+from aegis_migrate.migration import prechecks, runner, tenants, upkeep, verification
 from aegis_migrate.migration.session import Session
 from aegis_migrate.reports.observer import Observer
 from aegis_migrate.schema.position import PHASE_NAMES, Position
@@ -17,7 +17,10 @@ def complete(session: Session, phase: int, dry_run: bool, happened: str) -> None
         prechecks.require_tables(session)
         previewed = runner.preview(session, phase)
         output.print_steps(session, *(steps for number, steps in previewed if number == phase))
-    elif session.state.position.has_completed(phase):
+        return
+    with progress.showing(session.playbook):
+        tenants.catch_up(session)
+    if session.state.position.has_completed(phase):
         output.conclude(session, "Already done:")
     else:
         prechecks.require_phase(session.state, phase - 1, PHASE_NAMES[phase])
@@ -76,6 +79,7 @@ def backfill(
             complete(session, 3, dry_run, "The back-fill is finished.")
             return
         with progress.showing(session.playbook):
+            tenants.catch_up(session)
             rejected = upkeep.refill(session)
         found = "Every row is converted"
         if rejected:
@@ -123,6 +127,7 @@ def run(
             question = f"Take {state.name} from {state} to phase {to} ({PHASE_NAMES[to]})?"
             output.confirm(yes, question, typed=state.name if to == 5 else None)
         with progress.showing(session.playbook):
+            tenants.catch_up(session)
             runner.advance(session, to)
             if (
                 to == 3

@@ -20,6 +20,9 @@ _MOST_COLUMNS = 5
 def lines(report: Plan, with_sql: bool) -> Iterator[str]:
     kinds = report.kinds
     yield from _verdict(report)
+    if report.changes:
+        yield from _heading("What `apply` would do (`apply --dry-run` has the SQL)")
+        yield from (f"  {line}" for line in report.changes)
     yield from _findings("Findings", [k for k in kinds if k.severity is not Severity.NOTE])
     if report.grants:
         yield from _heading("Missing privileges")
@@ -40,6 +43,8 @@ def lines(report: Plan, with_sql: bool) -> Iterator[str]:
 def _verdict(report: Plan) -> Iterator[str]:
     if report.ready:
         yield f"Ready. Next: {report.next}" if report.next else "Every phase is done."
+    elif report.changes and not report.phases:
+        yield f"`apply` is blocked.\nNext: follow the remedies below, then run {report.next}"
     else:
         first = min(finding.blocks for finding in report.findings if finding.blocks)
         earlier = " The phases before it can go ahead." if first > report.phase + 1 else ""

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from aegis_migrate.cli import options, output, progress
-from aegis_migrate.migration import runner
+from aegis_migrate.migration import runner, tenants
 from aegis_migrate.schema.position import PHASE_NAMES
 
 
@@ -32,6 +32,7 @@ def rollback(
             output.print_steps(session, *(steps for _, steps in phases))
         elif not state.position.is_beyond(to):
             runner.roll_back(session, to)  # it still closes a bypass that a killed command left
+            tenants.catch_up(session, lets_new_join=False)
             output.conclude(session, "Nothing to roll back:")
         else:
             slow = " That rebuilds every row of the legacy columns." * state.new_is_master
@@ -40,4 +41,5 @@ def rollback(
             )
             with progress.showing(session.playbook):
                 runner.roll_back(session, to)
+                tenants.catch_up(session, lets_new_join=False)
             output.conclude(session, "Rolled back:")

@@ -15,7 +15,7 @@ from aegis_migrate.migration.session import Session
 def pause(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
     """Make every worker wait after its batch, until `resume`. Dual-write goes on."""
     with open_session(playbook, dsn) as session:
-        prechecks.require_phase(session.state, 1, "pause")
+        _require_work(session, "pause")
         controls.set_paused(session.db, session.state.name, True)
         session.history.record("pause")
         output.say(f"Paused, on every host.\nNext: {output.command(session.playbook, 'resume')}")
@@ -24,7 +24,7 @@ def pause(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
 def resume(playbook: PlaybookPath = DEFAULT_PLAYBOOK, dsn: Dsn = "") -> None:
     """Let paused workers go on."""
     with open_session(playbook, dsn) as session:
-        prechecks.require_phase(session.state, 1, "resume")
+        _require_work(session, "resume")
         controls.set_paused(session.db, session.state.name, False)
         session.history.record("resume")
         in_playbook = session.playbook.backfill.max_rows_per_second
@@ -43,7 +43,7 @@ def throttle(
 ) -> None:
     """Set the rate limit. It stands until it is set again, here or by an edit of the playbook."""
     with open_session(playbook, dsn) as session:
-        prechecks.require_phase(session.state, 1, "throttle")
+        _require_work(session, "throttle")
         set_rate_limit(session, rows_per_second)
         if controls.in_force(session.db, session.state.name, None)[0]:
             resume = output.command(session.playbook, "resume")
@@ -52,6 +52,11 @@ def throttle(
         output.say(
             f"Rate limit: {limit}.\nNext: {output.command(session.playbook, 'status --watch')}"
         )
+
+
+def _require_work(session: Session, command: str) -> None:
+    if not session.state.born:
+        prechecks.require_phase(session.state, 1, command)
 
 
 def set_rate_limit(session: Session, rows_per_second: float) -> None:

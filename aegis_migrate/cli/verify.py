@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from aegis_migrate.cli import options, output, progress
-from aegis_migrate.migration import upkeep
+from aegis_migrate.migration import tenants, upkeep
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.verification import Report
 from aegis_migrate.wording import counted
@@ -37,6 +37,7 @@ def verify(
                 "a repair undoes those writes; `verify` alone lists the rows. Repair?",
             )
         with progress.showing(session.playbook):
+            tenants.catch_up(session)
             report = upkeep.verify(session, repair)
         if not as_json:
             conclude(session, report)

@@ -40,6 +40,25 @@ def exists(db: Database, type_name: str) -> bool:
     return "." not in type_name or db.value("SELECT to_regtype($1)", type_name) is not None
 
 
+def declared_as(db: Database, text: str) -> str | None:
+    """The name, with its length or scale, that a column would have if `text` declared it."""
+    try:
+        with db.transaction(undo=True):
+            if not (oid := db.value("SELECT to_regtype($1)::oid", text)):
+                return None
+            # It has parsed as a type and nothing more, so it may stand in SQL.
+            result = db.connection.execute(f"SELECT NULL::{text}\n").pgresult
+            assert result
+            modifier = result.fmod(0) if result.ftype(0) == oid else -1  # a domain has none
+            db.execute("SET LOCAL search_path = pg_catalog")
+            query = """SELECT format_type(oid, $2) FROM pg_type
+                WHERE oid = $1::oid AND typtype <> 'p'"""
+            name: str | None = db.value(query, oid, modifier)
+            return name
+    except (psycopg.DataError, psycopg.ProgrammingError, psycopg.NotSupportedError):
+        return None
+
+
 def stamp(db: Database, type_name: str) -> str:
     """Changes with anything that gives a stored value another text, or makes its text invalid."""
     return ("." in type_name and db.value(_STAMP, type_name)) or ""

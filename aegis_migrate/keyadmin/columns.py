@@ -50,9 +50,8 @@ class Copy:
 
 
 def uses(db: Database, key: str) -> Iterator[Use]:
-    # Before phase 2, the new column is kept empty.
-    for state in (each for each in state_store.load_all(db) if each.seals_writes):
-        if with_key := [target for target in state.targets if target.key == key]:
+    for state in state_store.load_all(db):
+        if with_key := [target for target in state.sealed if target.key == key]:
             yield use_of(db, state, with_key)
 
 
@@ -65,8 +64,8 @@ def use_of(db: Database, state: State, targets: Sequence[Target]) -> Use:
 
 def missing(found: Iterable[Use]) -> Iterator[Finding]:
     for use in found:
-        way_back = LOCATE if use.state.was_dropped else "Give it its name back."
         for target in use.missing:
+            way_back = LOCATE if use.state.of(target).was_dropped else "Give it its name back."
             yield Finding.of(
                 "drift",
                 target,
@@ -83,7 +82,7 @@ def refuse_missing(found: Iterable[Use]) -> None:
 
 def copies(db: Database, key: str, leave: Collection[str] = ()) -> list[Copy]:
     """`leave` names tables to pass over."""
-    states = [state for state in state_store.load_all(db) if state.has_begun]
+    states = state_store.load_parts(db)
     seen = {(t.table, t.new_column) for state in states for t in state.targets if not t.lost}
     alike = cache(lambda check, *names: db.rows(_LOOKALIKES, list(names), check))
     found = []

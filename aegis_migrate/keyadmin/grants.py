@@ -49,8 +49,8 @@ def create(
         row = keyring.newest_row(name)
     if (lookup or row.lookup) != row.lookup:
         raise GateError(
-            f"The key {name} exists already, with {row.lookup or 'no'} lookup. That can't change.",
-            "Give the new key another name.",
+            f"The key {name} exists already, with {row.lookup or 'no'} lookup.",
+            "Give the new key another name. For a playbook's columns, `apply` changes the lookup.",
         )
     in_use = FORMATS[row.format].cipher
     if (cipher or in_use) != in_use or (wanted and set(wanted) != set(row.roles)):

@@ -48,8 +48,7 @@ class Inventory:
 
 def take(db: Database) -> Inventory:
     found, now = rows.fetch(db), clocks.now(db)
-    states = [state for state in state_store.load_all(db) if state.has_begun]
-    uses = [columns.use_of(db, state, state.targets) for state in states]
+    uses = [columns.use_of(db, state, state.targets) for state in state_store.load_parts(db)]
     targets = [target for use in uses for target in (*use.targets, *use.missing)]
     existing = roles.existing(db, {role for row in found for role in row.roles})
     inventory = Inventory(

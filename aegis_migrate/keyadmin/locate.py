@@ -44,8 +44,8 @@ def missing_columns(db: Database, table: str) -> list[tuple[str, Target]]:
     """The columns of `table` that can't be found, in any migration, with that migration's name."""
     missing = [
         (state.name, target)
-        for state in state_store.load_all(db)
-        for target in (state.targets if state.has_begun else ())
+        for state in state_store.load_parts(db)
+        for target in state.targets
         if not tracking.has_column(db, target)
     ]
     named = [each for each in missing if table in (str(each[1].table), each[1].table.name)]

@@ -33,25 +33,40 @@ def rotate(
     cipher: str | None,
     confirm: Callable[[str], None],
 ) -> KeyRow:
-    """The version is stored as retired first. Clients then search by it before anyone seals."""
     playbook, last = history.playbook, keyring.verified_versions(name)[-1]
     if last.lookup is None:
         raise GateError(
-            f"The key {name} has no lookup, and a key gets one only when it is made.",
-            "Leave --lookup out.",
+            f"The key {name} has no lookup.",
+            "Leave --lookup out. To add one, put it in the playbook and run `aegis-migrate apply`.",
         )
     users = _columns(db, playbook, name)
     if any(state.mode.uses_extension for state, _ in users):  # an older one has other normalisers
         finding.enforce(finding.judged(extension_version.findings(db, playbook), playbook), 5)
-    unique = _require_unique_holds(db, users)
+    if any(target.pending for _, target in users):
+        raise GateError(
+            f"The lookup of {name} is being changed.", "Run `aegis-migrate apply` first."
+        )
+    _require_unique_holds(db, users)
     confirm(
         f"Until `keys reencrypt` ends, equal values of {name} can have different tags. Searches "
         "still find them all, and `unique` holds, but a join on tags misses rows, and a unique "
         "index in a table that we don't guard lets duplicates in. ON CONFLICT DO NOTHING also "
         "locks the row that it meets, so it can deadlock. Draw a new lookup key?"
     )
+    return switch_to(db, keyring, history, name, cipher, _normaliser(db, last, users))
 
-    lookup_key = lookup.new_key(_normaliser(db, last, users))
+
+def switch_to(
+    db: Database,
+    keyring: Keyring,
+    history: History,
+    name: str,
+    cipher: str | None,
+    normaliser: str | None,
+) -> KeyRow:
+    """The version is stored as retired first. Clients then search by it before anyone seals."""
+    playbook, lookup_key = history.playbook, lookup.new_key(normaliser)
+    unique = _require_unique_holds(db, users := _columns(db, playbook, name))
     with editing.editing(db, keyring):
         last = keyring.verified_versions(name)[-1]
         chosen = CIPHERS[cipher] if cipher else FORMATS[keyring.newest_row(name).format]
@@ -84,7 +99,11 @@ def _columns(db: Database, playbook: Playbook, key: str) -> list[Column]:
     """A column that a framework made stands as a finished migration's does."""
     finished = State(playbook.name, phase=5, reads="aegis", writes="aegis", mode=mode_of(playbook))
     return [
-        *((use.state, target) for use in columns.uses(db, key) for target in use.targets),
+        *(
+            (use.state.of(target), target)
+            for use in columns.uses(db, key)
+            for target in use.targets
+        ),
         *((finished, t) for t in columns.never_migrated(db, playbook) if t.key == key),
     ]
 

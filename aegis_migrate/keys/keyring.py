@@ -77,9 +77,11 @@ class Keyring:
 
     def lookups(self, name: str, plaintext: bytes) -> list[bytes]:
         """The tag under each lookup key that values may have, the oldest first."""
-        self.newest_row(name)
+        newest = self.newest_row(name)  # it raises if it has no lookup
         wanted = [
-            row for row in self.versions(name) if row.retired_at is None or self.is_announced(row)
+            row
+            for row in self.versions(name)
+            if row == newest or (row.lookup and (row.retired_at is None or self.is_announced(row)))
         ]
         return list(dict.fromkeys(self.key(row).lookup(plaintext) for row in wanted))
 

@@ -19,7 +19,7 @@ from aegis_migrate.ciphers.legacy import (
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.opener import Opener
 from aegis_migrate.database.pgcrypto import Pgcrypto
-from aegis_migrate.errors import UsageError
+from aegis_migrate.errors import SecretUnavailable, UsageError
 from aegis_migrate.keys import providers, tenant_file
 from aegis_migrate.playbook.model import Column, SecretSource
 
@@ -32,6 +32,12 @@ def read(
     stored: LegacySecrets | None = None,
 ) -> LegacySecrets:
     """If the sample opens with two spellings of a secret alike, the stored spelling is kept."""
+    if not column.secrets:
+        raise SecretUnavailable(
+            f"The playbook gives {column.table}.{column.column} no `legacy.secret`.",
+            'Add it: legacy.secret = { env = "PII_PASSPHRASE" }. A column that is not encrypted '
+            'takes legacy.form = "plain" instead, and one that does not exist yet takes `type`.',
+        )
     if form.secret_by:
         return LegacySecrets((), by_tenant=_by_tenant(db, column.secrets[0], form))
     password = b""

@@ -160,7 +160,8 @@ class Bypass:
 
 def around_command(session: Session, action: Callable[[], T], reads_rows: bool = True) -> T:
     """Runs a command's work with `session.retry`, past row security if the playbook asks that."""
-    with Bypass(session.db, session.playbook, by_table(session.targets)) as way:
+    tables = by_table((*session.targets, *session.state.born))
+    with Bypass(session.db, session.playbook, tables) as way:
         work = partial(session.retry, action)
         return way.past_row_security(work) if reads_rows else work()
 
@@ -201,9 +202,7 @@ def open_on(db: Database, tables: Collection[Relation]) -> list[Opening]:
     found = bypass.in_place(db)
     if not found:
         return []
-    migrated = [
-        t.table for state in state_store.load_all(db) if state.has_begun for t in state.targets
-    ]
+    migrated = [t.table for state in state_store.load_parts(db) for t in state.targets]
     others = _trees(db, migrated) - _trees(db, tables)
     return [each for each in found if each.table not in others]
 
@@ -238,7 +237,7 @@ def tables_in_use(db: Database) -> set[Relation]:
     scanned = {Relation(*row) for row in db.rows(_IN_A_LONG_STATEMENT, APPLICATION_NAME)}
     found: set[Relation] = set()
     for state in state_store.load_all(db):
-        tables = _trees(db, by_table(state.targets))
+        tables = _trees(db, by_table((*state.targets, *state.born)))
         if state.name in at_work or tables & scanned:
             found |= tables
     return found

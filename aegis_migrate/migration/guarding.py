@@ -30,7 +30,7 @@ def of_sealed_column(session: Session, target: Target) -> Rules | None:
     """Those that are stored. An earlier release's `drop` remembered only the column's type."""
     if not target.has_rules or (found := rules.stored(session.db, target)):
         return found if target.has_rules else None
-    facts = columns.legacy_facts(session.db, session.state, target)
+    facts = columns.legacy_facts(session.db, session.state.of(target), target)
     is_own = facts is not None and not domains.is_domain(session.db, target)
     kind = facts.type if facts and is_own else target.column_type
     return Rules(target.column, kind, facts.collation if facts else None)
@@ -80,7 +80,7 @@ def repair(session: Session) -> list[Step]:
         "Putting the guards on the sealed columns.",
         state,
         parts(unguarded, installer(session, plan)),
-        for_each(guarded, reader.installer(state, schema)),
+        for_each(guarded, reader.installer(state.finished, schema)),
         facts=[OBJECTS_VERSION.to(state_store.VERSION)],
     )
     return [prepare(session, plan), *([installing] if unguarded else [])]

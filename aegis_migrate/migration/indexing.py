@@ -68,11 +68,18 @@ def with_rebuild(session: Session, state: State) -> list[Task]:
     return _step(session, state, "Building the legacy columns' indexes, concurrently.", build)
 
 
+def build_next(session: Session, target: Target) -> None:
+    """For `apply`. Until it is put in place, the index that it replaces goes on serving."""
+    builder = _builder(session, target)
+    if _build(builder, target, lookup_indexes.next_of_tags(target)):
+        builder.analyze()
+
+
 def removal(session: Session, state: State) -> list[Part]:
     """A back-fill that has built no index is rolled back with no lock on the table."""
     db = session.db
     targets = [target for target in columns.existing(db, state) if target.lookup]
-    indexed = [t for t in targets if state.is_filled or lookup_indexes.any_exist(db, t)]
+    indexed = [t for t in targets if state.is_filled or lookup_indexes.names(db, t)]
     return parts(indexed, lookup_indexes.remove)
 
 

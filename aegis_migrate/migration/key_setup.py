@@ -1,18 +1,22 @@
 """Brings `aegis.keys` in line with the playbook: data keys, their roles, and legacy secrets."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from aegis_migrate.checks import access
 from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS
 from aegis_migrate.ciphers.legacy import LegacySecrets
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.keys import editing
+from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.migration.session import Session
 from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema import equality, legacy_record, locating, state_store
-from aegis_migrate.schema.facts import LISTED_ROLES, VERIFIED
+from aegis_migrate.schema.facts import BORN_ROLES, LISTED_ROLES, VERIFIED, Fact
+from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 log = logging.getLogger(__name__)
@@ -26,49 +30,93 @@ def listed_roles(columns: Mapping[Target, Column]) -> dict[str, list[str]]:
     return {key: sorted(names) for key, names in roles.items()}
 
 
-def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
+@dataclass(frozen=True)
+class Edit:
+    """How the roles that a playbook lists for a key differ from those last applied."""
+
+    key: str
+    granted: list[str]
+    removed: list[str]
+    fact: Fact[Mapping[str, list[str]]]
+    listed: list[str]
+
+
+def role_edits(state: State, columns: Mapping[Target, Column]) -> list[Edit]:
+    edits = []
+    for fact, has_column in ((LISTED_ROLES, True), (BORN_ROLES, False)):
+        some = {t: column for t, column in columns.items() if t.source.has_column == has_column}
+        wanted = listed_roles(some)
+        for key in dict.fromkeys(target.key for target in some):
+            now, before = set(wanted.get(key, ())), set(state.fact(fact).get(key, ()))
+            if now != before:
+                edits.append(
+                    Edit(key, sorted(now - before), sorted(before - now), fact, sorted(now))
+                )
+    return edits
+
+
+def edit_roles(session: Session, edits: Sequence[Edit]) -> None:
     """Only an edit of `roles` is applied, so `keys grant` and `keys revoke` are not undone.
 
-    A role that is taken out keeps the key while another migration lists it.
+    A role that is taken out keeps the key while anything else lists it.
     """
+    db, keyring, state = session.db, session.keyring, session.state
+    if not edits:
+        return
+    with editing.editing(db, keyring):
+        for edit in edits:
+            listed = {**state.fact(edit.fact), edit.key: edit.listed}
+            state_store.remember(db, state, edit.fact.to({k: v for k, v in listed.items() if v}))
+        states = state_store.load_all(db)
+        for edit in edits:
+            others = access.listed_by(states, edit.key)
+            for role in sorted(set(edit.removed) & set(others)):
+                log.info(
+                    "%s keeps the key %s, since %s lists it too.",
+                    *(shown(role), edit.key, ", ".join(others[role])),
+                )
+            editing.change_roles(db, keyring, edit.key, edit.granted, {*edit.removed} - {*others})
+        roles = {edit.key: edit.listed for edit in edits}
+        session.history.record("playbook applied", roles=roles, secrets_changed=[])
+        log.info("Applied the playbook's changed roles.")
+
+
+def make_keys(db: Database, keyring: Keyring, columns: Mapping[Target, Column]) -> None:
+    """Those that are missing. Call it inside `editing.editing`."""
+    wanted = listed_roles(columns)
+    for target in columns:
+        if not keyring.versions(target.key):
+            roles = wanted.get(target.key)
+            owners = [db.value("SELECT current_user")] if roles is None else roles
+            lookup_key = lookup.new_key(equality.wanted_by(db, target))
+            editing.add_version(db, keyring, target.key, CIPHERS[target.cipher], owners, lookup_key)
+
+
+def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
     db, keyring, is_first = session.db, session.keyring, not session.state.has_begun
-    wanted, applied = listed_roles(session.columns), session.state.fact(LISTED_ROLES)
+    if not is_first:
+        edit_roles(session, role_edits(session.state, session.columns))
     new_secrets = {
         target: given
         for target, given in secrets.items()
         if is_first or legacy_record.load(db, keyring, target) != given
     }
-    if not new_secrets and wanted == applied:
+    if not new_secrets:
         return
     with editing.editing(db, keyring):
-        migrations = [each for each in state_store.load_all(db) if each.name != session.state.name]
-        for target in session.targets:
-            roles = wanted.get(target.key)
-            if is_first and not keyring.versions(target.key):
-                owners = [db.value("SELECT current_user")] if roles is None else roles
-                cipher = CIPHERS[target.cipher]
-                lookup_key = lookup.new_key(equality.wanted_by(db, target))
-                editing.add_version(db, keyring, target.key, cipher, owners, lookup_key)
-            before = set(applied.get(target.key, ()))
-            now = set(roles or ())
-            others = access.listed_by(migrations, target.key)
-            for role in sorted((before - now) & set(others)):
-                log.info(
-                    "%s keeps the key %s, since %s lists it too.",
-                    *(shown(role), target.key, ", ".join(others[role])),
-                )
-            granted = now if is_first else now - before
-            editing.change_roles(db, keyring, target.key, granted, before - now - set(others))
+        if is_first:
+            make_keys(db, keyring, session.columns)
+            for key, roles in listed_roles(session.columns).items():
+                editing.change_roles(db, keyring, key, roles)
         for target, given in new_secrets.items():
             legacy_record.store(db, keyring, target, given)
             db.execute(legacy_record.put_to_use(target))
         if not is_first:
-            state_store.remember(db, session.state, LISTED_ROLES.to(wanted))
-            if new_secrets:  # a value that was kept unreadable may open now
-                state_store.remember(db, session.state, VERIFIED.to(None))
+            state_store.remember(db, session.state, VERIFIED.to(None))  # a kept value may open now
             changed = [str(target) for target in new_secrets]
-            session.history.record("playbook applied", roles=wanted, secrets_changed=changed)
-            log.info("Applied the playbook's changed %s.", "secrets" if changed else "roles")
+            listed = listed_roles(session.columns)
+            session.history.record("playbook applied", roles=listed, secrets_changed=changed)
+            log.info("Applied the playbook's changed secrets.")
 
 
 def follow_renames(session: Session) -> None:

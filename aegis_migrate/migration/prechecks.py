@@ -18,7 +18,7 @@ from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.migration import gates, key_setup, modes, orphans, publishing, upgrade, way_back
 from aegis_migrate.migration.overrides import Gate
 from aegis_migrate.migration.session import Session
-from aegis_migrate.schema import columns, state_store
+from aegis_migrate.schema import columns, resolve, state_store
 from aegis_migrate.schema.facts import CLEAR_COPIES
 from aegis_migrate.schema.position import PHASE_NAMES, Position
 from aegis_migrate.schema.state import State
@@ -46,6 +46,7 @@ def require_tables(session: Session) -> None:
 
 def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Inspection:
     """Nothing is changed yet, so this is the time to hear of what a later phase will refuse."""
+    _require_legacy_columns(session)
     inspection = _preflight(session, 1)
     left_out = set()
     for each in finding.by_kind(inspection.findings):
@@ -61,6 +62,34 @@ def before_first_step(session: Session, repeats_warnings: bool) -> preflight.Ins
     for each in trial.findings(session.playbook, session.targets):
         session.warn_once(str(each))
     return inspection
+
+
+def _require_legacy_columns(session: Session) -> None:
+    declared = resolve.migrated(session.db, session.playbook, session.state)
+    if not session.columns:
+        raise GateError(
+            "None of the playbook's columns has a legacy column, so there is nothing to migrate.",
+            "Run `aegis-migrate apply`.",
+        )
+    for each in declared:
+        if not each.has_legacy_column and not each.column.schemas:
+            raise GateError(
+                f"{each.wanted} is gone, and only its new column is there.",
+                "Put it in a playbook with another name, and run `aegis-migrate apply` with that.",
+            )
+
+
+def _require_applied(session: Session) -> None:
+    """A rebuild makes the columns as the state has them."""
+    state = session.state
+    if state.born and not state.targets:
+        raise GateError("These columns were born sealed, so there is nothing to roll back to.")
+    for each in resolve.migrated(session.db, session.playbook, state):
+        if each.stored and each.stored != each.wanted:
+            raise GateError(
+                f"{each.stored} is not yet as the playbook says.",
+                "Run `aegis-migrate apply` first.",
+            )
 
 
 def before_bypass(session: Session) -> None:
@@ -121,6 +150,8 @@ def _preflight(session: Session, phase: int) -> preflight.Inspection:
 def before_rollback(session: Session, to: int) -> None:
     """Everything that could refuse a later step refuses now, before the first."""
     db, state = session.db, session.state
+    if state.position is Position.DROPPED:
+        _require_applied(session)
     if state.would_fail_new_version(to):
         session.overrides.enforce(gates.new_writes(db, state, session.playbook.cutover))
     targets = columns.existing(db, state)

@@ -1,9 +1,10 @@
 """Work that moves no phase: `verify`, `rejects`, and the repair of our triggers and readers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
-from aegis_migrate.checks import drift, finding, preflight, user_triggers
+from aegis_migrate.checks import drift, finding, guards, preflight, user_triggers
 from aegis_migrate.checks.applications import UserCode
 from aegis_migrate.checks.finding import Finding
 from aegis_migrate.database.connection import Database
@@ -145,7 +146,12 @@ def repair_drift(session: Session) -> verification.Report | None:
     revision = session.state.revision
     steps.execute(session, guarding.repair(session))
     session.reload()
-    return verify(session) if session.state.revision != revision else None
+    if session.state.revision == revision:
+        return None
+    work = partial(
+        verification.of_finished, session, guards.columns_to_guard(session.db, session.state)
+    )
+    return bypass.around_command(session, work)
 
 
 def drift_repair(session: Session) -> list[Step]:

@@ -113,7 +113,8 @@ def verify(
 ) -> Report:
     """Of every target, unless some are given. The `skipped` partitions are verified already."""
     db, state = session.db, session.state
-    job = for_state(state, tuple(targets) or state.targets, repair, skipped)
+    every = state.targets if state.has_legacy_column else state.finished.targets
+    job = for_state(state, tuple(targets) or every, repair, skipped)
     verified = _as_of_now(db, state, job.targets, skipped)
     state_store.remember(db, state, VERIFIED.to(None))
     report = _compare(session, job)
@@ -141,6 +142,13 @@ def verify(
     report = replace(report, has_kept=db.value(kept, [target.slug for target in job.targets]))
     report = replace(report, is_dropped=not state.has_legacy_column)
     return replace(report, masters=masters, server_has_key=state.mode.uses_extension)
+
+
+def of_finished(session: Session, targets: Sequence[Target]) -> Report:
+    """Holds these columns to their rules, wherever the migration beside them stands."""
+    job = for_state(session.state.finished, tuple(targets), False, frozenset())
+    report, has_key = _compare(session, job), session.state.mode.uses_extension
+    return replace(report, masters=targets, is_dropped=True, server_has_key=has_key)
 
 
 def stands(db: Database, state: State) -> bool:

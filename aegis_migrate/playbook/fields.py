@@ -12,11 +12,13 @@ from aegis_migrate.playbook import durations, sizes
 
 # Each table's fields, by the prefix that errors give them.
 KNOWN = {
-    "": ("version", "name", "accept", "keys", "columns", "backfill", "cutover"),
+    "": ("version", "name", "accept", "keys", "defaults", "columns", "backfill", "cutover"),
     "keys.": ("root",),
     "columns.": (
+        "schemas",
         "table",
         "column",
+        "type",
         "key",
         "roles",
         "cipher",
@@ -161,7 +163,8 @@ class Fields:
     def _line(self, name: str) -> int:
         """tomllib keeps no positions, so look for the name from this table's start."""
         key = re.compile(rf"""(^|[\s.{{,\[])["']?{re.escape(name)}["']?\s*[=.\]]""")
-        for number in range(self.first_line, len(self.lines) if name else 0):
+        numbers = range(len(self.lines) if name else 0)
+        for number in sorted(numbers, key=lambda n: n < self.first_line):  # then in [defaults]
             if key.search(_without_values(self.lines[number][:_SEARCHED_CHARACTERS])):
                 return number
         return self.first_line

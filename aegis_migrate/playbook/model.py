@@ -71,6 +71,9 @@ class Column:
     lookup: str | None = None  # one of LOOKUPS
     unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
     plaintext: str = ""  # of a raw form: one of PLAINTEXTS, or empty to go by the sample
+    type: str | None = None  # of a column that is born sealed, and so has no legacy column
+    schemas: str | None = None  # a pattern: the entry stands for `table` in each such schema
+    schema: str | None = None  # the one of those that this copy of the entry stands for
 
 
 @dataclass(frozen=True)

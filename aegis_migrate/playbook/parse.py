@@ -3,16 +3,25 @@
 import hashlib
 import re
 import tomllib
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from aegis_migrate import files
 from aegis_migrate.ciphers import storage
 from aegis_migrate.ciphers.envelope import CIPHERS
-from aegis_migrate.ciphers.legacy import FORMS, IV_PREFIX, PLAINTEXTS, UNENCRYPTED, LegacyForm
+from aegis_migrate.ciphers.legacy import (
+    FORMS,
+    IV_PREFIX,
+    NO_FORM,
+    PLAINTEXTS,
+    UNENCRYPTED,
+    LegacyForm,
+)
 from aegis_migrate.errors import UsageError
 from aegis_migrate.finding_kinds import KINDS, RISKS
 from aegis_migrate.playbook import limits, model
-from aegis_migrate.playbook.fields import Fields, nearest
+from aegis_migrate.playbook.fields import KNOWN, Fields, nearest
 
 _SOURCES = ("file", "env", "command")
 _SOURCE_EXAMPLE = '{ env = "NAME" }, { file = "path" } or { command = "..." }'
@@ -154,27 +163,70 @@ def _columns(top: Fields) -> tuple[model.Column, ...]:
     if not isinstance(entries, list) or not entries:
         raise top.wrong("columns", "one or more [[columns]] sections, in double brackets")
     starts = [n for n, line in enumerate(top.lines) if re.match(r"\s*\[\[\s*columns\s*]]", line)]
-    return tuple(
-        _column(top.child("columns", entry, starts[index] if index < len(starts) else None))
+    defaults = top.table("defaults")
+    defaults.allow(*KNOWN["columns."])
+    defaults.table("legacy").allow(*KNOWN["columns.legacy."])
+    sections = (
+        top.child("columns", entry, starts[index] if index < len(starts) else None)
         for index, entry in enumerate(entries)
     )
+    return tuple(_column(_with_defaults(each, defaults.values)) for each in sections)
+
+
+def _with_defaults(fields: Fields, defaults: dict[str, Any]) -> Fields:
+    """A column that is born sealed, or plain, takes none of the defaults for pgcrypto."""
+    values, own = defaults | fields.values, fields.table("legacy").values
+    if "legacy" in fields:
+        is_plain = str(own.get("form")).strip().lower() == "plain"
+        values["legacy"] = own if is_plain else defaults.get("legacy", {}) | own
+    for given, other in (("type", "legacy"), ("legacy", "type")):
+        if given in fields and other not in fields:
+            values.pop(other, None)
+    return replace(fields, values={k: v for k, v in values.items() if (k, v) != ("lookup", False)})
 
 
 def _column(fields: Fields) -> model.Column:
     fields.allow()
     fields.require("table", 'table = "public.player"')
     fields.require("column", 'column = "pii"')
-    legacy = fields.table("legacy")
+    reader = fields.values.get("reader", True)
+    column = model.Column(
+        table=fields.text("table").strip(),
+        column=fields.text("column"),
+        secrets=(),
+        legacy=LegacyForm(NO_FORM, storage=""),
+        key=fields.text("key").strip() or None,
+        roles=fields.texts("roles") if "roles" in fields else None,
+        cipher=fields.choice("cipher", CIPHERS, "") or None,
+        new_column=fields.text("new_column") or None,
+        reader=reader if isinstance(reader, bool) else fields.text("reader"),
+        lookup=fields.choice("lookup", model.LOOKUPS, "") or None,
+        unique=_unique(fields),
+        type=fields.text("type").strip() or None,
+        schemas=fields.text("schemas").strip() or None,
+    )
+    if column.schemas:
+        if not re.fullmatch(r'"([^"]|"")+"|[^."\s]+', column.table):
+            raise fields.wrong(
+                "table", "a table's name with no schema, since `schemas` gives those"
+            )
+        shared = ".".join((column.schemas, column.table, column.column))
+        column = replace(column, key=column.key or shared)
+    if column.type and "legacy" in fields:
+        raise fields.wrong("type", "left out: a column with `legacy` keeps the type that it has")
+    return column if column.type else _with_legacy(column, fields.table("legacy"))
+
+
+def _with_legacy(column: model.Column, legacy: Fields) -> model.Column:
+    """The secret may be left out once it is stored or forgotten."""
     legacy.allow()
     is_plain = legacy.choice("form", FORMS, "pgp_sym") == "plain"
-    if not is_plain:
-        legacy.require("secret", 'legacy.secret = { env = "PII_PASSPHRASE" }')
-    elif extra := next((name for name in legacy.values if name != "form"), None):
+    if is_plain and (extra := next((name for name in legacy.values if name != "form"), None)):
         raise legacy.wrong(extra, 'left out: with legacy.form = "plain", nothing is encrypted yet')
     form = _form(legacy)
     listed = legacy.values.get("secret", [])
     secrets = listed if isinstance(listed, list) else [listed]
-    if not secrets and not is_plain:
+    if not secrets and "secret" in legacy:
         raise legacy.wrong("secret", f"{_SOURCE_EXAMPLE}, or a list of those")
     if form.secret_by and form.is_public:
         raise legacy.wrong("secret_by", "left out: for a pgp_pub form, it is not supported")
@@ -189,20 +241,11 @@ def _column(fields: Fields) -> model.Column:
     if "plaintext" in legacy and not form.is_raw:
         raise legacy.wrong("plaintext", "left out: only a raw form needs it")
     password = legacy.values.get("password")
-    reader = fields.values.get("reader", True)
-    return model.Column(
-        table=fields.text("table").strip(),
-        column=fields.text("column"),
+    return replace(
+        column,
         secrets=tuple(_source(legacy, "secret", each, "encoding") for each in secrets),
         legacy=form,
         password=None if password is None else _source(legacy, "password", password),
-        key=fields.text("key").strip() or None,
-        roles=fields.texts("roles") if "roles" in fields else None,
-        cipher=fields.choice("cipher", CIPHERS, "") or None,
-        new_column=fields.text("new_column") or None,
-        reader=reader if isinstance(reader, bool) else fields.text("reader"),
-        lookup=fields.choice("lookup", model.LOOKUPS, "") or None,
-        unique=_unique(fields),
         plaintext=legacy.choice("plaintext", PLAINTEXTS, ""),
     )
 

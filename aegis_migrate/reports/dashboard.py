@@ -27,6 +27,7 @@ _ASCII = str.maketrans(_LEVELS + "━─✓▶·…✗", "_..--==#" + "#-+>.~x")
 _LABEL = 10
 _BAR = 12
 _TREND = 8
+_MOST_CHANGES = 5
 
 
 def draw(
@@ -209,6 +210,9 @@ def _facts(seen: Snapshot) -> list[tuple[str, str, str]]:
         facts.append(("Blocked", f"waiting for {seen.blocked}", "bold red"))
     if advice := next_step.deploying(seen.state):
         facts.append(("Deploy", advice, ""))
+    facts += [("To apply", line, "yellow") for line in seen.changes[:_MOST_CHANGES]]
+    if more := seen.changes[_MOST_CHANGES:]:
+        facts.append(("To apply", f"and {len(more):,} more, which `plan` lists", "yellow"))
     return facts + [("Missing", str(why), "bold red") for why in seen.missing_tables.values()]
 
 

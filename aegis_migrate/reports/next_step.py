@@ -22,7 +22,8 @@ def words(db: Database, state: State, is_paused: bool = False) -> str | None:
     awaits_verify = state.position is Position.BACKFILLED and not state.fact(facts.VERIFIED)
     if awaits_verify and progress.load(db, state.name, Fill.name).rows_rejected:
         return "rejects"
-    return state.next_command or (None if rewriting.is_done(state) else "reclaim")
+    has_old_values = state.fact(facts.DROPPED_COLUMNS) and not rewriting.is_done(state)
+    return state.next_command or ("reclaim" if has_old_values else None)
 
 
 def deploying(state: State) -> str:

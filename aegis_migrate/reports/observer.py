@@ -10,6 +10,7 @@ from typing import Self
 
 import psycopg
 
+from aegis_migrate.applying import differences
 from aegis_migrate.checks import drift, limits
 from aegis_migrate.database import connection
 from aegis_migrate.database.connection import APPLICATION_NAME, Database
@@ -85,8 +86,9 @@ class Observer:
 
     def look(self) -> Snapshot:
         db, playbook = self._db, self.playbook
-        state = state_store.load(db, playbook.name)
+        state, changes = state_store.load(db, playbook.name), []
         with suppress(psycopg.errors.InsufficientPrivilege):  # any role may look
+            changes = differences.find(db, playbook, state, at_a_glance=True).lines()
             state = replace(state, targets=tuple(resolve(db, playbook, state)))
         # Until a rebuild is over, the finished back-fill says nothing about what is left to do.
         job = Rebuild.name if state.position is Position.REBUILDING else None
@@ -98,6 +100,8 @@ class Observer:
             bool(missing) and not state.was_dropped
         )  # every step refuses until that is mended
         words = "doctor" if is_stuck else next_step.words(db, state, converting.paused)
+        if changes and not (is_stuck or converting.paused or state.unfinished):
+            words = "apply"
         lags = self._replicas.lags(db)
         return Snapshot(
             at=datetime.now(UTC),
@@ -110,6 +114,7 @@ class Observer:
             gates=None if is_stuck else self._current_gates(state),
             next_command=words and next_step.command(playbook.path, words),
             missing_tables=missing,
+            changes=changes,
             index_builds=index_progress.load(db, state),
             unmeasured=limits.unmeasured(db, playbook.backfill, lags),
             bypass=_open_bypass(db, state),

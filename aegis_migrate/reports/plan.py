@@ -8,6 +8,8 @@ from functools import partial
 import psycopg
 from psycopg import errors
 
+from aegis_migrate.applying import differences, refusals
+from aegis_migrate.applying.differences import Differences
 from aegis_migrate.checks import (
     access,
     modes,
@@ -88,6 +90,7 @@ class Plan:
     position: str
     dual_write: str
     columns: list[PlannedColumn]
+    changes: list[str]  # that `apply` would make
     phases: list[Phase]
     estimates: estimates.Estimates
     access: access.Access
@@ -102,7 +105,8 @@ class Plan:
 def build(session: Session) -> Plan:
     """It takes a session only because the phases plan their steps with one. Nothing is changed."""
     db, state, playbook = session.db, session.state, session.playbook
-    seen = _inspect(session)
+    to_apply = differences.find(db, playbook, state)
+    seen = _inspect(session, to_apply)
     estimated = estimates.of(db, state, playbook, session.targets, seen)
     if wal_bytes := sum(table.wal_bytes for table in estimated.tables):
         seen.findings = judged([*seen.findings, *replication.slots(db, wal_bytes)], playbook)
@@ -110,10 +114,15 @@ def build(session: Session) -> Plan:
         seen.findings += _rejects(db, state)
     blocking = [each for each in seen.findings if each.blocks]
     mode = modes.of_playbook(playbook)
-    usage = mode.usage(db, session.columns)
-    words = "plan" if blocking else state.next_command
+    columns = {
+        **session.columns,
+        **{e.wanted: e.column for e in to_apply.declared if e.column.type},
+    }
+    usage = mode.usage(db, columns)
+    words = "plan" if blocking else "apply" if to_apply else state.next_command
+    has_phases = bool(session.columns)
     last_trial = trial.last(playbook, session.targets)
-    is_tried = last_trial is not None and not last_trial.failures
+    is_tried = not has_phases or (last_trial is not None and not last_trial.failures)
     return Plan(
         name=state.name,
         phase=state.phase,
@@ -130,11 +139,12 @@ def build(session: Session) -> Plan:
                 usage.get(t),
                 t.column_type,
             )
-            for t in session.targets
+            for t in columns
         ],
+        changes=to_apply.lines(),
         estimates=estimated,
-        phases=_phases(session, may_fail=bool(blocking)),
-        access=mode.plaintext_access(db, state, session.columns),
+        phases=_phases(session, may_fail=bool(blocking)) if has_phases else [],
+        access=mode.plaintext_access(db, state, columns),
         grants=list(dict.fromkeys(grant for each in blocking for grant in each.grants)),
         findings=[_shown(each, state.position.next_phase) for each in seen.findings],
         kinds=[_shown(each, state.position.next_phase) for each in by_kind(seen.findings)],
@@ -174,10 +184,16 @@ def _shown(finding: Finding, next_phase: int) -> ShownFinding:
     )
 
 
-def _inspect(session: Session) -> Inspection:
-    inspect = partial(
-        preflight.inspect, session.db, session.playbook, session.state, session.columns
-    )
+def _inspect(session: Session, to_apply: Differences) -> Inspection:
+    given = (session.db, session.playbook, session.state)
+
+    def inspect(keyring: Keyring) -> Inspection:
+        seen = (
+            preflight.inspect(*given, session.columns, keyring) if session.columns else Inspection()
+        )
+        found = refusals.findings(*given, keyring, to_apply)
+        return replace(seen, findings=judged([*seen.findings, *found], session.playbook))
+
     try:
         _ = session.keyring.wrapping_root
     except AegisMigrateError as error:

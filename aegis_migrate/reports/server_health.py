@@ -7,6 +7,7 @@ from typing import Any
 
 import psycopg
 
+from aegis_migrate.applying import differences
 from aegis_migrate.checks import access, drift, extension_version, guards, limits, locks, server
 from aegis_migrate.checks import modes as strategies
 from aegis_migrate.checks.finding import Finding, judged
@@ -23,8 +24,9 @@ from aegis_migrate.reports import health, next_step
 from aegis_migrate.reports.health import at, ok, problem, skipped, warning
 from aegis_migrate.schema import bypass, sources, state_store, uniqueness
 from aegis_migrate.schema.modes import mode_of
-from aegis_migrate.schema.resolve import resolve
+from aegis_migrate.schema.resolve import born, migrated, resolve
 from aegis_migrate.schema.state import Activity, State
+from aegis_migrate.wording import counted
 
 SERVER, MIGRATION = "server", "migration"
 
@@ -32,7 +34,7 @@ SERVER, MIGRATION = "server", "migration"
 def checks(db: Database, playbook: Playbook | None, ours: Sequence[str]) -> Iterator[Finding]:
     """`ours` are the fingerprints of the playbook's root keys."""
     yield from at(SERVER, _versions(db, playbook))
-    states = [state for state in state_store.load_all(db) if state.has_begun]
+    states = state_store.load_parts(db)
     modes = {state.mode for state in states}
     modes |= {mode_of(playbook)} if playbook else set()
     in_use = sorted({row.root_fingerprint for row in rows.fetch(db)})
@@ -59,9 +61,14 @@ def _migrations(db: Database, playbook: Playbook | None, states: list[State]) ->
     for each in access.missing_grants_of_others(db, playbook.name if playbook else None):
         yield replace(each, name="grants")
     for state in states:
+        is_born = not state.targets[0].source.has_column
         if playbook and playbook.name == state.name:  # it may leave out tables that are gone
             with suppress(AegisMigrateError):
-                state = replace(state, targets=tuple(resolve(db, playbook, state)))
+                declared = (born if is_born else migrated)(
+                    db, playbook, replace(state, born=state.targets)
+                )
+                state = replace(state, targets=tuple(filter(None, (e.stored for e in declared))))
+        state = replace(state, born=())  # those are a part of their own
         yield from _drift(db, state)
         yield from _guards(db, state)
         yield from _lapsed_unique(db, playbook, state)
@@ -235,10 +242,14 @@ def _playbook(db: Database, playbook: Playbook) -> Iterator[Finding]:
     state = state_store.load(db, playbook.name)
     try:
         columns = resolve(db, playbook, state)
+        changes = differences.find(db, playbook, state, at_a_glance=True).lines()
     except AegisMigrateError as error:
         yield problem("playbook", error.cause, error.remedy)
         return
     yield ok("playbook", f"{playbook.path} fits; {state.name} is in {state}")
+    if changes:
+        detail = f"the database lacks {counted(len(changes), 'change')} that the playbook has"
+        yield warning("apply", detail, f"Run: {next_step.command(playbook.path, 'apply')}")
     mode = strategies.of_playbook(playbook)
     for each in mode.missing_grants(db, state, columns):
         severity = Severity.BLOCKER if each.name == "missing-grant" else each.severity

@@ -24,6 +24,7 @@ class Snapshot:
     gates: list[Gate] | None  # None if they could not be read
     next_command: str | None
     missing_tables: dict[str, Finding] = field(default_factory=dict)  # by their last known names
+    changes: list[str] = field(default_factory=list)  # that `apply` would make
     index_builds: list[IndexBuild] = field(default_factory=list)
     unmeasured: list[Unmeasured] = field(default_factory=list)
     bypass: list[Opening] | None = field(default_factory=list)  # None if a lock was in the way
@@ -74,6 +75,7 @@ class Snapshot:
             "soak_seconds_left": _tenths(self.soak_seconds_left),
             "gates": None if self.gates is None else gates,
             "next_command": self.next_command,
+            "changes": self.changes,
             "missing_tables": [
                 {"table": table, "remedy": why.remedy} for table, why in self.missing_tables.items()
             ],

@@ -20,10 +20,11 @@ def format_test(target: SealedColumn) -> str:
     """True for what could be a sealed value."""
     length = f"pg_catalog.octet_length({target.new_sql})"
     first = f"pg_catalog.substr({target.new_sql}, 1, 1)"
-    if not target.lookup:
+    if not target.lookup and not target.pending:
         return f"{length} >= 37 AND {first} <= pg_catalog.decode('03', 'hex')"
     # A value with no tag would escape searches and `unique`. Only a kept one (0x00) may lack it.
-    formats = ", ".join(f"pg_catalog.decode('{each}', 'hex')" for each in ("00", "11", "12", "13"))
+    allowed = ("00", *(() if target.lookup else ("01", "02", "03")), "11", "12", "13")
+    formats = ", ".join(f"pg_catalog.decode('{each}', 'hex')" for each in allowed)
     return f"{length} >= 37 AND {first} IN ({formats})"
 
 

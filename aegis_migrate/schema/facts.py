@@ -198,3 +198,7 @@ CLEAR_COPIES = Fact[frozenset[ClearCopy]](
 IS_CLOSED = Fact("closed", False)
 # The version of the state's schema for which the readers and the trigger's code were last made.
 OBJECTS_VERSION = Fact("objects", 0)
+# The columns that were born sealed, each as `Target.to_json` has it.
+BORN = Fact[list[dict[str, Any]]]("born", [])
+# As LISTED_ROLES, for those columns.
+BORN_ROLES = Fact[Mapping[str, list[str]]]("born_roles", {})

@@ -31,10 +31,10 @@ class _Tests:
         self._key = f"{literal(column.key)}::text"
         self._reader = f"{_beside_reader(column, column.reader)}($1)"
         # Bytes have no lower(), so there the tags decide.
-        self._is_caseless = column.lookup == "caseless" and column.is_text
+        self._is_caseless = _kind(column) == "caseless" and column.is_text
 
     def final(self) -> str:
-        return self._confirmed(self._by_tag())
+        return self._confirmed(self._by_tag()) if self._column.lookup else self.by_reading()
 
     def in_state(self, target: Target, state: State) -> str:
         legacy = f"$1.{target.legacy_sql}"
@@ -65,13 +65,15 @@ class _Tests:
         column = self._column
         if self._is_caseless or _has_equals(column):
             return self._compared(self._reader)
+        if _kind(column) == "exact":
+            return f"{self._text(self._reader)} {_EQUALS} {self._text(self._wanted)}"
         tag = f"{self._schema}.aegis_lookup{column.twin}({self._text(self._reader)}, {self._key})"
         return self._is_wanted(tag)
 
     def _confirmed(self, by_tag: str) -> str:
-        """The tags fold more letters than some collations do."""
+        """The tags fold more letters than some collations do, and than an exact search does."""
         confirm = f" AND {self._schema}.aegis_confirm({self.by_reading()})"
-        return by_tag + confirm * self._is_caseless
+        return by_tag + confirm * bool(self._is_caseless or self._column.pending)
 
     def _compared(self, value: str) -> str:
         if not self._is_caseless:
@@ -134,10 +136,14 @@ def _code(column: SealedColumn, extension_schema: str, test: Callable[[_Tests], 
     return f"SELECT {schema}.aegis_search({given}, {test(tests)}, {tests.by_reading()})"
 
 
+def _kind(column: SealedColumn) -> str | None:
+    return column.lookup or column.pending
+
+
 def _has_equals(column: SealedColumn) -> bool:
     """A type outside pg_catalog may have its own `=`, which we can't name, or none."""
     base = column.value_type
-    return column.lookup == "exact" and "." not in base and base not in _NO_EQUALITY
+    return _kind(column) == "exact" and "." not in base and base not in _NO_EQUALITY
 
 
 def compares_plaintext(target: Target) -> bool:

@@ -9,6 +9,7 @@ from aegis_migrate.database.quoting import ROW, Relation, fitted, ident, shown
 from aegis_migrate.schema import names
 
 TRIGGER_PREFIX = "~aegis"  # sorts last, and so fires last
+NO_LOOKUP = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,10 @@ class SealedColumn:
     cipher: str
     lookup: str | None = None  # exact or caseless
     unique: tuple[str, ...] | None = None  # the other columns of the key, which may be none
+    # The lookup that `apply` is bringing it to, or NO_LOOKUP. Until then, `lookup` is what every
+    # value can be found by: nothing while tags come or go, and exact while they change their kind.
+    pending: str | None = None
+    schemas: str | None = field(default=None, compare=False)  # the playbook's pattern
     collation: str | None = field(default=None, compare=False)  # if not its type's
     base_type: str | None = field(default=None, compare=False)  # if its type is a domain
     children: tuple[Relation, ...] = field(default=(), compare=False)  # by INHERITS; not stored
@@ -94,7 +99,8 @@ class SealedColumn:
     @property
     def matcher(self) -> str | None:
         """The name of the function that searches it. A column with no reader has none."""
-        return names.matcher(self.column) if self.lookup and self.reader else None
+        is_searched = self.lookup or self.pending not in (None, NO_LOOKUP)
+        return names.matcher(self.column) if is_searched and self.reader else None
 
     @property
     def format_check(self) -> str:

@@ -1,5 +1,6 @@
 """Where a migration stands. It lives in the database and commits with the DDL it describes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -44,6 +45,8 @@ class State:
     renamed: bool = False
     mode: Mode = TRIGGER
     targets: tuple[Target, ...] = ()
+    born: tuple[Target, ...] = ()  # the columns that were born sealed. No phase touches them
+    gone: tuple[Target, ...] = ()  # still stored, but their tenant's table is no more
     since: datetime | None = None
     unfinished: Unfinished | None = None
     stored_facts: dict[str, Any] = field(default_factory=dict, repr=False)  # read with `fact`
@@ -114,6 +117,36 @@ class State:
         if self.position is Position.REBUILDING:
             return "rollback --to 4"
         return None if self.position is Position.DROPPED else PHASE_NAMES[self.position.next_phase]
+
+    @property
+    def sealed(self) -> tuple[Target, ...]:
+        """The columns that may hold sealed values."""
+        return (*(self.targets if self.seals_writes else ()), *self.born)
+
+    @property
+    def finished(self) -> "State":
+        """The columns that have no legacy one, as a state of their own. It is never stored."""
+        targets = (*(self.targets if self.position is Position.DROPPED else ()), *self.born)
+        done = replace(self, phase=5, activity=None, renamed=False, unfinished=None)
+        return replace(done, reads="aegis", writes="aegis", targets=targets, born=())
+
+    @property
+    def of_born(self) -> "State":
+        """The same, for those that never had one."""
+        return replace(self.finished, targets=self.born)
+
+    def of(self, target: Target) -> "State":
+        """Where this column stands."""
+        return self if target.source.has_column else self.of_born
+
+    def with_columns(self, changed: Iterable[Target]) -> "State":
+        """Each takes the place of the one with its slug, or is added."""
+        every = {target.slug: target for target in (*self.targets, *self.born, *changed)}.values()
+        return replace(
+            self,
+            targets=tuple(target for target in every if target.source.has_column),
+            born=tuple(target for target in every if not target.source.has_column),
+        )
 
     def would_fail_new_version(self, phase: int) -> bool:
         """Whether a rollback to that phase ends the writes of the application's new version."""

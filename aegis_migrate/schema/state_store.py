@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import psycopg
@@ -13,7 +12,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal, sql_file
 from aegis_migrate.errors import AegisMigrateError, GateError, Stale
 from aegis_migrate.locking import advisory
-from aegis_migrate.schema import facts, inheritance, tracking
+from aegis_migrate.schema import facts, inheritance, patterns, tracking
 from aegis_migrate.schema.modes import MODES
 from aegis_migrate.schema.state import Activity, State
 from aegis_migrate.schema.target import Target
@@ -67,8 +66,16 @@ def load_all(db: Database) -> list[State]:
     cursor = db.connection.execute("SELECT * FROM aegis_migrate.migrations ORDER BY name")
     names = [column.name for column in cursor.description or ()]
     stored = [_from_row(dict(zip(names, row, strict=True))) for row in cursor.fetchall()]
-    followed = tracking.follow(db, stored)
-    return [replace(each, targets=inheritance.with_children(db, each.targets)) for each in followed]
+    return [
+        each.with_columns(inheritance.with_children(db, (*each.targets, *each.born)))
+        for each in patterns.forget_gone(db, tracking.follow(db, stored))
+    ]
+
+
+def load_parts(db: Database) -> list[State]:
+    """For reading: each migration that has begun, and apart from it its born-sealed columns."""
+    parts = (part for state in load_all(db) for part in (state, state.of_born))
+    return [part for part in parts if part.has_begun and part.targets]
 
 
 def load(db: Database, name: str) -> State:
@@ -87,6 +94,7 @@ def _from_row(row: dict[str, Any]) -> State:
         renamed=row["renamed"],
         mode=MODES[row["dual_write"]],
         targets=tuple(Target.from_json(each, row["renamed"]) for each in row["targets"]),
+        born=tuple(map(Target.from_json, facts.BORN.read(row["notes"]))),
         since=row["since"],
         unfinished=facts.UNFINISHED.read(row["notes"]),
         stored_facts=row["notes"],
@@ -95,7 +103,8 @@ def _from_row(row: dict[str, Any]) -> State:
 
 def save_sql(before: State, after: State, changed: Iterable[facts.Update] = ()) -> str:
     """Other facts stay as they are, since `remember` writes them without raising the revision."""
-    notes = dict([*changed, facts.UNFINISHED.to(after.unfinished)])
+    born = facts.BORN.to([target.to_json() for target in after.born])
+    notes = dict([*changed, facts.UNFINISHED.to(after.unfinished), born])
     values = {
         "revision": str(after.revision),
         "epoch": str(after.epoch),

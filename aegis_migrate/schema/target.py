@@ -45,6 +45,7 @@ class Target(SealedColumn):
             key=column.key or names.key(table, name),
             cipher=column.cipher or names.DEFAULT_CIPHER,
             lookup=column.lookup,
+            schemas=column.schemas,
             unique=None if column.unique is None else tuple(map(unquoted, column.unique)),
             legacy=replace(
                 column.legacy, storage=storage, secret_by=unquoted(column.legacy.secret_by)
@@ -55,6 +56,12 @@ class Target(SealedColumn):
     def record(self) -> str:
         """The name of its legacy secrets in `aegis.keys`."""
         return f"legacy:{self.stable_name}"
+
+    @property
+    def entry(self) -> tuple[str, str, str] | None:
+        """What it shares with its peers: the other schemas' columns under one pattern."""
+        first_table = (*self.former_tables, self.table)[0]
+        return (self.schemas, first_table.name, self.column) if self.schemas else None
 
     @property
     def legacy_column(self) -> str:
@@ -123,6 +130,8 @@ class Target(SealedColumn):
             "reader_schema": self.reader_schema,
             "collation": self.collation,
             "base_type": self.base_type,
+            "pending": self.pending,
+            "schemas": self.schemas,
         }
         if self.lookup:
             stored["lookup"] = self.lookup
@@ -158,6 +167,8 @@ class Target(SealedColumn):
             reader_schema=stored.get("reader_schema"),
             collation=stored.get("collation"),
             base_type=stored.get("base_type"),
+            pending=stored.get("pending"),
+            schemas=stored.get("schemas"),
         )
 
 

@@ -50,9 +50,11 @@ class _Checked:
 
 @dataclass(frozen=True)
 class _Reader:
-    table: Relation
     schema: str
     source: str
+
+
+_Readers = dict[tuple[str | None, Relation], list[_Reader]]  # by name and table
 
 
 def mark(target: SealedColumn) -> list[str]:
@@ -97,7 +99,7 @@ def with_reader_schema(db: Database, target: Target) -> Target:
 
 def follow(db: Database, states: list[State]) -> list[State]:
     """The states, with each finished migration's targets where they are today, or else lost."""
-    finished = [target for state in states if state.was_dropped for target in state.targets]
+    finished = [target for state in states for target in _followed_in(state)]
     if not finished:
         return states
     markers = {row[0]: (Relation(*row[1:3]), row[3]) for row in db.rows(_MARKERS)}
@@ -111,21 +113,22 @@ def follow(db: Database, states: list[State]) -> list[State]:
             return replace(target, lost=True)
         return _with_reader_schema(target.moved_to(*places[target.slug]), readers)
 
-    return [
-        replace(state, targets=tuple(map(followed, state.targets))) if state.was_dropped else state
-        for state in states
-    ]
+    return [state.with_columns(map(followed, _followed_in(state))) for state in states]
+
+
+def _followed_in(state: State) -> tuple[Target, ...]:
+    return (*(state.targets if state.was_dropped else ()), *state.born)
 
 
 def _find_unmarked(
-    db: Database, states: list[State], places: dict[str, Place], readers: dict[str, list[_Reader]]
+    db: Database, states: list[State], places: dict[str, Place], readers: _Readers
 ) -> None:
     """Adds to `places` those that the catalog proves. A place has one owner."""
     unmarked = [
-        (target, state.fact(facts.HAS_MARKERS))
+        (target, state.fact(facts.HAS_MARKERS) or not target.source.has_column)
         for state in states
-        for target in state.targets
-        if state.was_dropped and target.slug not in places
+        for target in _followed_in(state)
+        if target.slug not in places
     ]
     checks: dict[str, list[_Checked]] = defaultdict(list)
     for name, schema, table, column, has_dropped_column in db.rows(
@@ -157,12 +160,16 @@ def _deduce(
     db: Database,
     target: Target,
     checked: list[_Checked],
-    readers: dict[str, list[_Reader]],
+    readers: _Readers,
     was_marked: bool,
 ) -> Place | None:
     own = (target.table, target.new_column)
     key = literal(target.key)
-    read = {each.table for each in readers.get(target.reader or "", ()) if key in each.source}
+    read = {
+        table
+        for (name, table), found in readers.items()
+        if name == target.reader and any(key in each.source for each in found)
+    }
     if with_reader := [each for each in checked if each.place[0] in read]:
         checked = with_reader
     elif target.table in read and has_column(db, target):
@@ -174,20 +181,22 @@ def _deduce(
         return None if is_copy else namesake.place
     if not rivals:  # the CHECK may have been dropped
         return own if not was_marked and has_column(db, target) else None
+    if target.schemas:  # each tenant's table looks the same
+        return None
     # A table keeps its marker and its reader until it is dropped: one without them is a copy.
     is_proved = bool(with_reader) or not (was_marked or target.reader)
     return rivals[0].place if is_proved and len(rivals) == 1 else None
 
 
-def _readers(db: Database, targets: Sequence[Target]) -> dict[str, list[_Reader]]:
-    found: dict[str, list[_Reader]] = defaultdict(list)
-    for name, schema, table, *rest in db.rows(_READERS, [t.reader for t in targets if t.reader]):
-        found[name].append(_Reader(Relation(schema, table), *rest))
+def _readers(db: Database, targets: Sequence[Target]) -> _Readers:
+    found: _Readers = defaultdict(list)
+    for name, schema, table, *rest in db.rows(_READERS, [*{t.reader for t in targets} - {None}]):
+        found[name, Relation(schema, table)].append(_Reader(*rest))
     return found
 
 
-def _with_reader_schema(target: Target, readers: dict[str, list[_Reader]]) -> Target:
+def _with_reader_schema(target: Target, readers: _Readers) -> Target:
     """A table that moves to another schema leaves its reader behind."""
-    homes = [r.schema for r in readers.get(target.reader or "", ()) if r.table == target.table]
+    homes = [each.schema for each in readers.get((target.reader, target.table), ())]
     is_apart = homes and target.table.schema not in homes
     return replace(target, reader_schema=homes[0] if is_apart else None)

@@ -214,7 +214,7 @@ keyring_lookup_keys(Keyring *keyring, am_bytes name)
 		if (IS_RECORD(row) || row->state == KEY_RETIRED)
 			continue;
 		key_row_require_usable(row);
-		if (!has_lookup_key_of(keys, row))
+		if (row->lookup_key.len > 0 && !has_lookup_key_of(keys, row))
 			keys = lappend(keys, row);
 	}
 	return keys;

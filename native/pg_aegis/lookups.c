@@ -19,7 +19,7 @@ tag_under(const KeyRow *key, bytea *plain)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("key \"%s\" has no lookup", key->name),
-				 errhint("A key gets one when it is made: by the playbook's lookup, or by \"aegis-migrate keys create --lookup\"."),
+				 errhint("Give its columns a lookup in the playbook, and run \"aegis-migrate apply\"."),
 				 errhidestmt(true)));
 	am_lookup_tag((uint8 *) VARDATA(tag), key->lookup_key, bytes_of(plain));
 	return tag;

@@ -198,9 +198,12 @@ open_for_column(Keyring *keyring, am_bytes key_name, am_bytes sealed)
 {
 	bytea	   *plain = open_by_name(keyring, key_name, sealed, NO_BYTES);
 	am_envelope envelope;
+	const KeyRow *key;
 
 	parse_value(&envelope, sealed);
-	if (!has_right_tag(keyring_version(keyring, key_name, envelope.key_id), sealed, plain))
+	key = keyring_version(keyring, key_name, envelope.key_id);
+	/* A version from before the key had a lookup gives no tag. */
+	if (!has_right_tag(key, sealed, plain) || (key->lookup_key.len == 0 && keyring_newest(keyring, key_name)->lookup_key.len > 0))
 		ereport(ERROR,
 				(errcode(ERRCODE_DOES_NOT_OPEN),
 				 errmsg("the value's lookup tag is not that of its plaintext"),

@@ -32,6 +32,7 @@ class Source(ABC):
     form: LegacyForm
     column_type: str  # of the legacy column
 
+    has_column: ClassVar[bool] = True  # and so it goes through the five phases
     has_secrets: ClassVar[bool]  # so the playbook names them, and pgcrypto must be installed
     # So its values, and their digests, may be neither stored by us, shown, nor sent as parameters.
     is_in_the_clear: ClassVar[bool]

@@ -1,0 +1,1 @@
+"""`apply`: brings sealed columns to what the playbook says. Read `steps.py` first."""
