@@ -36,7 +36,7 @@ def create(
     _check_name(name)
     extension_version.require(db)
     wanted = [_existing_role(db, role) for role in roles]
-    _refuse_leaks(db, keyring, history.playbook, name, wanted)
+    refuse_leaks(db, keyring, history.playbook, name, wanted)
     with editing.editing(db, keyring):
         if not keyring.versions(name):
             owners = wanted or [db.value("SELECT current_user")]
@@ -79,7 +79,7 @@ def grant(
 ) -> tuple[KeyRow, bool]:
     """The key's newest version, and whether anything changed."""
     wanted = {_existing_role(db, role) for role in roles}
-    _refuse_leaks(db, keyring, history.playbook, name, sorted(wanted))
+    refuse_leaks(db, keyring, history.playbook, name, sorted(wanted))
     with editing.editing(db, keyring):
         versions = keyring.verified_versions(name)
         added = sorted({role for row in versions for role in wanted - set(row.roles)})
@@ -89,7 +89,7 @@ def grant(
     return keyring.versions(name)[-1], bool(added)
 
 
-def _refuse_leaks(
+def refuse_leaks(
     db: Database, keyring: Keyring, playbook: Playbook, name: str, roles: Sequence[str]
 ) -> None:
     """A grant by command has the same risks as one by `roles`."""

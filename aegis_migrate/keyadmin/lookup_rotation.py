@@ -39,14 +39,14 @@ def rotate(
             f"The key {name} has no lookup.",
             "Leave --lookup out. To add one, put it in the playbook and run `aegis-migrate apply`.",
         )
-    users = _columns(db, playbook, name)
+    users = columns_of(db, playbook, name)
     if any(state.mode.uses_extension for state, _ in users):  # an older one has other normalisers
         finding.enforce(finding.judged(extension_version.findings(db, playbook), playbook), 5)
     if any(target.pending for _, target in users):
         raise GateError(
             f"The lookup of {name} is being changed.", "Run `aegis-migrate apply` first."
         )
-    _require_unique_holds(db, users)
+    require_unique_holds(db, users)
     confirm(
         f"Until `keys reencrypt` ends, equal values of {name} can have different tags. Searches "
         "still find them all, and `unique` holds, but a join on tags misses rows, and a unique "
@@ -66,7 +66,7 @@ def switch_to(
 ) -> KeyRow:
     """The version is stored as retired first. Clients then search by it before anyone seals."""
     playbook, lookup_key = history.playbook, lookup.new_key(normaliser)
-    unique = _require_unique_holds(db, users := _columns(db, playbook, name))
+    unique = require_unique_holds(db, users := columns_of(db, playbook, name))
     with editing.editing(db, keyring):
         last = keyring.verified_versions(name)[-1]
         chosen = CIPHERS[cipher] if cipher else FORMATS[keyring.newest_row(name).format]
@@ -77,7 +77,7 @@ def switch_to(
 
     def switch() -> None:
         db.execute(advisory.KEYS)
-        is_same = _require_unique_holds(db, _columns(db, playbook, name)) == unique
+        is_same = require_unique_holds(db, columns_of(db, playbook, name)) == unique
         if keyring.refresh(db).versions(name)[-1].id != row.id or not is_same:
             raise GateError(
                 f"Another command changed {name} or its columns meanwhile, so this lookup key was "
@@ -95,7 +95,7 @@ def switch_to(
     return keyring.refresh(db).versions(name)[-1]
 
 
-def _columns(db: Database, playbook: Playbook, key: str) -> list[Column]:
+def columns_of(db: Database, playbook: Playbook, key: str) -> list[Column]:
     """A column that a framework made stands as a finished migration's does."""
     finished = State(playbook.name, phase=5, reads="aegis", writes="aegis", mode=mode_of(playbook))
     return [
@@ -116,12 +116,14 @@ def _normaliser(db: Database, last: KeyRow, users: Sequence[Column]) -> str | No
     return "number" if wanted == {"number"} else last.normaliser
 
 
-def _require_unique_holds(db: Database, users: Sequence[Column]) -> list[Target]:
+def require_unique_holds(
+    db: Database, users: Sequence[Column], otherwise: str = "Leave --lookup out."
+) -> list[Target]:
     """Returns the unique columns. Each needs a trigger of pg_aegis that sees a row's final key."""
     unique = [(state, target) for state, target in users if target.unique is not None]
     for state, target in unique:
         if not state.mode.uses_extension:
-            _refuse(target, "the server has no key in application mode", "Leave --lookup out.")
+            _refuse(target, "the server has no key in application mode", otherwise)
         if state.unfinished or (state.activity and state.is_filled):
             _refuse(target, f"its migration is in {state}", f"Run `{state.next_command}` first.")
         if not state.is_filled:  # the trigger of a closed column does not look for a former tag
@@ -132,7 +134,7 @@ def _require_unique_holds(db: Database, users: Sequence[Column]) -> list[Target]
         for other in target.unique or ():
             if (facts := catalog.column(db, target.table, other)) and facts.generated:
                 why = f"no trigger sees the value of the generated column {shown(other)}"
-                _refuse(target, why, "Leave --lookup out.")
+                _refuse(target, why, otherwise)
         found = (
             guards.missing(db, target) if state.was_dropped else drift.repairable(db, state, target)
         )

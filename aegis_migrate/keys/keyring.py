@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from aegis_migrate.ciphers import envelope
-from aegis_migrate.ciphers.envelope import FORMATS, SealingKey
+from aegis_migrate.ciphers.envelope import SealingKey
 from aegis_migrate.database.connection import Database
 from aegis_migrate.errors import DecryptionError, GateError, UsageError
 from aegis_migrate.keys import rows
@@ -87,9 +87,7 @@ class Keyring:
 
     def key(self, row: KeyRow) -> SealingKey:
         if (row.id, row.name) not in self._unwrapped:
-            payload = self.payload(row)
-            key = SealingKey.from_payload(row.id, FORMATS[row.format], payload)
-            self._unwrapped[row.id, row.name] = key
+            self._unwrapped[row.id, row.name] = row.key(self.payload(row))
         return self._unwrapped[row.id, row.name]
 
     def is_settled(self, key_id: int) -> bool:

@@ -50,13 +50,16 @@ class KeyRow:
             return None
         return normaliser_by_length(len(self.wrapped) - _WRAP.overhead - cipher.key_len)
 
+    def key(self, payload: bytes) -> SealingKey:
+        return SealingKey.from_payload(self.id, FORMATS[self.format], payload)
+
     def wrap(self, root: bytes, payload: bytes) -> "KeyRow":
-        wrapped = _wrapping_key(root).seal(payload, self._associated_data())
+        wrapped = wrapping_key(root).seal(payload, self._associated_data())
         return replace(self, root_fingerprint=fingerprint(root), wrapped=wrapped)
 
     def unwrap(self, root: bytes) -> bytes:
         try:
-            return _wrapping_key(root).open(self.wrapped, self._associated_data())
+            return wrapping_key(root).open(self.wrapped, self._associated_data())
         except (DecryptionError, OverflowError, ValueError):
             raise GateError(
                 f"The row of aegis.keys with id {self.id} was changed without the root key.",
@@ -76,7 +79,7 @@ class KeyRow:
         )
 
 
-def _wrapping_key(root: bytes) -> SealingKey:
+def wrapping_key(root: bytes) -> SealingKey:
     return SealingKey(0, _WRAP, root)
 
 
@@ -99,12 +102,14 @@ def fetch(db: Database) -> list[KeyRow]:
 
 def store(db: Database, row: KeyRow) -> None:
     db.execute(
-        "INSERT INTO aegis.keys (id, name, version, format, roles, root_fingerprint, wrapped)"
-        " VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET"
-        " format = excluded.format, roles = excluded.roles,"
+        "INSERT INTO aegis.keys (id, name, version, format, roles, root_fingerprint, wrapped,"
+        " created_at, retired_at)"
+        " VALUES ($1, $2, $3, $4, $5, $6, $7, coalesce($8, pg_catalog.now()), $9)"
+        " ON CONFLICT (id) DO UPDATE SET"
+        " version = excluded.version, format = excluded.format, roles = excluded.roles,"
         " root_fingerprint = excluded.root_fingerprint, wrapped = excluded.wrapped",
         *(row.id, row.name, row.version, row.format, list(row.roles)),
-        *(row.root_fingerprint, row.wrapped),
+        *(row.root_fingerprint, row.wrapped, row.created_at, row.retired_at),
     )
 
 

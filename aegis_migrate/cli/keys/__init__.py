@@ -2,7 +2,7 @@
 
 import typer
 
-from aegis_migrate.cli.keys import data_keys, root_keys, rotation, tenants
+from aegis_migrate.cli.keys import data_keys, moving, root_keys, rotation, tenants
 
 app = typer.Typer(help="Make, grant and rotate keys.", no_args_is_help=True)
 
@@ -16,6 +16,8 @@ app.command("list", rich_help_panel=DATA)(data_keys.list_keys)
 app.command("create", rich_help_panel=DATA)(data_keys.create)
 app.command("grant", rich_help_panel=DATA)(data_keys.grant)
 app.command("revoke", rich_help_panel=DATA)(data_keys.revoke)
+app.command("dump", rich_help_panel=DATA)(moving.dump)
+app.command("load", rich_help_panel=DATA)(moving.load)
 
 app.command("rotate", rich_help_panel=TURNOVER)(rotation.rotate)
 app.command("reencrypt", rich_help_panel=TURNOVER)(rotation.reencrypt_values)
