@@ -125,7 +125,7 @@ def _begin(
         stored, column = difference.stored, difference.meanwhile
         if stored is None:
             yield from joining.add_column(session, difference)
-            yield from tracking.mark(column)
+            yield from (*tracking.remove_copied_markers(session.db, column), *tracking.mark(column))
         elif not column.lookup:
             yield from lookup_indexes.remove(stored) if stored.lookup else ()
             yield from matcher.remove(stored) if not column.matcher else ()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.database.quoting import Relation, literal
+from aegis_migrate.database.quoting import Relation, ident, literal
 from aegis_migrate.schema import facts
 from aegis_migrate.schema.sealed import SealedColumn
 from aegis_migrate.schema.state import State
@@ -65,6 +65,19 @@ def mark(target: SealedColumn) -> list[str]:
         f"CREATE STATISTICS {name} ON ({target.new_sql} IS NULL) FROM {target.table.sql}",
         f"ALTER STATISTICS {name} SET STATISTICS 0",
     ]
+
+
+def remove_copied_markers(db: Database, target: SealedColumn) -> list[str]:
+    """CREATE TABLE LIKE copies one under another name, and it would stand in a rollback's way."""
+    found = db.rows(
+        """SELECT nspname, stxname FROM pg_statistic_ext s
+        JOIN pg_namespace n ON n.oid = stxnamespace
+        WHERE stxrelid = $1::regclass AND nspname <> 'aegis_migrate' AND cardinality(stxkeys::int2[]) = 0
+          AND pg_get_statisticsobjdef_expressions(s.oid)
+              = ARRAY[format('(%I IS NULL)', $2::text)]""",
+        *(target.table.sql, target.new_column),
+    )
+    return [f"DROP STATISTICS IF EXISTS {ident(*name)}" for name in found]
 
 
 def _marker(target: SealedColumn) -> str:
