@@ -11,7 +11,7 @@ from aegis_migrate import cli
 from aegis_migrate.cli.bench import OwnServer, Postgres, RootKeyFrom, Rows, Runs, open_rig, show
 from aegis_migrate.cli.options import DEFAULT_PLAYBOOK, AsJson
 from aegis_migrate.sandbox.bench import backfill
-from benchmarks import commands, distance, eta, guard, locks, other, traffic, wal
+from benchmarks import applying, commands, distance, eta, guard, locks, other, traffic, wal
 from benchmarks.scale import ScaleBench
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -123,6 +123,24 @@ def measure_guard(
     """Writes and reads after the drop, with the guard and without it."""
     with open_rig(postgres, None, DEFAULT_PLAYBOOK) as rig:
         show(guard.run(rig, rows, runs, against), as_json)
+
+
+@app.command("apply")
+def measure_apply(
+    rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to give a lookup.")] = 10**6,
+    schemas: Annotated[int, typer.Option(min=0, metavar="N", help="Tenants' schemas.")] = 500,
+    runs: Runs = 3,
+    postgres: Postgres = None,
+    as_json: AsJson = False,
+) -> None:
+    """Adding a lookup beside `keys reencrypt`, and many schemas beside few. 0 leaves one out."""
+    with open_rig(postgres, None, DEFAULT_PLAYBOOK) as rig:
+        report = rig.report("apply", rows, runs)
+        if rows:
+            applying.lookup(rig, report, rows, runs)
+        if schemas:
+            applying.schemas(rig, report, max(schemas, 10), runs)
+        show(report, as_json)
 
 
 def main() -> None:

@@ -84,10 +84,10 @@ def _migrate_and_roll_back(rig: Rig, playbook: Playbook) -> dict[str, float]:
         moves = {PHASE_NAMES[to]: partial(runner.advance, session, to) for to in range(1, 6)}
         for to in reversed(range(5)):
             moves[f"rollback to {to}"] = partial(runner.roll_back, session, to)
-        return {name: _longest_query(rig, move) for name, move in moves.items()}
+        return {name: longest_query(rig.db.dsn, move) for name, move in moves.items()}
 
 
-def _longest_query(rig: Rig, move: Callable[[], None]) -> float:
+def longest_query(dsn: str, move: Callable[[], object], id: int = 0) -> float:
     """Of one client that reads and writes a row by its key all the while."""
     done = threading.Event()
     seconds: list[float] = []
@@ -99,10 +99,10 @@ def _longest_query(rig: Rig, move: Callable[[], None]) -> float:
             seconds.append(timed(partial(db.execute, query)))
 
     queries = [
-        f"SELECT hits FROM {COPY} WHERE id = 0",
-        f"UPDATE {COPY} SET hits = hits + 1 WHERE id = 0",
+        f"SELECT hits FROM {COPY} WHERE id = {id}",
+        f"UPDATE {COPY} SET hits = hits + 1 WHERE id = {id}",
     ]
-    with Database(rig.db.dsn) as db, ThreadPoolExecutor(1) as threads:
+    with Database(dsn) as db, ThreadPoolExecutor(1) as threads:
         db.execute(queries[0])
         client = threads.submit(work, db)
         try:

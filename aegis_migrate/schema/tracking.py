@@ -71,8 +71,8 @@ def remove_copied_markers(db: Database, target: SealedColumn) -> list[str]:
     """CREATE TABLE LIKE copies one under another name, and it would stand in a rollback's way."""
     found = db.rows(
         """SELECT nspname, stxname FROM pg_statistic_ext s
-        JOIN pg_namespace n ON n.oid = stxnamespace
-        WHERE stxrelid = $1::regclass AND nspname <> 'aegis_migrate' AND cardinality(stxkeys::int2[]) = 0
+        JOIN pg_namespace n ON n.oid = stxnamespace WHERE stxrelid = $1::regclass
+          AND nspname <> 'aegis_migrate' AND cardinality(stxkeys::int2[]) = 0
           AND pg_get_statisticsobjdef_expressions(s.oid)
               = ARRAY[format('(%I IS NULL)', $2::text)]""",
         *(target.table.sql, target.new_column),
