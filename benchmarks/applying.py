@@ -38,10 +38,10 @@ def _seal_again(rig: Rig, rows: int, way: str) -> tuple[float, float]:
         tool.run(*_TO_THE_END)
         tool.db.execute(f"VACUUM {COPY}")
         rig.settle()
-        commands = [("keys", "rotate", "pii"), ("keys", "reencrypt", "pii")]
+        commands = [["keys", "rotate", "pii"], ["keys", "reencrypt", "pii"]]
         if way == "apply":
             tool.playbook.write_text(tool.playbook.read_text() + 'lookup = "exact"\nunique = true')
-            commands = [("apply", "--yes")]
+            commands = [["apply", "--yes"]]
         wait = longest_query(tool.db.dsn, lambda: [tool.run(*words) for words in commands], id=1)
         age = "extract(epoch FROM clock_timestamp() - created_at)::float8"
         return tool.db.value(f"SELECT {age} FROM aegis.keys WHERE version = 2"), wait

@@ -191,3 +191,15 @@ def test_a_sealed_column_is_not_migrated_again(project):
     before = project.dump()
     project.write(plain("pii_aegis", key="again"), name="again").run("run", "--yes", expect=3)
     assert project.dump() == before
+
+
+def test_a_column_that_its_owner_dropped_leaves_nothing_behind(project):
+    db = project.db
+    create_player(db)
+    project.write({}, plain("note")).to(5)
+    db.conn.execute("ALTER TABLE player DROP COLUMN note_aegis CASCADE")
+    apply(project, {})
+    assert not db.one("SELECT count(*) FROM aegis.keys WHERE name ~ 'note'")
+    assert not db.one("SELECT count(*) FROM pg_class WHERE relname ~ '^rules_'")
+    assert not db.one("SELECT to_regproc('note_plain')::oid")
+    project.back_to(0)
