@@ -34,7 +34,9 @@ def missing_parts(db: Database, state: State, target: Target) -> Iterator[Findin
         yield Finding.of(
             "drift",
             target,
-            f"The table {target.table} was renamed or dropped.",
+            f"The table {target.table} was renamed or dropped"
+            + f", or its column {shown(target.new_column)} was" * state.was_dropped
+            + ".",
             f"{LOCATE if state.was_dropped else 'Give it its name back.'} "
             "If it is gone for good, take its columns out of the playbook; "
             "if it was the only one, run `aegis-migrate rollback --to 0 --override drift "

@@ -1,6 +1,7 @@
 """Whether each sealed column has its guard. Without one it works, but takes what it should not."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from aegis_migrate.checks import user_triggers
 from aegis_migrate.checks.finding import Finding
@@ -9,6 +10,7 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.plain import without_limit
 from aegis_migrate.database.quoting import shown
 from aegis_migrate.schema import guard, rules, tracking
+from aegis_migrate.schema.facts import DROPPED_COLUMNS
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -23,7 +25,7 @@ def columns_to_guard(db: Database, state: State) -> list[Target]:
 def findings(db: Database, state: State) -> Iterator[Finding]:
     for target in columns_to_guard(db, state):
         yield from missing(db, target)
-        yield from _retyped(db, target)
+        yield from _retyped(db, state, target)
         yield from user_triggers.fired_after_ours(db, target.table)
 
 
@@ -48,14 +50,20 @@ def _has_default(db: Database, target: Target) -> bool:
     return bool(catalog.defaults(db, target.table, target.new_column))
 
 
-def _retyped(db: Database, target: Target) -> Iterator[Finding]:
-    """The reader and the matcher are made for one type, scale and padding."""
-    held_to = rules.stored(db, target)
-    if held_to and without_limit(held_to.type) != without_limit(target.column_type):
+def _retyped(db: Database, state: State, target: Target) -> Iterator[Finding]:
+    """The reader and the matcher are made for one type, scale, padding and collation."""
+    if not (held_to := rules.stored(db, target)):
+        return
+    facts = state.fact(DROPPED_COLUMNS).get(target.slug)
+    kind = held_to.type
+    if without_limit(kind) != without_limit(target.column_type):
+        kind = target.column_type
+    right = replace(held_to, type=kind, collation=facts.collation if facts else target.collation)
+    if right != held_to:
         yield Finding.of(
             "guard",
             target,
-            f"{target} has the type {target.column_type}, and its rules say {held_to.type}.",
+            f"{target} is {right.declaration}, and its rules say {held_to.declaration}.",
             f"Only a varchar's length may change. Run: ALTER TABLE {target.rules_table} ALTER "
-            f"{shown(target.column)} TYPE {target.column_type};",
+            f"{shown(target.column)} TYPE {right.declaration};",
         )

@@ -73,7 +73,7 @@ def usage(db: Database, columns: Mapping[Target, Column]) -> dict[Target, Usage]
             read = f"{typed[schema]}.{reader}(p.*)"
         value = "$1"
         if target.has_spellings:
-            value = f"{prefix}aegis_text($1::{plain.without_length(target.column_type)})"
+            value = f"{prefix}aegis_text($1::{plain.for_cast(target.value_type)})"
             if not target.reader:
                 read = f"{prefix}aegis_value({read}, NULL::{target.column_type})"
         found[target] = Usage(read, f"{new} = {prefix}aegis_encrypt{twin}({value}, {key})")

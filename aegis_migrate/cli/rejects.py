@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from aegis_migrate.cli import options, output, progress
+from aegis_migrate.engine.convert import NOT_UPDATED
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.migration import prechecks, upkeep
 from aegis_migrate.migration.session import Session
@@ -48,6 +49,12 @@ def rejects(
         _warn_of_triggers(session)
         if session.state.new_is_master:
             output.say("Write those rows anew or erase them, and run the rollback again.")
+            return
+        if all(cause.startswith(NOT_UPDATED) for cause in found.causes):
+            retry = output.command(
+                session.playbook, "rejects retry" if session.state.is_filled else "backfill"
+            )
+            output.say(f"Correct those rows, or drop the constraint. Then run `{retry}`.")
             return
         output.say(
             "Write those rows anew, or add their secret to the playbook, then run "

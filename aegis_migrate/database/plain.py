@@ -52,6 +52,11 @@ def without_length(column_type: str) -> str:
     return re.sub(r"^character\(\d+\)", "bpchar", without_limit(column_type))
 
 
+def for_cast(base_type: str) -> str:
+    """A type whose cast changes no value that an assignment would refuse."""
+    return re.sub(r"^bit\(\d+\)", "bit varying", without_length(base_type))
+
+
 def base_type(db: Database, column_type: str) -> str:
     """The type itself, unless it is a domain."""
     with db.transaction(undo=True, search_path="pg_catalog"):

@@ -19,6 +19,7 @@ from aegis_migrate.schema.rules import Rules
 from aegis_migrate.schema.target import Target
 
 BAD_SEAL = "the AEGIS value does not open"
+NOT_UPDATED = "the row can't be updated"
 WRONG_LOOKUP = "the lookup tag is wrong"
 UNREADABLE = "the column's type or a CHECK refuses the value"
 TOO_LARGE = Failure(Cause.TOO_LARGE)

@@ -17,6 +17,7 @@ from aegis_migrate.database.connection import Database, Row, explain, is_content
 from aegis_migrate.database.quoting import ROW, Relation
 from aegis_migrate.engine import cost, passes
 from aegis_migrate.engine.batch_size import WRITE_SECONDS
+from aegis_migrate.engine.convert import NOT_UPDATED
 from aegis_migrate.engine.job import Job
 from aegis_migrate.engine.results import Reject, Results, Writes
 from aegis_migrate.engine.shape import Shape
@@ -168,7 +169,7 @@ class TableWriter:
         except errors.CheckViolation as error:
             tids = list(dict.fromkeys(writes.tids))
             if len(tids) == 1:
-                cause = f"the row can't be updated: {error.diag.message_primary}"
+                cause = f"{NOT_UPDATED}: {error.diag.message_primary}"
                 self._remember_rejects([Reject(n, digest, "", cause) for _, n, digest, _ in writes])
                 results.failed_tids.add(tids[0])
                 return 0

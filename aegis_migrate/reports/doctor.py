@@ -48,9 +48,8 @@ def repair(has_changed: bool, has_closed: bool) -> Finding:
 def stored_values(verified: verification.Report) -> Finding:
     """What a new guard makes of the values that were written without it."""
     gate = verified.gate
-    found = (
-        ok("values", gate.detail) if gate.is_open else problem("values", gate.detail, gate.remedy)
-    )
+    remedy = gate.remedy.replace("run this command again", "run `aegis-migrate verify`")
+    found = ok("values", gate.detail) if gate.is_open else problem("values", gate.detail, remedy)
     return replace(found, where=MIGRATION)
 
 

@@ -7,6 +7,7 @@
 #include "access/table.h"
 #include "catalog/partition.h"
 #include "executor/executor.h"
+#include "optimizer/optimizer.h"
 #include "rewrite/rewriteHandler.h"
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
@@ -100,4 +101,16 @@ likeness_to_default(DualWrite *state, Datum legacy)
 			likeness = MAY_BE_DEFAULT;
 	}
 	return likeness;
+}
+
+/* What an UPDATE that sets the legacy column to DEFAULT would give it. */
+Cell
+legacy_default(DualWrite *state)
+{
+	List	   *defaults = defaults_of(state);
+	Cell		cell = {.is_null = true, .changed = true};
+
+	if (defaults != NIL)
+		cell.value = ExecEvalExpr(ExecInitExpr(expression_planner(linitial(defaults)), NULL), CreateStandaloneExprContext(), &cell.is_null);
+	return cell;
 }

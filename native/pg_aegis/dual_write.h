@@ -50,6 +50,7 @@ typedef enum
 
 /* column_default.c */
 extern Likeness likeness_to_default(DualWrite *state, Datum legacy);
+extern Cell legacy_default(DualWrite *state);
 
 /* row_record.c */
 extern bool is_plain(const LegacyRecord *record);

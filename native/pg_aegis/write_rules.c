@@ -251,6 +251,15 @@ judge(Write *write, bool is_insert)
 	return write->source.changed ? COPY_FOLLOWS : NEITHER_FOLLOWS;
 }
 
+/* The statement says SET new = DEFAULT. */
+static HeapTuple
+both_take_default(DualWrite *state, HeapTuple row)
+{
+	Cell		given = legacy_default(state);
+
+	return copy_follows(state, row_with(state->relation, row, state->legacy.number, given.value, given.is_null), &given);
+}
+
 HeapTuple
 keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTuple row)
 {
@@ -263,7 +272,7 @@ keep_in_step(const TriggerData *data, DualWrite *state, HeapTuple before, HeapTu
 	verdict = judge(&write, before == NULL);
 	if (verdict == SOURCE_FOLLOWS)
 	{
-		row = source_follows(state, row, copy);
+		row = is_left_out(copy) ? both_take_default(state, row) : source_follows(state, row, copy);
 		note_write(state, state->copy->sequence);
 		return row;
 	}

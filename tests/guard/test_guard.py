@@ -1,6 +1,7 @@
 """The trigger that stays on a sealed column: whom it serves, and what it keeps to itself."""
 
 import subprocess
+from functools import partial
 
 import psycopg
 import pytest
@@ -304,3 +305,38 @@ def test_the_rollback_of_half_a_drop_guards_every_column(project, monkeypatch):
         assert outcome(db.conn, insert.format("DEFAULT")) == [("n/a",)]
     project.back_to(0)
     assert db.one("SELECT count(*) FROM a JOIN b USING (pii)") == 1
+
+
+def test_set_default_works_in_every_phase(project):
+    db = project.db
+    db.conn.execute("CREATE TABLE player (id int PRIMARY KEY, pii numeric(4,2) DEFAULT 1.5)")
+    project.write(plain())
+    for id, move in enumerate(
+        [partial(project.to, 3), partial(project.to, 5), partial(project.back_to, 4)]
+    ):
+        move()
+        assert write(db.conn, id, "7") is None
+        db.conn.execute("UPDATE player SET pii_aegis = DEFAULT")
+        assert set(stored(db)) == {"1.50"}
+    assert db.one("SELECT array_agg(DISTINCT pii::text) FROM player") == ["1.50"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "state"), [("country", "SWE", "22001"), ("bit(2)", "101", "22026")]
+)
+def test_the_write_that_plan_prints_cuts_nothing_short(project, kind, value, state):
+    db = project.db
+    db.conn.execute("CREATE DOMAIN country AS char(2)")
+    migrate(project, kind, None)
+    (column,) = project.run("plan", "--json").json["columns"]
+    assignment = column["application"]["write"].replace("$1", f"'{value}'")
+    assert outcome(db.conn, f"UPDATE player SET {assignment}") == state
+
+
+def test_doctor_sees_rules_that_lost_their_collation(project):
+    db = project.db
+    migrate(project, 'varchar(3) COLLATE "POSIX"')
+    db.conn.execute(f"ALTER TABLE {rules_table(db)} ALTER pii TYPE varchar(6)")
+    db.conn.execute(problems(project)["guard"]["remedy"].split("Run: ")[1])
+    assert not problems(project)
+    assert write(db.conn, 1, "longer") is None
