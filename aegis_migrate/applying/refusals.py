@@ -31,6 +31,7 @@ from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target, by_table
 
+_MOST_PAGES = 1024  # of a table that is read well within the lock budget
 _SAMPLED_ROWS = 200
 _SAMPLED_BYTES = 100_000  # of one value
 _DEPENDENTS = """SELECT DISTINCT pg_describe_object(classid, objid, 0) FROM pg_depend
@@ -105,7 +106,7 @@ def _of_column(
             'To encrypt it, write legacy.form = "plain" in place of `type`, and run the phases.',
         )
     elif difference.declared.has_legacy_column:
-        yield from _empty_legacy_column(db, wanted)
+        yield from _empty_legacy_column(db, difference)
     elif wanted.has_rules and not column.type and not difference.peer:
         message = f"Nothing says which type {wanted} had."
         yield Finding.of("column-type", wanted, message, "Give it `type` in place of `legacy`.")
@@ -118,19 +119,23 @@ def _of_column(
         yield from publications.for_updates(db, [wanted])
 
 
-def _empty_legacy_column(db: Database, target: Target) -> Iterator[Finding]:
+def _empty_legacy_column(db: Database, difference: Difference) -> Iterator[Finding]:
     """A new tenant's table may have been made as the tables once were."""
-    with db.table_read():
-        row_security.see_all_rows(db, target.table)
-        query = (
-            f"SELECT true FROM {target.table.sql} AS {ROW} WHERE {target.legacy_sql} IS NOT NULL"
-        )
-        has_values = db.value(f"{query} LIMIT 1")
-    if has_values:
+    target = difference.wanted
+    if not difference.peer:
+        why = "is in use, as far as this migration knows"
+    elif sum(leaf.pages for leaf in catalog.leaves(db, target.table)) > _MOST_PAGES:
+        why = "is in a table too large to read under a lock"
+    else:
+        with db.table_read():
+            row_security.see_all_rows(db, target.table)
+            rows = f"{target.table.sql} AS {ROW} WHERE {target.legacy_sql} IS NOT NULL"
+            why = "holds legacy values" if db.value(f"SELECT true FROM {rows} LIMIT 1") else ""
+    if why:
         yield Finding.of(
             "legacy-values",
             target,
-            f"{target} holds legacy values, and this migration is finished.",
+            f"{target} {why}, and this migration is finished.",
             f"Migrate it with a playbook of its own: another `name`, and the key {target.key}. "
             "`schemas` then leaves it out.",
         )

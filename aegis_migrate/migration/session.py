@@ -76,7 +76,11 @@ class Session:
         self._columns = resolve(self.db, self.playbook, self._state)
         if self._state.has_begun:  # without the tables that are gone and no longer in the playbook
             kept = {target.slug for target in self._columns}
-            left_out = [target for target in self._state.finished.targets if target.source.has_column and target.slug not in kept]
+            left_out = [
+                target
+                for target in self._state.finished.targets
+                if target.source.has_column and target.slug not in kept
+            ]
             gone = (*self._state.gone, *left_out)
             self._state = replace(self._state, targets=tuple(self._columns), gone=gone)
 

@@ -76,7 +76,7 @@ def test_a_year(project, make_db, make_project, monkeypatch):
         ledger.wait_for_traffic()
         ledger.check()
 
-        columns = (pii | {"lookup": "caseless"}, email | UNIQUE, born())
+        columns = (pii | UNIQUE, email | UNIQUE, born())
         with searching(db):
             kills += apply_through_kills(project, chance, *columns)
         ledger.check()

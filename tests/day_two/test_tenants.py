@@ -185,3 +185,10 @@ def test_defaults_serve_each_column_that_they_suit(project):
 @pytest.mark.parametrize("fields", [{"schemas": "tennant_*"}, {"table": "tenant_a.customer"}])
 def test_a_pattern_that_cannot_match_is_refused(project, fields):
     project.write(tenants(**fields)).run("plan", expect=2)
+
+
+def test_a_further_legacy_column_is_not_taken_for_a_new_tenants(project):
+    project.write(tenants()).to(5)
+    project.db.conn.execute("ALTER TABLE tenant_a.customer ADD phone bytea")
+    refused = apply(project, tenants(), tenants(column="phone"), expect=3)
+    assert refused.refused_by == {"legacy-values"}
