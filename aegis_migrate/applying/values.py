@@ -33,7 +33,7 @@ def move(session: Session, of_key: Sequence[Difference]) -> int:
     if bypass.run_job(db, state, job, session.playbook, session.keys.roots).rows_rejected:
         listing = rejects.unconverted(db, job, reencrypt.LISTED_REJECTS, untried_too=False)
         try:
-            reencrypt.refuse_rejects(reencrypt.Report([], [], rejected={state.name: listing}))
+            reencrypt.refuse_rejects(reencrypt.Report([], rejected={state.name: listing}))
         except GateError as error:
             rows = "".join(f"\n  {row.column}, {row.row}: {row.cause}" for row in listing.rows)
             raise GateError(error.cause + rows, error.remedy) from None

@@ -1,33 +1,18 @@
-"""The columns that use a key: those of every migration in the database, and copies of them."""
+"""The columns that use a key: those of every migration in the database."""
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-
-import psycopg
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from aegis_migrate.checks.drift import LOCATE
 from aegis_migrate.checks.finding import Finding, enforce
-from aegis_migrate.database import row_security
-from aegis_migrate.database.connection import READ_SETTINGS, Database
-from aegis_migrate.database.quoting import ROW, Relation, shown
-from aegis_migrate.engine import scans
-from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.database.connection import Database
+from aegis_migrate.database.quoting import Relation, shown
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store, tracking
 from aegis_migrate.schema.names import spellings
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
-
-# Columns with one of the names $1, or with the CHECK $2. A parent table stands for its children.
-_LOOKALIKES = """SELECT n.nspname, c.relname, a.attname, c.relkind = 'm', k.oid IS NOT NULL
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    JOIN pg_attribute a ON a.attrelid = c.oid AND a.atttypid = 'bytea'::regtype
-    LEFT JOIN pg_constraint k ON k.conrelid = c.oid AND k.conname = $2 AND k.conkey[1] = a.attnum
-    WHERE c.relkind IN ('r', 'p', 'm') AND c.relispopulated AND c.relpersistence <> 't'
-      AND a.attinhcount = 0 AND (a.attname = ANY ($1::name[]) OR k.oid IS NOT NULL)
-    ORDER BY 1, 2, 3"""
 
 
 @dataclass(frozen=True)
@@ -37,16 +22,6 @@ class Use:
     state: State
     targets: tuple[Target, ...]
     missing: tuple[Target, ...]  # renamed or dropped, and not declared dropped
-
-
-@dataclass(frozen=True)
-class Copy:
-    """A column in no migration that has a migrated column's name or CHECK, so may use its key."""
-
-    migration: str
-    target: Target
-    is_materialized_view: bool
-    has_our_check: bool  # as a detached partition has
 
 
 def uses(db: Database, key: str) -> Iterator[Use]:
@@ -80,31 +55,6 @@ def refuse_missing(found: Iterable[Use]) -> None:
     enforce(missing(found), 5)
 
 
-def copies(db: Database, key: str, leave: Collection[str] = ()) -> list[Copy]:
-    """`leave` names tables to pass over."""
-    states = state_store.load_parts(db)
-    seen = {(t.table, t.new_column) for state in states for t in state.targets if not t.lost}
-    alike = cache(lambda check, *names: db.rows(_LOOKALIKES, list(names), check))
-    found = []
-    for state in (each for each in states if each.seals_writes):
-        for target in (each for each in state.targets if each.key == key):
-            names = [target.new_column, *target.former_new_columns]
-            for schema, name, column, *facts in alike(target.format_check, *names):
-                table = Relation(schema, name)
-                if (table, column) not in seen and str(table) not in leave:
-                    seen.add((table, column))
-                    copy = replace(target, table=table, new_column=column, lost=False)
-                    found.append(Copy(state.name, replace(copy, pinned_name=name_of(copy)), *facts))
-    return found
-
-
-def tables(db: Database, playbook: Playbook, key: str, leave: Collection[str]) -> set[Relation]:
-    """Every table that may hold values under the key."""
-    targets = [target for use in uses(db, key) for target in use.targets]
-    targets += [*never_migrated(db, playbook), *(copy.target for copy in copies(db, key, leave))]
-    return {target.table for target in targets}
-
-
 def name_of(target: Target) -> str:
     return f"{target.table}.{shown(target.new_column)}"
 
@@ -128,44 +78,3 @@ def never_migrated(db: Database, playbook: Playbook) -> Iterator[Target]:
                 if tracking.has_column(db, target):
                     yield target
                     break
-
-
-def count(db: Database, target: Target, key_ids: tuple[int, ...], otherwise: str = "") -> int:
-    """How many values are under these versions. It reads the whole table, or fails.
-
-    `otherwise` is a second remedy for a table that can't be read.
-    """
-
-    def read(marker: str) -> int:
-        with db.transaction(undo=False, **READ_SETTINGS):
-            row_security.see_all_rows(db, target.table)
-            source = f"{target.table.sql} AS {ROW} WHERE {target.sealed_under(key_ids)}"
-            return int(db.value(f"{marker} SELECT count(*) FROM {source}"))
-
-    try:
-        return scans.read_whole(db, target.table, read)
-    except psycopg.errors.InsufficientPrivilege as error:
-        raise AegisMigrateError(
-            f"{name_of(target)} can't be checked: {error.diag.message_primary}.",
-            "Connect as a role that can read all its rows. Under forced row security, the table's "
-            f'owner can, with bypass = "owner" in the playbook. {otherwise}'.strip(),
-        ) from None
-
-
-def count_in_copy(db: Database, copy: Copy, key_ids: tuple[int, ...]) -> int:
-    otherwise = f"If it holds no value that must stay readable, add `{_leave(copy)}`."
-    return count(db, copy.target, key_ids, otherwise)
-
-
-def remedy_for(copy: Copy) -> str:
-    """How to get an old version's values out of a copy."""
-    target = copy.target
-    command = f"aegis-migrate keys reencrypt {shlex.quote(target.key)}"
-    way = f"`{command}{'' if copy.has_our_check else ' --copies'}`"
-    if copy.is_materialized_view:
-        way = f"`REFRESH MATERIALIZED VIEW {target.table}`, once its tables are re-encrypted"
-    return f"For {target.table}, run {way}; if it need not stay readable, add `{_leave(copy)}`."
-
-
-def _leave(copy: Copy) -> str:
-    return f"--leave {shlex.quote(str(copy.target.table))}"

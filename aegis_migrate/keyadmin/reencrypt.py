@@ -1,24 +1,29 @@
-"""Moves migrated values to their key's newest version, with the back-fill's engine."""
+"""Moves values to their key's newest version, with the back-fill's engine."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from aegis_migrate.checks import finding, preflight
 from aegis_migrate.checks.locks import unfinished_step
+from aegis_migrate.ciphers.legacy import NO_FORM, LegacyForm
 from aegis_migrate.database.connection import Database
 from aegis_migrate.engine import rejects
 from aegis_migrate.engine.convert import BAD_SEAL
 from aegis_migrate.engine.jobs.reencrypt import Reencrypt
 from aegis_migrate.errors import GateError
-from aegis_migrate.keyadmin import columns, locate, waits
-from aegis_migrate.keyadmin.columns import Copy, Use
+from aegis_migrate.keyadmin import columns, holders, locate, waits
+from aegis_migrate.keyadmin.columns import Use
+from aegis_migrate.keyadmin.holders import Place
 from aegis_migrate.keys.keyring import LazyKeyring
+from aegis_migrate.locking import advisory
 from aegis_migrate.migration import bypass
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
+from aegis_migrate.schema.modes import mode_of
+from aegis_migrate.schema.names import DEFAULT_CIPHER
 from aegis_migrate.schema.target import Target
 from aegis_migrate.wording import counted
 
@@ -30,9 +35,9 @@ LISTED_REJECTS = 20
 @dataclass
 class Report:
     migrations: list[str]  # those that had columns to do
-    copies_left: list[Copy]  # they hold old values, and were not to be updated
     rows_done: int = 0
     rejected: dict[str, rejects.Listing] = field(default_factory=dict)  # by migration
+    left: holders.Found | None = None  # what was not to be updated, or could not be searched
 
 
 def run(
@@ -43,11 +48,12 @@ def run(
     leave: Sequence[str],
     all_copies: bool,
 ) -> Report:
-    """Without `all_copies`, only a copy that has our CHECK is updated. A view never is."""
+    """A column in no migration is updated only with `all_copies`, or if it is plainly ours."""
     state_store.retry(db, playbook.name, partial(locate.follow_playbook, db, playbook))
-    work = partial(_run, db, playbook, keys, key, leave, all_copies)
-    with bypass.Bypass(db, playbook, columns.tables(db, playbook, key, leave)) as way:
-        return way.past_row_security(work)
+    search = holders.Search(db, key, leave, recorded_too=False)
+    recorded = [target.table for use in columns.uses(db, key) for target in use.targets]
+    with bypass.Bypass(db, playbook, [*recorded, *search.tables()]) as way:
+        return way.past_row_security(partial(_run, db, playbook, keys, key, search, all_copies))
 
 
 def _run(
@@ -55,19 +61,31 @@ def _run(
     playbook: Playbook,
     keys: LazyKeyring,
     key: str,
-    leave: Sequence[str],
+    search: holders.Search,
     all_copies: bool,
 ) -> Report:
-    old = tuple(row.id for row in keys.current(db).active_versions(key)[:-1])
-    found = columns.copies(db, key, leave) if old else []
-    found = [copy for copy in found if columns.count_in_copy(db, copy, old)]
-    copies = [c for c in found if not c.is_materialized_view and (all_copies or c.has_our_check)]
-    report = Report(_migrations(db, playbook, key, copies), [c for c in found if c not in copies])
+    old = list(map(keys.current(db).key, keys.current(db).active_versions(key)[:-1]))
+    found = search.run(old) if old else holders.Found(key)
+    declared = {
+        (target.table, target.new_column) for target in columns.never_migrated(db, playbook)
+    }
+    copies = [
+        place
+        for place in found.counts
+        if place.can_be_updated
+        and (all_copies or place.has_our_check or (place.table, place.column) in declared)
+    ]
+    # A generated column follows the one that it is computed from.
+    left = {p: count for p, count in found.counts.items() if not (p in copies or p.is_generated)}
+    work = partial(_work, db, playbook, key, copies)
+    report = Report(_checked(db, playbook, work()), left=replace(found, counts=left))
+    if copies:
+        _give_it_a_state(db, playbook)
 
     def move(name: str, _: object) -> bool:
         """False if the key was rotated again meanwhile."""
-        use = next((each for each in columns.uses(db, key) if each.state.name == name), None)
-        if use is None or not (targets := _targets(use, copies)):  # rolled back meanwhile
+        use = work().get(name)
+        if use is None or not (targets := use.targets):  # rolled back meanwhile
             return True
         keyring, its_playbook = keys.current(db), replace(playbook, name=name)
         versions, newest = keyring.verified_versions(key), keyring.newest_row(key)
@@ -94,28 +112,52 @@ def _run(
     return report
 
 
-def _migrations(db: Database, playbook: Playbook, key: str, copies: Sequence[Copy]) -> list[str]:
-    """The names of those that have columns to do. All are checked before the first one starts."""
-    uses = list(columns.uses(db, key))
-    finding.enforce([each for use in uses for each in unfinished_step(use.state)], 1)
-    work = {use.state.name: _targets(use, copies) for use in uses}
-    for targets in work.values():
-        finding.enforce(preflight.for_workers(db, playbook, targets), 5)
-    return [name for name, targets in work.items() if targets]
+def _work(db: Database, playbook: Playbook, key: str, copies: Sequence[Place]) -> dict[str, Use]:
+    """By migration. The playbook's own also takes the columns that are in none."""
+    work = {use.state.name: use for use in columns.uses(db, key)}
+    if copies:
+        own = work.get(playbook.name) or Use(state_store.load(db, playbook.name), (), ())
+        targets = (*own.targets, *(_as_target(place, key) for place in copies))
+        work[playbook.name] = replace(own, targets=targets)
+    return work
 
 
-def _targets(use: Use, copies: Sequence[Copy]) -> tuple[Target, ...]:
-    return (*use.targets, *(copy.target for copy in copies if copy.migration == use.state.name))
+def _as_target(place: Place, key: str) -> Target:
+    return Target(
+        table=place.table,
+        column=place.column,
+        new_column=place.column,
+        column_type="bytea",
+        legacy=LegacyForm(NO_FORM, storage="bytea"),
+        reader=None,
+        key=key,
+        cipher=DEFAULT_CIPHER,
+    )
+
+
+def _checked(db: Database, playbook: Playbook, work: Mapping[str, Use]) -> list[str]:
+    """The migrations that have columns to do. All are checked before the first one starts."""
+    finding.enforce([each for use in work.values() for each in unfinished_step(use.state)], 1)
+    for use in work.values():
+        finding.enforce(preflight.for_workers(db, playbook, use.targets), 5)
+    return [name for name, use in work.items() if use.targets]
+
+
+def _give_it_a_state(db: Database, playbook: Playbook) -> None:
+    """The engine's runs belong to a stored migration, which may be in phase 0."""
+    state_store.create(db)
+    with db.transaction():
+        db.execute(advisory.migration(playbook.name))
+        if not (state := state_store.load(db, playbook.name)).revision:
+            db.execute(
+                state_store.save_sql(state, replace(state, revision=1, mode=mode_of(playbook)))
+            )
 
 
 def refuse_leftovers(db: Database, key: str, report: Report) -> None:
     columns.refuse_missing(columns.uses(db, key))
-    if copies := report.copies_left:
-        raise GateError(
-            f"{columns.names_of([copy.target for copy in copies])} is in no migration, and "
-            f"still holds values under an old version of {key}.",
-            " ".join(map(columns.remedy_for, copies)),
-        )
+    if left := report.left:
+        raise GateError(f"An old version of {key} may still be in use:{left}", left.remedy)
 
 
 def refuse_rejects(report: Report) -> None:

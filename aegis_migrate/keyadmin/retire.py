@@ -1,18 +1,18 @@
 """Takes keys out of use: a data key's old version, or a finished migration's legacy secrets."""
 
 import logging
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from aegis_migrate.checks import finding
 from aegis_migrate.checks.locks import unfinished_step
+from aegis_migrate.ciphers.envelope import SealingKey
 from aegis_migrate.database.connection import Database, Unreachable
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.engine.jobs.rebuild import Rebuild
 from aegis_migrate.errors import AegisMigrateError, GateError, UsageError
-from aegis_migrate.keyadmin import columns, locate, waits
+from aegis_migrate.keyadmin import columns, holders, locate, waits
 from aegis_migrate.keys import editing, rows
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.keys.rows import KeyRow
@@ -21,8 +21,8 @@ from aegis_migrate.migration import bypass
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import state_store
 from aegis_migrate.schema.history import History
+from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
-from aegis_migrate.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -55,20 +55,19 @@ def retire(
         )
     state_store.retry(db, playbook.name, partial(locate.follow_playbook, db, playbook))
     history, limit, changed = History(db, playbook), playbook.cutover.lock_wait, False
+    search = partial(_holders, db, playbook, row.name, keyring.key(row), leave)
     left = {"left": list(leave)} if leave else {}
 
     def scan_and_retire(_: State) -> None:
         nonlocal changed
         columns.refuse_missing(columns.uses(db, row.name))  # before the waits, which can be long
         newest = keyring.refresh(db).newest_row(row.name)
-        modes = [use.state.mode for use in columns.uses(db, row.name)]
+        modes = [mode_of(playbook), *(use.state.mode for use in columns.uses(db, row.name))]
         waits.for_clients(db, newest, cut_off_too=any(mode.clients_cache_keys for mode in modes))
         waits.for_transactions(db, limit)  # so that the scan sees what they sealed
-        if held := _holders(db, playbook, row, leave):
-            raise GateError(
-                f"Version {row.version} of {row.name} is still in use: {', '.join(held)}.",
-                " ".join(dict.fromkeys(held.values())),
-            )
+        if held := search():
+            verdict = "is still in use" if held.counts else "may still be in use"
+            raise GateError(f"Version {row.version} of {row.name} {verdict}:{held}", held.remedy)
         waits.for_transactions(db, limit)  # their snapshots may hold values that are gone now
         waits.for_replicas(db, playbook.cutover)
         _restart_older_workers(db, newest)
@@ -77,9 +76,9 @@ def retire(
     def scan_again(_: State) -> None:
         try:
             waits.for_transactions(db, limit)
-            if not (held := _holders(db, playbook, row, leave)):
+            if not (held := search()):
                 return
-            problem = f"Version {row.version} of {row.name} is retired, and has {', '.join(held)}."
+            problem = f"Version {row.version} of {row.name} is retired, but:{held}"
         except Unreachable:
             raise
         except AegisMigrateError as error:
@@ -100,32 +99,15 @@ def retire(
     return changed
 
 
-def _holders(db: Database, playbook: Playbook, row: KeyRow, leave: Sequence[str]) -> dict[str, str]:
-    """What still holds values under this version, each with its remedy."""
-    tables = columns.tables(db, playbook, row.name, leave)
-    with bypass.Bypass(db, playbook, tables) as way:
-        return way.past_row_security(partial(_count, db, playbook, row, leave))
-
-
-def _count(db: Database, playbook: Playbook, row: KeyRow, leave: Sequence[str]) -> dict[str, str]:
-    log.info("Looking for values under version %d.", row.version)
-    ids = (row.id,)
-    migrated = [target for use in columns.uses(db, row.name) for target in use.targets]
-    reencrypt = f"Run `aegis-migrate keys reencrypt {shlex.quote(row.name)}` first."
-    counts = [
-        (target, columns.count(db, target, ids), reencrypt)
-        for target in (*migrated, *columns.never_migrated(db, playbook))
-    ]
-    counts += [
-        (copy.target, columns.count_in_copy(db, copy, ids), columns.remedy_for(copy))
-        for copy in columns.copies(db, row.name, leave)
-    ]
-    columns.refuse_missing(columns.uses(db, row.name))
-    return {
-        f"{counted(count, 'value')} in {columns.name_of(target)}": remedy
-        for target, count, remedy in counts
-        if count
-    }
+def _holders(
+    db: Database, playbook: Playbook, key: str, version: SealingKey, leave: Sequence[str]
+) -> holders.Found:
+    log.info("Searching the database for values under that version.")
+    search = holders.Search(db, key, leave, recorded_too=True)
+    with bypass.Bypass(db, playbook, search.tables()) as way:
+        found = way.past_row_security(partial(search.run, [version]))
+    columns.refuse_missing(columns.uses(db, key))
+    return found
 
 
 def _restart_older_workers(db: Database, newest: KeyRow) -> None:

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aegis_migrate.database.connection import Database
-from aegis_migrate.keyadmin import columns, waits
-from aegis_migrate.schema.target import Target
+from aegis_migrate.keyadmin import holders, waits
 from keys.helpers import READ, held_before_commit, key_events, printed, retired, rotate
 from support import wait_until
 from support.project import create_player
@@ -146,14 +145,18 @@ def test_the_playbooks_column_counts_in_a_database_that_was_never_migrated(ready
 def test_the_count_of_old_values_gives_way_to_ddl_and_starts_again(ready, monkeypatch):
     db = ready.db
     db.conn.execute(WRITE, (sealed(db),))
-    conditions = iter(["pg_sleep(600) IS NULL", "true"])
-    monkeypatch.setattr(Target, "sealed_under", lambda *_: next(conditions))
+    is_slow_once = "pg_sleep(CASE nextval('public.reads') WHEN 1 THEN 600 ELSE 0 END) IS NOT NULL"
+    db.conn.execute("CREATE SEQUENCE reads")
+    monkeypatch.setattr(
+        holders,
+        "_is_sealed",
+        lambda _, value: is_slow_once if "aegis" in value.split(".")[-1] else "false",
+    )
     with Database(db.dsn) as ours, ThreadPoolExecutor(1) as thread:
-        (use,) = columns.uses(ours, "pii")
-        counting = thread.submit(columns.count, ours, use.targets[0], (1,))
+        counting = thread.submit(holders.Search(ours, "pii", (), recorded_too=True).run, [])
         wait_until(lambda: db.one("SELECT true FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
         try:
             db.conn.execute("SET lock_timeout = '5s'; ALTER TABLE player ADD extra int")
-            assert counting.result() == 1
+            assert list(counting.result().counts.values()) == [1]
         finally:
             ours.cancel()

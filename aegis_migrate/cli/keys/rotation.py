@@ -66,7 +66,7 @@ def reencrypt_values(
     leave: Leave = None,
     log_json: LogJson = False,
 ) -> None:
-    """Move every migrated column's values to the key's newest version, online.
+    """Move the database's values to the key's newest version, online.
 
     Run it again to resume, or on more hosts to go faster.
     """
@@ -86,7 +86,7 @@ def reencrypt_values(
             output.say(f"Moved {moved} to version {newest.version} of {name}.")
         reencrypt.refuse_leftovers(db, name, report)
     if not report.migrations:
-        output.say(f"No known column uses {name}. Values elsewhere are yours to seal anew.")
+        output.say(f"No known column holds a value under an old version of {name}.")
     for rejected in (row for listing in report.rejected.values() for row in listing.rows):
         output.say(f"{rejected.column}  {rejected.row}  {rejected.cause}")
     reencrypt.refuse_rejects(report)
@@ -105,7 +105,7 @@ def retire_version(
     yes: Yes = False,
     log_json: LogJson = False,
 ) -> None:
-    """Stop an old version from reading, once no known column holds it. The key is kept."""
+    """Stop an old version from reading, once no column holds it. The key is kept."""
     with connect(playbook, dsn) as (db, loaded, keys):
         keyring = keys.current(db)
         row, which = retire.find(keyring, name, version), f"version {version} of {name}"
@@ -119,7 +119,7 @@ def retire_version(
         ask = partial(output.confirm, yes, question)
         changed = retire.retire(db, loaded, keyring, row, leave or (), ask)
     output.say(
-        f"{done(changed)}: {which} is retired. No known column holds it.\n"
+        f"{done(changed)}: {which} is retired. No column that was searched holds it.\n"
         f"If a copy elsewhere needs it: {command(loaded, 'retire', name, version, '--undo')}"
     )
 
