@@ -111,8 +111,8 @@ append_name(StringInfo aad, const char *name)
 	append_field(aad, bytes_of(text_to_utf8(cstring_to_text(name))));
 }
 
-static am_bytes
-associated_data(const KeyRow *row)
+am_bytes
+key_row_associated_data(const KeyRow *row)
 {
 	StringInfo	aad = makeStringInfo();
 	ListCell   *cell;
@@ -147,7 +147,7 @@ unwrap(KeyRow *row, am_bytes wrapped)
 		return KEY_NO_ROOT;
 
 	payload = secret_alloc(envelope.plain_len);
-	if (!am_envelope_open(payload, &envelope, root, associated_data(row)))
+	if (!am_envelope_open(payload, &envelope, root, key_row_associated_data(row)))
 		return KEY_DAMAGED;
 	row->payload = (am_bytes) {payload, envelope.plain_len};
 	if (format == NULL || !format->has_lookup)
@@ -173,8 +173,8 @@ is_granted(const KeyRow *row)
 	return superuser();
 }
 
-static bool
-read_roles(KeyRow *row, Datum array)
+bool
+key_row_read_roles(KeyRow *row, Datum array)
 {
 	Datum	   *names;
 	bool	   *nulls;
@@ -220,7 +220,7 @@ read_row(TupleTableSlot *slot, const AttrNumber *attnums)
 	row->payload = bytes_of(DatumGetByteaPCopy(values[COLUMN_WRAPPED]));
 
 	if (row->id == DatumGetInt64(values[COLUMN_ID]) && is_fingerprint(row->fingerprint) &&
-		read_roles(row, values[COLUMN_ROLES]))
+		key_row_read_roles(row, values[COLUMN_ROLES]))
 		row->state = nulls[COLUMN_RETIRED_AT] ? KEY_USABLE : KEY_RETIRED;
 	return row;
 }

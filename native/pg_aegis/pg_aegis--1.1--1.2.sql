@@ -24,3 +24,12 @@ CREATE FUNCTION aegis_wanted(of_type anyelement) RETURNS anyelement
 
 CREATE FUNCTION aegis_confirm(test boolean) RETURNS boolean
 	AS 'MODULE_PATHNAME', 'aegis_confirm' LANGUAGE C STABLE STRICT PARALLEL SAFE COST 100;
+
+-- For the SQL that "aegis-migrate schema" prints. It returns the column "wrapped" of a new key row.
+
+CREATE FUNCTION aegis_wrap_new(
+	id bigint, name text, version integer, format smallint, roles text[], root_fingerprint text, suffix bytea
+) RETURNS bytea
+	AS 'MODULE_PATHNAME', 'aegis_wrap_new' LANGUAGE C VOLATILE STRICT;
+
+REVOKE EXECUTE ON FUNCTION aegis_wrap_new FROM PUBLIC;

@@ -124,6 +124,8 @@ typedef struct
 } KeyRow;
 
 extern List *key_table_read(am_bytes name);
+extern bool key_row_read_roles(KeyRow *row, Datum array);
+extern am_bytes key_row_associated_data(const KeyRow *row);
 extern void key_row_require_usable(const KeyRow *row);
 extern void key_row_require_grant(const KeyRow *row);
 
