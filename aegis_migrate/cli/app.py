@@ -22,6 +22,7 @@ from aegis_migrate.cli import (
     rejects,
     rewrite,
     rollback,
+    schema,
     status,
     steer,
     trial,
@@ -77,6 +78,7 @@ app.command("drop", rich_help_panel=MIGRATE)(drop.drop)
 app.command("run", rich_help_panel=MIGRATE)(forward.run)
 app.command("rollback", rich_help_panel=MIGRATE)(rollback.rollback)
 app.command("apply", rich_help_panel=MIGRATE)(apply.apply)
+app.command("schema", rich_help_panel=MIGRATE)(schema.schema)
 app.command("reclaim", rich_help_panel=MIGRATE)(reclaim.reclaim)
 app.add_typer(rejects.app, name="rejects", rich_help_panel=MIGRATE)
 

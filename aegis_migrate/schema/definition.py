@@ -1,4 +1,4 @@
-"""The objects of a sealed column. `drop` leaves these, and an ORM's fresh database gets them.
+"""The objects of a sealed column. `drop` leaves these, and script.py makes them at once.
 
 The phases add them one by one, online, and from the same functions.
 """

@@ -27,7 +27,7 @@ def record_name(column: SealedColumn) -> str:
     return f"guard:{column.stable_name}"
 
 
-def _rules_argument(column: SealedColumn) -> str:
+def rules_argument(column: SealedColumn) -> str:
     return column.rules_table.name if column.has_rules else column.plaintext_type
 
 
@@ -37,7 +37,7 @@ def record_payload(column: SealedColumn, table_oid: int) -> bytes:
         "schema": column.table.schema,
         "table": column.table.name,
         "oid": str(table_oid),
-        "rules": _rules_argument(column),
+        "rules": rules_argument(column),
     }
     return pack_fields(each.encode() for pair in fields.items() for each in pair)
 
@@ -76,7 +76,7 @@ def store_record(db: Database, keyring: Keyring, column: SealedColumn) -> None:
 def install(column: SealedColumn, held_to: Rules | None, extension_schema: str) -> list[str]:
     """The rules must be stored already. WHEN is always true, and tells the guard its column."""
     schema, key = ident(extension_schema), literal(column.key)
-    name = literal(_rules_argument(column))
+    name = literal(rules_argument(column))
     statements = column.create_trigger(
         column.guard,
         "INSERT OR UPDATE",

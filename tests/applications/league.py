@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -195,11 +196,14 @@ class League:
         """Runs the manual's commands, which speak of the databases `development` and `test`."""
         server, login = self.db.server, conninfo_to_dict(to.dsn)
         env = {f"PG{name.upper()}": login[name] for name in ("host", "port", "user", "password")}
-        env["PATH"] = os.pathsep.join([str(Path(server.bin("psql")).parent), os.environ["PATH"]])
+        folders = (Path(server.bin("psql")).parent, Path(sys.executable).parent, os.environ["PATH"])
+        env = os.environ | self.project.env | env | {"PATH": os.pathsep.join(map(str, folders))}
         for line in commands.splitlines():
             line = line.removeprefix("$ ").replace("development", self.db.name)
-            command = ["bash", "-o", "pipefail", "-c", line.removesuffix("test") + to.name]
-            done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+            command = ["bash", "-o", "pipefail", "-c", re.sub(r"\btest$", to.name, line)]
+            done = subprocess.run(
+                command, cwd=self.project.folder, env=env, capture_output=True, text=True
+            )
             assert (done.returncode, done.stderr) == (0, "")
 
 

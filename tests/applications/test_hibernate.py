@@ -1,7 +1,5 @@
 """A Hibernate project crosses by the manual's recipe."""
 
-import hashlib
-import os
 import shutil
 import subprocess
 import tomllib
@@ -10,38 +8,22 @@ from functools import partial
 import pytest
 
 from applications.helpers import HERE, apply_diff, copy_project
-from applications.league import ROOT, league, printed
+from applications.league import ROOT, TABLES, league, printed
 from support import need
+from support.java import QUICK_START, class_path
 
 pytestmark = pytest.mark.slow
 
 VERSIONS = ("6.6.53.Final", "7.4.17.Final")
 URL = "jdbc:postgresql://{host}:{port}/{dbname}?user={user}&password={password}"
-QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx256m"]
-
-
-def class_path(version, cache):
-    """Maven is slow to start, so its answer is kept for as long as the files that it names."""
-    pom = HERE / "projects/hibernate/pom.xml"
-    name = f"hibernate/{version}-{hashlib.sha256(pom.read_bytes()).hexdigest()[:8]}"
-    jars = cache.get(name, [])
-    if not jars or not all(map(os.path.exists, jars)):
-        answer = cache.mkdir("hibernate") / f"{os.getpid()}.txt"
-        goal = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:build-classpath"
-        options = [f"-Dhibernate.version={version}", f"-Dmdep.outputFile={answer}"]
-        env = os.environ | {"MAVEN_OPTS": " ".join(QUICK_START)}
-        subprocess.run([need("mvn"), "-B", "-q", "-f", pom, goal, *options], check=True, env=env)
-        jars = answer.read_text().split(os.pathsep)
-        answer.unlink()
-        cache.set(name, jars)
-    return os.pathsep.join([".", *jars])
 
 
 @pytest.fixture(scope="module", params=VERSIONS)
 def versions(request, tmp_path_factory):
     """The command, and the compiled folders of the old and the new version."""
     java, javac = need("java"), need("javac")
-    jars = class_path(request.param, request.config.cache)
+    pom = HERE / "projects/hibernate/pom.xml"
+    jars = class_path(pom, request.config.cache, f"-Dhibernate.version={request.param}")
     old, new = (copy_project("hibernate", tmp_path_factory.mktemp(it)) for it in ("old", "new"))
     apply_diff(new, "Player.java")
     shutil.copy(ROOT / "examples/hibernate/Plaintext.java", new)
@@ -75,5 +57,8 @@ def test_it_crosses_with_prepared_statements_and_a_reader_of_its_own(project, ve
         it.cross(column, start(old), start(new), before_deploy=function)
 
         test = make_db()
+        test.conn.execute(f"ALTER DATABASE {test.name} OWNER TO {it.owner}")
+        test.connect(it.owner).execute(TABLES.format(storage="bytea"))
         it.copy(*printed("hibernate", "console"), to=test)
+        test.connect(it.owner).execute(function)
         start(new, dsn=test.dsn_as(it.owner)).call("advanced", "copied")
