@@ -7,6 +7,7 @@ So the application needs the root key alone.
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
 
@@ -24,8 +25,9 @@ from aegis_migrate.integrations._watch import Flags, Reading, View, Watch
 from aegis_migrate.keys.keyring import Keyring
 from aegis_migrate.playbook import parse
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import legacy_record, names
+from aegis_migrate.schema import legacy_record, names, patterns
 from aegis_migrate.schema.columns import legacy_facts
+from aegis_migrate.schema.facts import BORN, DROPPED_COLUMNS
 from aegis_migrate.schema.modes import APPLICATION, MODES, mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -77,9 +79,12 @@ class _ColumnWatch(Watch):
         phase, reads, writes, mode, stored, notes = found[0] if found else _NOT_BEGUN
         flags, targets = Flags(reads, writes), [Target.from_json(each) for each in stored]
         state = State(self._playbook.name, phase=phase, stored_facts=notes or {})
+        born = [Target.from_json(each) for each in state.fact(BORN)]
 
         def standing(column: Column) -> Standing:
-            target = _among(targets, column)
+            target = _among(born if column.type else targets, column)
+            if target and column.type:
+                return Standing(_DROPPED, target, _type_of(db, state, target))
             if not (phase and target) and (final := _if_final(db, column)):
                 # Nothing here records the column's type. This one takes any text or bytes.
                 return Standing(_DROPPED, final, ColumnType(str(final), "bytea"))
@@ -120,6 +125,8 @@ class _ColumnWatch(Watch):
 
 
 def _among(targets: Iterable[Target], column: Column) -> Target | None:
+    if column.schemas:  # its tenants share their flags, key and secrets
+        return next(iter(patterns.members(column, targets)), None)
     schema, table = names.split_table(column.table)
     there = [t for t in targets if t.table.name == table and schema in (None, t.table.schema)]
     spelt = (t for name in names.spellings(column.column) for t in there if t.column == name)
@@ -127,14 +134,17 @@ def _among(targets: Iterable[Target], column: Column) -> Target | None:
 
 
 def _type_of(db: Database, state: State, target: Target) -> ColumnType:
+    was_never_there = state.was_dropped and target.slug not in state.fact(DROPPED_COLUMNS)
+    if was_never_there and target.source.has_column and target.plaintext_type == "text":
+        return ColumnType(str(target), "bytea")  # its model may hold bytes, and this takes either
     is_searched = target.lookup and target.source.is_in_the_clear
     facts = legacy_facts(db, state, target) if is_searched else None
-    collation = facts.collation if facts else None
+    collation = facts.collation if facts else target.collation
     return ColumnType.read(db, str(target), target.plaintext_type, collation)
 
 
 def _if_final(db: Database, column: Column) -> Target | None:
-    """A fresh database, or a table that was renamed after the drop, has only the new column."""
+    """The state lacks a table that was renamed after the drop, or that 0.2.0's ORM types made."""
 
     def run(query: str) -> object:
         return next(iter(db.rows(query)), None)
@@ -220,6 +230,8 @@ def find_all(path: _schema.PlaybookPath, schema: str | None, table: str, new: st
 def _is_meant(schema: str | None, table: str, new: str, listed: Listed) -> bool:
     its_schema, its_table = names.split_table(listed.column.table)
     is_there = its_table == table and (None in (schema, its_schema) or schema == its_schema)
+    if schema and listed.column.schemas:
+        is_there = is_there and fnmatchcase(schema, listed.column.schemas)
     if listed.column.new_column:
         return is_there and new == unquoted(listed.column.new_column)
     return is_there and new in map(names.new_column, names.spellings(listed.column.column))

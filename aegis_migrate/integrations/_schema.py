@@ -1,6 +1,7 @@
 """What the ORM migration that switches a column to AEGIS does to the database.
 
-A database that aegis-migrate is moving is left alone. A fresh one gets the final schema at once.
+A database that aegis-migrate is moving is left alone. A fresh one gets the final schema at once,
+from the script that `aegis-migrate schema` prints.
 """
 
 import json
@@ -9,17 +10,18 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS, SealingKey
 from aegis_migrate.database import plain
-from aegis_migrate.database.quoting import Relation, ident, literal, sql_file
+from aegis_migrate.database.quoting import Relation, ident, literal
 from aegis_migrate.errors import GateError, UsageError
 from aegis_migrate.integrations import _legacy
 from aegis_migrate.keys import root, rows
 from aegis_migrate.playbook.model import Column, Playbook
-from aegis_migrate.schema import definition, equality, guard, names, rules, sources
+from aegis_migrate.schema import equality, guard, names, patterns, rules, script, sources
 from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.rules import Rules
 from aegis_migrate.schema.state import State
@@ -29,6 +31,9 @@ from aegis_migrate.schema.target import Target
 Run = Callable[[str], Any]
 PlaybookPath = str | os.PathLike[str]
 _prepared_at = [-math.inf]
+_SCHEMAS_WITH = """SELECT ARRAY(SELECT nspname::text FROM pg_catalog.pg_class
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    WHERE relname = {} AND relkind IN ('r', 'p') AND relpersistence <> 't' ORDER BY 1)"""
 
 
 def last_prepared() -> float:
@@ -60,7 +65,8 @@ def columns_of(run: Run, table: Relation) -> list[str]:
 
 def find_target(run: Run, column: Column) -> Target | None:
     """None if there is no such table."""
-    table = find_table(run, column.table)
+    schema = f"{ident(column.schema)}." if column.schema else ""
+    table = find_table(run, schema + column.table)
     if table is None:
         return None
     name = names.legacy_column(column.column, columns_of(run, table))
@@ -70,12 +76,27 @@ def find_target(run: Run, column: Column) -> Target | None:
     )
 
 
+def in_each_schema(run: Run, playbook: Playbook) -> list[Column]:
+    """The playbook's columns. One with `schemas` comes once for each schema that has it."""
+    found = [column for column in playbook.columns if not column.schemas]
+    listed = {(t.table, t.column) for column in found if (t := find_target(run, column))}
+    for entry in (column for column in playbook.columns if column.schemas):
+        query = _SCHEMAS_WITH.format(literal(names.folded(entry.table)))
+        for schema in (each for each in run(query)[0] if fnmatchcase(each, entry.schemas or "")):
+            target = find_target(run, column := replace(entry, schema=schema))
+            if not target or (target.table, target.column) in listed:
+                continue
+            if entry.type or {target.column, target.new_column} & {*columns_of(run, target.table)}:
+                found.append(column)
+    return found
+
+
 def prepare_all(run: Run, playbook: Playbook) -> None:
     """A missing table is passed over if it shares a key with one that is there.
 
     That is how a playbook lists an audit table, which the models don't make.
     """
-    targets = {column: find_target(run, column) for column in playbook.columns}
+    targets = {column: find_target(run, column) for column in in_each_schema(run, playbook)}
     keys = {each.key for each in targets.values() if each}
     for column, target in targets.items():
         if target or column.key not in keys:
@@ -88,13 +109,16 @@ def prepare_copies(run: Run, playbook: Playbook, source: Target, modelled: Itera
     In trigger mode, an application may read such a table with its own SQL, and by the legacy name.
     So there the table must be one that a trigger of the source names.
     """
-    if _state(run, playbook.name).phase:
+    if _state(run, playbook.name).is_under_way:
         return
-    targets = {column: find_target(run, column) for column in playbook.columns}
+    targets = {column: find_target(run, column) for column in in_each_schema(run, playbook)}
     sharing = {
         column: target
         for column, target in targets.items()
-        if target and target.key == source.key and target.table != source.table
+        if target
+        and target.key == source.key
+        and target.table != source.table
+        and not column.schemas
     }
     others = {find_table(run, each) for each in modelled} if sharing else set()
     has_reader = mode_of(playbook).uses_extension
@@ -130,52 +154,85 @@ def prepare(run: Run, playbook: Playbook, column: Column, is_copy: bool = False)
             "Run this after the migration that creates it.",
         )
     state = _state(run, playbook.name)
-    has_legacy = target.column in columns_of(run, target.table)
-    if state.has_begun and has_legacy and not has_reader:
+    existing = columns_of(run, target.table)
+    has_legacy = not column.type and target.column in existing
+    if has_legacy and state.has_begun and not has_reader:
         _legacy.require_supported(str(target), target.legacy)
-    if state.is_open if has_reader else state.has_begun:  # in application mode, flags lead the way
-        return
-    # A playbook's columns move together, so one in use keeps the empty ones as they are too.
-    if has_legacy and (state.has_begun or any(_holds_values(run, c) for c in playbook.columns)):
-        raise GateError(
-            f"The columns of {playbook.path} are in use, and the new ones are closed: the new "
-            "code would fail.",
-            f"Run `aegis-migrate run{'' if has_reader else ' --to 2'}` on this database first.",
-        )
-    held_to = _rules(run, target) if target.has_rules else None
+    if has_legacy and state.was_dropped and target.new_column not in existing:
+        if _holds_values(run, column):
+            raise GateError(
+                f"{target} holds legacy values, and the migration of {playbook.path} is finished.",
+                "Migrate it first, with a playbook that has another `name`.",
+            )
+    elif has_legacy:
+        if state.is_open if has_reader else state.has_begun:  # in application mode, flags lead
+            return
+        # A playbook's columns move together, so one in use keeps the empty ones as they are too.
+        if state.has_begun or any(_holds_values(run, c) for c in in_each_schema(run, playbook)):
+            raise GateError(
+                f"The columns of {playbook.path} are in use, and the new ones are closed: the new "
+                "code would fail.",
+                f"Run `aegis-migrate run{'' if has_reader else ' --to 2'}` on this database first.",
+            )
+    is_made = _has_reader if has_reader and column.reader else _has_format_check
+    if has_legacy or not (is_made(run, target) or (state.is_under_way and not column.type)):
+        _make(run, playbook, column, state, target, has_legacy)
+
+
+def _make(
+    run: Run, playbook: Playbook, column: Column, state: State, target: Target, has_legacy: bool
+) -> None:
+    """The keys are made here, and not by the server, so that the role need not be a superuser."""
+    is_guarded = mode_of(playbook).uses_extension
+    declared = _declared(run, column, state, target)
+    target = _as_declared(run, column, target, declared)
+    target = target if is_guarded else replace(target, reader=None)
+    held_to = declared if target.has_rules else None
     if has_legacy:
         _convert(run, target, held_to)
-    is_guarded = has_reader
-    has_reader = has_reader and bool(column.reader)
-    if not (_has_reader if has_reader else _has_format_check)(run, target):
-        target = _as_declared(run, target, held_to) if held_to else target
-        _add_key(run, playbook, column, target)
-        statements = definition.on_table(target)
-        if is_guarded:
-            run("CREATE EXTENSION IF NOT EXISTS pg_aegis")
-            schema = str(extension_schema(run))
-            statements += definition.functions(target, schema)
-            statements += definition.guarding(target, held_to, schema)
-            _add_guard_record(run, playbook, target)
-        for statement in statements:
-            run(statement)
+    if is_guarded:
+        run("CREATE EXTENSION IF NOT EXISTS pg_aegis")
+    entry = script.Entry(column, target, held_to)
+    run(script.block(playbook, [entry], extension_schema(run) or "public"))
+    _add_key(run, playbook, column, target)
+    if is_guarded:
+        _add_guard_record(run, playbook, target)
 
 
-def _rules(run: Run, target: Target) -> Rules:
-    """Those of the plain column. A table that was made without it takes any text."""
-    found = run(rules.query(target.table, target.column))
-    return rules.parse(found[0]) if found else Rules(target.column, target.column_type)
+def _declared(run: Run, column: Column, state: State, target: Target) -> Rules:
+    """By the playbook's `type`, the legacy column, or another tenant's. With none, any text."""
+    if column.type:
+        return _of_type(run, target.column, column.type)
+    peer = next(iter(patterns.members(column, state.targets) if column.schemas else ()), target)
+    for table in (target.table, peer.rules_table):
+        if found := run(rules.query(table, target.column)):
+            return rules.parse(found[0])
+    return Rules(target.column, peer.column_type, peer.collation)
 
 
-def _as_declared(run: Run, target: Target, held_to: Rules) -> Target:
-    base = run(plain.BASE_TYPE.replace("$1", literal(held_to.type)))[0]
-    return replace(
-        target,
-        column_type=held_to.type,
-        legacy=replace(target.legacy, storage=names.storage(base == "bytea")),
-        collation=held_to.collation,
-        base_type=base if base != held_to.type else None,
+def _of_type(run: Run, name: str, kind: str) -> Rules:
+    if not run(f"SELECT pg_catalog.to_regtype({literal(kind)})::oid")[0]:
+        raise UsageError(
+            f"{kind!r} is not a type.", "Run this after the migration that creates it."
+        )
+    run(f"CREATE TEMPORARY TABLE aegis_type ({ident(name)} {kind}\n)")
+    table = find_table(run, "pg_temp.aegis_type")
+    assert table
+    found = rules.parse(run(rules.query(table, name))[0])
+    run(f"DROP TABLE {table.sql}")
+    return found
+
+
+def _as_declared(run: Run, column: Column, target: Target, declared: Rules) -> Target:
+    base = run(plain.BASE_TYPE.replace("$1", literal(declared.type)))[0]
+    storage = column.legacy.storage or names.storage(base == "bytea")
+    target = replace(
+        target, column_type=declared.type, legacy=replace(target.legacy, storage=storage)
     )
+    if not target.has_rules:
+        return target
+    base_type = base if base != declared.type else None
+    return replace(target, collation=declared.collation, base_type=base_type)
 
 
 def _has_format_check(run: Run, target: Target) -> bool:
@@ -190,17 +247,19 @@ def _has_reader(run: Run, target: Target) -> bool:
 
 
 def _state(run: Run, migration: str) -> State:
-    """Only its phase and its facts."""
+    """Only its phase, its migrated columns and its facts."""
     found = find_table(run, "aegis_migrate.migrations") and run(
-        f"SELECT phase, notes::text FROM aegis_migrate.migrations WHERE name = {literal(migration)}"
+        "SELECT phase, targets::text, notes::text FROM aegis_migrate.migrations"
+        f" WHERE name = {literal(migration)}"
     )
-    phase, notes = found or (0, "{}")
-    return State(migration, phase=phase, stored_facts=json.loads(notes))
+    phase, stored, notes = found or (0, "[]", "{}")
+    targets = tuple(map(Target.from_json, json.loads(stored))) if phase else ()
+    return State(migration, phase=phase, targets=targets, stored_facts=json.loads(notes))
 
 
 def _holds_values(run: Run, column: Column) -> bool:
     target = find_target(run, column)
-    if target is None or target.column not in columns_of(run, target.table):
+    if column.type or not target or target.column not in columns_of(run, target.table):
         return False
     query = f"SELECT 1 FROM {target.table.sql} WHERE {target.legacy_sql} IS NOT NULL LIMIT 1"
     return bool(run(query))
@@ -235,12 +294,9 @@ def _drop_pattern_indexes(run: Run, target: Target) -> None:
 
 def _add_key(run: Run, playbook: Playbook, column: Column, target: Target) -> None:
     _prepared_at[0] = time.monotonic()
-    if not find_table(run, "aegis.keys"):
-        for statement in sql_file(rows.__file__, "keys.sql").split(";\n"):
-            run(statement)
     if run(f"SELECT 1 FROM aegis.keys WHERE name = {literal(target.key)}"):
         return
-    sharing = [each for each in playbook.columns if each is column or each.key == target.key]
+    sharing = [column, *(each for each in playbook.columns if each.key == target.key)]
     roles = {role for each in sharing for role in each.roles or ()}
     roles.add(run("SELECT current_user::text")[0])
     lookup_key = lookup.new_key(equality.normaliser(target.lookup, target.value_type))
@@ -252,8 +308,8 @@ def _add_key(run: Run, playbook: Playbook, column: Column, target: Target) -> No
 def _add_guard_record(run: Run, playbook: Playbook, target: Target) -> None:
     oid = run(f"SELECT {literal(target.table.sql)}::pg_catalog.regclass::pg_catalog.oid")[0]
     row = guard.record_row(target, rows.new_id([]))
-    run(f"DELETE FROM aegis.keys WHERE name = {literal(row.name)}")  # of a table that was dropped
-    _store(run, row.wrap(root.load(playbook.root)[0], guard.record_payload(target, oid)))
+    if not run(f"SELECT 1 FROM aegis.keys WHERE name = {literal(row.name)}"):
+        _store(run, row.wrap(root.load(playbook.root)[0], guard.record_payload(target, oid)))
 
 
 def _store(run: Run, row: rows.KeyRow) -> None:

@@ -31,7 +31,7 @@ def switch(editor: Any, model: Any, name: str, path: _schema.PlaybookPath) -> No
             "db_column (or name) and new_column must be the playbook's.",
         )
     catalog.forget(editor.connection)
-    for column in playbook.columns:
+    for column in _schema.in_each_schema(run, playbook):
         if (target := _schema.find_target(run, column)) and target.table == table:
             reader = target.reader or names.reader(target.column)  # `prepare` refuses None
             listed = (target.column, target.new_column, reader, target.key)

@@ -1,6 +1,7 @@
 """What Alembic needs: a step that prepares a fresh database, and two aids for autogenerate."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ def _is_managed_index(column: Column, index: Any) -> bool:
 def _managed(column: Column, table: sa.Table) -> tuple[str, ...]:
     schema, name = names.split_table(column.table)
     if name != table.name or (schema and table.schema and schema != table.schema):
+        return ()
+    if column.schemas and table.schema and not fnmatchcase(table.schema, column.schemas):
         return ()
     table_name, present = Relation(schema or "", name), {each.name for each in table.columns}
     targets = [Target.of(column, table_name, each) for each in names.spellings(column.column)]
