@@ -38,6 +38,9 @@ def reclaim(
 ) -> None:
     """After the drop, rewrite the tables: free the space, and remove the old ciphertext."""
     loaded = parse.load(playbook)
+    if all(column.type for column in loaded.columns):
+        output.say("-- Nothing to do: these columns were born sealed, and left nothing behind.")
+        return
     with Database(dsn) as db:
         plan = rewriting.plan(db, loaded)
         if dry_run:

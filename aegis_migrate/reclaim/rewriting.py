@@ -201,7 +201,7 @@ def _wait_for_slots(db: Database, playbook: Playbook, rewrite: Rewrite) -> None:
 def statistics_are_clear(db: Database, state: State) -> bool:
     """Also true once someone else has rewritten the catalogs that an earlier run left to them."""
     progress = _progress(state)
-    if progress.are_statistics_clear:
+    if progress.are_statistics_clear or not state.targets:
         return True
     left = progress.statistics_files
     return bool(left) and not set(left or ()) & set(statistics.files(db))

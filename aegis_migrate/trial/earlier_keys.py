@@ -24,9 +24,13 @@ _SEALED = re.compile(rb"(?<=\\x)([01][123]([0-9a-f]{8})[0-9a-f]+)")
 
 
 def targets(source: Session) -> list[Target]:
-    """The columns of production's other migrations."""
-    others = [each for each in state_store.load_all(source.db) if each.name != source.state.name]
-    return [target for each in others if each.has_begun for target in each.targets]
+    """The columns of production's other migrations, and those that were born sealed."""
+    return [
+        target
+        for part in state_store.load_parts(source.db)
+        for target in part.targets
+        if part.name != source.state.name or not target.source.has_column
+    ]
 
 
 def install(source: Session, db: Database, place: Scratch, sample: Sample) -> Sample:

@@ -52,6 +52,11 @@ _OVERRIDES = dict.fromkeys(("soak", "quiet", "readers", "new-writes"), "a trial"
 
 def run(source: Session, scratch_dsn: str = "", sql_files: Sequence[Path] = ()) -> Report:
     began, report, files = time.monotonic(), Report(), script.read(sql_files)
+    if not source.targets:
+        raise GateError(
+            "A trial tries a migration, and this playbook has no column to migrate.",
+            "`aegis-migrate apply --dry-run` shows what it would do.",
+        )
     if source.state.new_is_master or source.state.renamed or source.state.unfinished:
         raise GateError(
             f"A trial needs the legacy columns, and the migration is in {source.state}.",
@@ -84,7 +89,8 @@ def _for_the_copy(source: Session, place: Scratch) -> Playbook:
     for target, column in source.columns.items():
         listed = (user,) if column.roles is None else column.roles
         roles = {place.owner, *(place.stand_ins.get(role, place.owner) for role in listed)}
-        columns.append(replace(column, table=target.table.sql, roles=tuple(sorted(roles))))
+        named = replace(column, table=target.table.sql, schemas=None, schema=None)
+        columns.append(replace(named, roles=tuple(sorted(roles))))
     return replace(
         playbook,
         columns=tuple(columns),
