@@ -11,7 +11,7 @@ from aegis_migrate.checks.usersql import copies
 from aegis_migrate.database import catalog, hosting
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation, shown
-from aegis_migrate.discovery import lookups, plain, proposal
+from aegis_migrate.discovery import likeness, lookups, plain, proposal
 from aegis_migrate.discovery.search import Sampled, Survey
 from aegis_migrate.playbook.model import SecretSource
 from aegis_migrate.playbook.write import Choice, Draft, Section
@@ -42,7 +42,7 @@ def draft(
         section.is_confirmed = bool(section.secrets)
         if not section.secrets:
             section.secrets = _placeholder(sampled, section, sources, in_use, folder)
-    found = plain.added(db, found, in_the_clear)
+    found = likeness.completed(db, survey, plain.added(db, found, in_the_clear))
     for sampled, section in found:
         _propose_roles(db, sampled, section)
     by_column = {(sampled.table, sampled.column): section for sampled, section in found}
@@ -50,7 +50,8 @@ def draft(
     lookups.propose(db, by_column)
     sure = [sampled for sampled, section in found if not section.doubt]
     mode = _mode(db, dual_write)
-    sections = [section for _, section in found]
+    sections = likeness.merged(found)
+    survey.passed_over = survey.passed_over_in_short()
     # On a server of one's own, a superuser's grant does as well, and `plan` offers both.
     passing = _bypass(db, sure) if hosting.service(db) or mode.value == APPLICATION.name else None
     return Draft(_name(db, sure), sections, mode, survey.unsearched, survey.passed_over, passing)
@@ -129,8 +130,7 @@ def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> 
     """A copied value opens only under the key that sealed it, so a copy gets its source's key."""
     in_use = {
         (target.table, name): target.key
-        for state in state_store.load_all(db)
-        if state.has_begun
+        for state in state_store.load_parts(db)
         for target in state.targets
         for name in (target.column, target.new_column)
     }
@@ -147,9 +147,13 @@ def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> 
     copied = {copy for _, copy in pairs}
     for column in groups.keys() & sections.keys():
         first = min(groups[column], key=lambda each: (each not in in_use, each in copied, each))
-        others = ", ".join(f"{t}.{shown(name)}" for t, name in sorted(groups[column] - {column}))
         section = sections[column]
-        section.key = in_use.get(first) or names.key(*first)
+        named = {str(sections.get(e) or f"{e[0]}.{shown(e[1])}") for e in groups[column]}
+        others = ", ".join(sorted(named - {str(section)})) or "its like in other schemas"
+        is_pattern = first not in in_use and sections[first].schemas
+        section.key = in_use.get(first) or (
+            str(sections[first]) if is_pattern else names.key(*first)
+        )
         section.key_note = (
             f"Values are copied between this column and {others}, so they need the same key. "
             "A role that is listed for one gets the key of all."
@@ -159,7 +163,8 @@ def _share_keys(db: Database, sections: dict[tuple[Relation, str], Section]) -> 
 def _name(db: Database, columns: Sequence[Sampled]) -> str:
     tables = {each.table.name for each in columns}
     subject = tables.pop() if len(tables) == 1 else db.connection.info.dbname
-    stem = "-".join(_words(f"{subject} {columns[0].column if len(columns) == 1 else 'pii'}"))
+    is_one = len({(each.table.name, each.column) for each in columns}) == 1
+    stem = "-".join(_words(f"{subject} {columns[0].column if is_one else 'pii'}"))
     taken = {state.name for state in state_store.load_all(db) if state.has_begun}
     numbered = ((stem or "pii") + (f"-{number}" if number > 1 else "") for number in count(1))
     return next(name for name in numbered if name not in taken)

@@ -63,9 +63,9 @@ def _propose(db: Database, text: str) -> _Found:
     if not (facts := tables and catalog.column(db, tables[0], column)):
         raise UsageError(f"There is no {'column' if tables else 'table for'} {text}.", _HOW)
     found = Sampled(tables[0], column, facts.type == "bytea", [])
-    for state in state_store.load_all(db):
+    for state in state_store.load_parts(db):
         taken = {(t.table, each) for t in state.targets for each in (t.column, t.new_column)}
-        if state.has_begun and (found.table, column) in taken:
+        if (found.table, column) in taken:
             raise UsageError(
                 f"{found} belongs to the migration {state.name!r}, in {state}.", "Leave it out."
             )

@@ -90,6 +90,12 @@ def _propose(
     return doubtful
 
 
+def opens_most(db: Database, section: Section, values: Sequence[bytes]) -> bool:
+    rows = [Row(value, None) for value in dict.fromkeys(values)]
+    opened = {row for each in section.secrets for row in _try(db, section.form, each, rows).opened}
+    return len(opened) * 2 > len(rows)
+
+
 def _section(found: Sampled, form: LegacyForm) -> Section:
     return Section(str(found.table), shown(found.column), form, names.storage(found.is_bytea))
 

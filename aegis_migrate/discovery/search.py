@@ -1,8 +1,9 @@
 """Searches a database for pgcrypto columns, reading a bounded number of pages of each table."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import psycopg
 
@@ -72,6 +73,21 @@ class Survey:
     sampled: list[Sampled] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)  # needing no search; each says why
     unsearched: list[Unsearched] = field(default_factory=list)
+    # Each column that was searched, and how to sample its whole values.
+    columns: dict[tuple[Relation, str], tuple[Sampled, Callable[[], list[bytes]]]] = field(
+        default_factory=dict
+    )
+
+    def passed_over_in_short(self) -> list[str]:
+        """What holds for a table of one name in many schemas is said once."""
+        alike: dict[str, list[str]] = {}
+        for line in self.passed_over:
+            alike.setdefault(line.partition(".")[2], []).append(line)
+        return [
+            line
+            for lines in alike.values()
+            for line in (lines if len(lines) < 3 else [f"{lines[0]} (in {len(lines)} schemas)"])
+        ]
 
     def note_unrecognised(self, column: Sampled) -> None:
         """If the user's SQL calls pgcrypto for it. Such a column is listed first."""
@@ -102,8 +118,7 @@ def survey(db: Database, patterns: Sequence[str] = ()) -> Survey:
     result = Survey()
     taken = {
         (target.table, name): state.name if name == target.legacy_column else ""
-        for state in state_store.load_all(db)
-        if state.has_begun
+        for state in state_store.load_parts(db)
         for target in state.targets
         for name in (target.legacy_column, target.new_column)
     }
@@ -218,9 +233,10 @@ def _search(
             starts = _sample(db, table, name, is_bytea, pages, recognition.START_BYTES)
             roles = calls.decrypting_roles(where, name)
             found = Sampled(where, name, is_bytea, starts, calls.of(where, name), roles)
+            whole = partial(_sample, db, table, name, is_bytea, pages, 4 * _SAMPLE_BYTES)
+            result.columns[where, name] = replace(found, values=[]), whole
             if recognition.is_promising(starts, is_bytea):
-                values = _sample(db, table, name, is_bytea, pages, 4 * _SAMPLE_BYTES)
-                result.sampled.append(replace(found, values=values))
+                result.sampled.append(replace(found, values=whole()))
             elif is_bytea and not starts and not found.calls:
                 result.passed_over.append(f"{found}: the sample has no values")
             else:

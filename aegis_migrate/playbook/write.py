@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from aegis_migrate.ciphers.legacy import LegacyForm
 from aegis_migrate.playbook.model import SecretSource
@@ -48,9 +49,10 @@ class Section:
     lookup: str | None = None
     unique: tuple[str, ...] | None = None
     lookup_note: str = ""
+    schemas: str = ""  # with this pattern, `table` has no schema
 
     def __str__(self) -> str:
-        return f"{self.table}.{self.column}"
+        return ".".join(filter(None, (self.schemas, self.table, self.column)))
 
     @property
     def kind(self) -> str:
@@ -115,8 +117,10 @@ def render(draft: Draft) -> str:
         "# `aegis-migrate keys init` makes it. Back it up: no AEGIS value opens without it.",
         f"root = {{ file = {_string(ROOT_KEY_FILE)} }}",
     ]
+    if defaults := _defaults(draft):
+        lines += ["", "[defaults]    # for every column below", *chain(*defaults)]
     for section in (*draft.sure, *draft.doubtful):
-        lines += ["", *_section(section, draft.has_roles)]
+        lines += ["", *_section(section, draft.has_roles, defaults)]
     lines.append(_BACKFILL)
     if draft.bypass:
         lines += [*_comment(draft.bypass.reason), f"bypass = {_string(draft.bypass.value)}"]
@@ -140,17 +144,32 @@ def _gaps(draft: Draft) -> Iterator[str]:
         yield from (f"#   {_one_line(each)}" for each in draft.passed_over)
 
 
-def _section(section: Section, has_roles: bool) -> Iterator[str]:
+def _defaults(draft: Draft) -> list[list[str]]:
+    """For tenants' schemas: the fields that all sections share, each with its comment."""
+    if not any(section.schemas for section in draft.sure):
+        return []
+    roles = [[list(_roles(each))] for each in draft.sections if draft.has_roles]
+    legacy = [[[line] for line in _legacy(e)] for e in draft.sections if not e.form.is_plain]
+    return [
+        lines
+        for sections in filter(None, (roles, legacy))
+        for lines in sections[0]
+        if all(lines in other for other in sections)
+    ]
+
+
+def _section(section: Section, has_roles: bool, defaults: list[list[str]]) -> Iterator[str]:
     if section.doubt:
         yield from _comment(f"Left out, because {section.doubt}. Uncomment it if it is pgcrypto's.")
     yield from _comment(" ".join([f"{section.kind}: {section.evidence}.", *section.notes]))
-    for line in _fields(section, has_roles):
+    for line in _fields(section, has_roles, defaults):
         yield f"# {line}" if section.doubt else line
 
 
-def _fields(section: Section, has_roles: bool) -> Iterator[str]:
-    form = section.form
+def _fields(section: Section, has_roles: bool, defaults: list[list[str]]) -> Iterator[str]:
     yield "[[columns]]"
+    if section.schemas:
+        yield f"schemas = {_string(section.schemas)}    # that table in each, under one key"
     yield f"table = {_string(section.table)}"
     yield f"column = {_string(section.column)}"
     if section.key:
@@ -160,8 +179,13 @@ def _fields(section: Section, has_roles: bool) -> Iterator[str]:
         yield '# key = "pii"    # the name that values are sealed by; default: schema.table.column'
     yield from _comment(section.lookup_note)
     yield from lookup_fields(section.lookup, section.unique)
-    if has_roles:
+    if has_roles and list(_roles(section)) not in defaults:
         yield from _roles(section)
+    yield from (line for line in _legacy(section) if [line] not in defaults)
+
+
+def _legacy(section: Section) -> Iterator[str]:
+    form = section.form
     if form.is_plain:
         yield f"legacy.form = {_string(form.form)}"
         return
