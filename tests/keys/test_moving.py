@@ -207,3 +207,18 @@ def test_no_damage_goes_unnoticed(project):
         path.write_bytes(content)
         with pytest.raises(AegisMigrateError):
             dump_file.read(path, roots)
+
+
+def test_a_duplicate_in_a_column_made_by_hand_is_listed(project, other):
+    for id, each in enumerate((project, other)):
+        each.run("keys", "create", "pii", "--lookup", "exact")
+        each.db.conn.execute(
+            """CREATE EXTENSION pg_aegis; CREATE TABLE player (id int PRIMARY KEY, pii_aegis bytea);
+            CREATE UNIQUE INDEX ON player (substr(pii_aegis, 6, 16))"""
+        )
+        each.db.conn.execute(INSERT, (id, "Ann"))
+    other.write({"table": "elsewhere"})
+    assert "lookup tags differ" in load(project, other).out
+    copy_rows(project, other)
+    assert "id = '0'" in other.run("keys", "reencrypt", "pii", "--copies", expect=3).out
+    other.run("keys", "retire", "pii", 2, expect=3)
