@@ -119,6 +119,19 @@ def apply(session: Session, secrets: Mapping[Target, LegacySecrets]) -> None:
             log.info("Applied the playbook's changed secrets.")
 
 
+def share_with_tenants(session: Session) -> None:
+    """Call it before a rebuild. A tenant that the SQL of `schema` made has no legacy record."""
+    db, keyring = session.db, session.keyring
+    tenants = [target for target in session.state.targets if target.entry]
+    peers = {each.entry: each for each in tenants if legacy_record.find(keyring, each)}
+    for target in tenants:
+        if target.entry in peers and not legacy_record.find(keyring, target):
+            with editing.editing(db, keyring):
+                if secrets := legacy_record.load(db, keyring, peers[target.entry]):
+                    legacy_record.store(db, keyring, target, secrets)
+                    db.execute(legacy_record.retire(target))
+
+
 def follow_renames(session: Session) -> None:
     """Call it before a rebuild: the trigger uses a legacy record only on the table it names."""
     db, keyring = session.db, session.keyring

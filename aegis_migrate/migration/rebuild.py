@@ -57,6 +57,7 @@ def with_own_names(rebuilding: State) -> State:
 
 def check(session: Session) -> Task:
     def run() -> None:
+        key_setup.share_with_tenants(session)
         _require_keys(session)
         for target in session.state.targets:
             finding.enforce(drift.unusable_type(session.db, target), 5)
