@@ -109,8 +109,8 @@ LOOP
     is_born := job->'is_born';
     SELECT c.oid, EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attname = target->>'column'),
         EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attname = target->>'new_column')
-    INTO sealed_table, has_legacy, has_new FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE nspname = (target#>>'{table,schema}')::name AND relname = (target#>>'{table,name}')::name;
+    INTO sealed_table, has_legacy, has_new FROM pg_class c WHERE relname = (target#>>'{table,name}')::name
+      AND relnamespace = to_regnamespace(quote_ident(target#>>'{table,schema}'));
 
     IF known->'is_closed' THEN
         RAISE object_not_in_prerequisite_state USING HINT = run_phases,
@@ -310,6 +310,18 @@ IF cardinality(todo) > 0 THEN
             since = clock_timestamp(), notes = notes || {{first_facts}}
         WHERE name = migration_name AND phase = 0;
     END IF;
+    -- A rollback of `drop` rebuilds a new tenant's legacy column as it does a peer's.
+    UPDATE aegis_migrate.migrations m SET notes = notes || (
+        SELECT coalesce(jsonb_object_agg(fact, m.notes->fact || copied), '{}') FROM (
+            SELECT fact, jsonb_object_agg(j->>'slug', CASE WHEN fact <> 'replaced_indexes' THEN m.notes->fact->peer
+                ELSE (SELECT coalesce(jsonb_agg(i - 'partitions'), '[]') FROM jsonb_array_elements(m.notes->fact->peer) i) END)
+            FROM unnest('{dropped,write_back,replaced_indexes}'::text[]) fact, unnest(todo) j, LATERAL (
+                SELECT t->>'slug' FROM jsonb_each(recorded) stored (stable_name, t)
+                WHERE m.notes->fact ? (t->>'slug') AND NOT m.notes->fact ? (j->>'slug')
+                  AND (t->'schemas', t#>'{table,name}', t->'column')
+                    = (j#>'{target,schemas}', j#>'{target,table,name}', j#>'{target,column}') LIMIT 1) peers (peer)
+            GROUP BY fact) facts (fact, copied))
+    WHERE name = migration_name;
     -- A command that saves the state leaves `edition` out, and so takes the columns over.
     -- A key's first roles count as applied if it has them, or is still to be made.
     FOR found_row IN

@@ -246,6 +246,23 @@ def test_an_older_file_undoes_nothing_and_values_keep_their_key(project, make_fr
     assert found(used.db, "1234", "pin") == [1]
 
 
+def test_a_history_that_renames_the_table_between_two_files(project, fresh):
+    code, rename = PLAIN | {"column": "code", "key": "code"}, "ALTER TABLE player RENAME TO member"
+    for db in (project.db, fresh.db):
+        create_player(db, 0)
+        db.conn.execute("ALTER TABLE player ADD code text CHECK (code <> '')")
+    project.write({}, code).to(4)
+    project.run("drop", "--rehearse", "--yes")
+    first = printed(project)
+    project.to(5)
+    project.db.conn.execute(rename)
+    apply(project, {"table": "member", "lookup": "exact"}, code | {"table": "member"})
+    for sql in (first, rename, printed(project), first):
+        fresh.db.conn.execute(sql)
+    assert users_schemas(fresh) == users_schemas(project)
+    require_finished(fresh)
+
+
 def test_a_later_file_changes_the_roles(project, fresh):
     db, (kept, removed, added) = fresh.db, (project.db.create_role() for _ in range(3))
     create_player(project.db, 0)
@@ -304,6 +321,27 @@ def test_a_new_tenant(project):
     assert "apply" in refusal(project, sql).diag.message_hint
     project.run("apply", "--yes")
     db.conn.execute(sql)
+
+
+def test_a_new_tenant_keeps_the_way_back_open(project):
+    db = project.db
+
+    def create(name, rows):
+        create_tenant(db, name, rows)
+        db.conn.execute(f"ALTER TABLE {name}.customer ADD nick text NOT NULL DEFAULT 'n'")
+        db.conn.execute(f"ALTER TABLE {name}.customer ADD CONSTRAINT one_nick UNIQUE (nick)")
+
+    create("tenant_a", 1)
+    project.write(tenants(key="pii"), PLAIN | tenants(column="nick", lookup="exact", unique=True))
+    project.to(5)
+    sql = printed(project)
+    create("tenant_b", 0)
+    db.conn.execute(sql)
+    db.conn.execute("INSERT INTO tenant_b.customer VALUES (1, aegis_encrypt('b', 'pii'))")
+    project.back_to(0)
+    query = "SELECT pgp_sym_decrypt(email, %s) || nick FROM tenant_b.customer"
+    assert db.one(query, (PASSPHRASE,)) == "bn"
+    assert outcome(db.conn, "INSERT INTO tenant_b.customer (id) VALUES (2)") == "23505"
 
 
 def test_only_a_superuser_has_the_server_make_a_key(db):

@@ -67,6 +67,15 @@ def test_it_is_undone(project, dump):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dump", ["0.1.0/trigger.drop.sql.gz", "0.2.0/application.flip.sql.gz"])
+def test_the_sql_of_schema_leaves_it_alone(project, dump):
+    restore(project, dump)
+    sql, before = project.run("schema").out, project.dump()
+    project.db.conn.execute(sql)
+    assert project.dump() == before
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dump", SOURCES)
 def test_one_with_lookups_and_other_sources_is_finished_and_undone(project, dump):
     mode = load(project.db, dump)
