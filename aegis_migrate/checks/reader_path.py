@@ -85,7 +85,9 @@ def findings(db: Database, columns: Mapping[Target, Column]) -> Iterator[Finding
     examples: dict[tuple[_Login, str], Target] = {}
     for target, users in _logins(db, columns).items():
         for login in users:
-            for schema in (target.table.schema, home) if target.reader else (home,):
+            # An application chooses a tenant's schema for itself, as it must to find the table.
+            needs_own = target.reader and not target.schemas
+            for schema in (target.table.schema, home) if needs_own else (home,):
                 examples.setdefault((login, schema), target)
     for (login, schema), target in examples.items():
         if schema not in login.usable:
@@ -117,7 +119,8 @@ def _off_path(
     if target:
         reader = catalog.quote_ident(db, target.reader)
         what, instead = f"p.{reader}", f"{name}.{reader}(p.*)"
-    path = ", ".join(catalog.quote_ident(db, each) for each in (*login.path, *lacking))
+    query = "SELECT string_agg(quote_ident(name), ', ') FROM unnest($1::text[]) name"
+    path = db.value(query, [*login.path, *lacking])
     database = db.value("SELECT quote_ident(current_database())")
     return Finding.of(
         "reader-path",

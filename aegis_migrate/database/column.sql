@@ -19,6 +19,6 @@ SELECT CASE WHEN t.typnamespace <> 'pg_catalog'::regnamespace AND pg_type_is_vis
         FROM aclexplode(a.attacl) g)
 FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
 -- Not to_regclass, which fails for a role that may not use the schema.
-WHERE a.attrelid = (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-                    WHERE n.nspname = $1 AND c.relname = $2)
+WHERE a.attrelid = (SELECT oid FROM pg_class WHERE relname = $2
+                    AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1))
   AND a.attname = $3 AND a.attnum > 0 AND NOT a.attisdropped

@@ -142,7 +142,8 @@ def test_a_tenant_joins_a_rehearsal(project):
 
 def test_a_renamed_schema_is_not_forgotten(project):
     db = project.db
-    project.write(tenants()).to(3)
+    assert "reader-path" not in project.write(tenants()).findings()
+    project.to(3)
     db.conn.execute("ALTER SCHEMA tenant_a RENAME TO former_a")
     assert "drift" in project.refusal("flip")
     db.conn.execute("ALTER SCHEMA former_a RENAME TO tenant_a")
