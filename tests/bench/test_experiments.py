@@ -75,6 +75,14 @@ def test_the_guard_is_compared_with_none_and_keeps_nothing_of_a_row(project):
         assert figures[f"{column}_memory"]["met"]
 
 
+@pytest.mark.soak
+def test_apply_is_compared_with_reencrypt_and_with_fewer_schemas(project):
+    small = ("--rows", 2000, "--schemas", 10, "--postgres", VERSION, "--runs", 1)
+    figures = measure(project, "apply", *small)["figures"]
+    assert_ratio(figures, "lookup_share", "apply", "reencrypt", 100)
+    assert len(targets(figures)) == 9
+
+
 @pytest.mark.slow
 def test_traffic_beside_a_real_migration_and_with_no_superuser(project):
     db, owner = project.db, project.db.create_role("owner")

@@ -26,6 +26,9 @@ def follow(project, heading, page="after-the-drop.md"):
             playbook.write_text(playbook.read_text().replace(lines[0][1:], new))
         elif language == "toml":
             playbook.write_text(playbook.read_text() + text)
+        elif language == "console":
+            command, file = lines[0].split(" > ")
+            (project.folder / file).write_text(project.run(*command.split()[2:]).out)
         elif language == "sh":
             for line in lines:
                 project.run(*shlex.split(line, comments=True)[1:], stdin="y\n")
@@ -46,6 +49,10 @@ def test_changing_and_adding_a_column(project):
     assert list(map(set, follow(project, "Subqueries and CTEs", "applications.md"))) == [newest] * 2
     assert len(follow(project, "A plain column's rules", "guard.md")[0]) == 1
     follow(project, "A column without its guard", "guard.md")
+    follow(project, "Committing the schema")
+    before = project.dump()
+    db.conn.execute((project.folder / "V42__seal_columns.sql").read_text())
+    assert project.dump() == before
 
 
 def test_a_schema_for_each_tenant(project):

@@ -31,7 +31,7 @@ _UNTRACKED = sql_file(__file__, "untracked.sql")
 _CREATE = "CREATE EXTENSION IF NOT EXISTS pg_stat_statements;"
 _HAS_AGE = "SELECT true FROM pg_attribute WHERE attrelid = $1::regclass AND attname = 'stats_since'"
 _READERS = """SELECT r.oid FROM pg_roles r, pg_class c
-    JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = $1 AND c.relname = $2
+    WHERE c.relname = $2 AND c.relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1)
       AND has_any_column_privilege(r.oid, c.oid, 'SELECT, INSERT, UPDATE')"""
 
 

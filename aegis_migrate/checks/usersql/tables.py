@@ -34,8 +34,8 @@ _HOLDERS = """
     JOIN pg_class c ON c.oid = attrelid"""
 _GENERIC = """SELECT DISTINCT proname::text FROM pg_proc WHERE proargtypes::oid[] && ARRAY(
     SELECT oid FROM pg_type WHERE typtype = 'p' AND typname ~ '^(any|_?record)')"""
-_TABLE = """(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE n.nspname = $1 AND c.relname = $2)"""
+_TABLE = """(SELECT oid FROM pg_class
+    WHERE relname = $2 AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1))"""
 _COLUMNS = f"""SELECT attname, attnum, atttypid::regtype::text, {ROW_OF_TYPE}
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     WHERE attrelid = {_TABLE} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
