@@ -71,7 +71,9 @@ class Difference:
                 search
             )
         edits = []
-        if self.changes_tags or stored.unique != wanted.unique:
+        if stored.pending and not search:
+            edits.append("finish the change that was begun")
+        elif self.changes_tags or stored.unique != wanted.unique:
             edits.append(f"set {search}" if search else "remove its lookup")
             edits += ["remove `unique`"] * (stored.unique is not None and wanted.unique is None)
         edits += [f"seal it again with {wanted.cipher}"] * self.changes_cipher
@@ -87,12 +89,14 @@ class Differences:
     roles: list[key_setup.Edit]
     joining: list[Target]  # new tenants' columns, which catch up with a migration under way
     gone: list[Target]
+    taken_over: dict[str, list[Target]]  # from other finished migrations, by their names
 
     def __bool__(self) -> bool:
-        return bool(self.columns or self.roles or self.joining or self.gone)
+        return bool(self.columns or self.roles or self.joining or self.gone or self.taken_over)
 
     def lines(self) -> list[str]:
         return [
+            *(f"the migration {name}: take its columns over" for name in self.taken_over),
             *map(str, self.columns),
             *(f"{target}: bring it to the migration's phase" for target in self.joining),
             *(f"{target}: forget it, since it is gone" for target in self.gone),
@@ -121,13 +125,18 @@ def find(db: Database, playbook: Playbook, state: State, at_a_glance: bool = Fal
             )
         elif each.wanted.key not in keys or (not at_a_glance and _is_damaged(db, state, each)):
             found.append(Difference(each, is_damaged=True))
+    # A new tenant gets its columns in the order in which the others got theirs.
+    order = {target: number for number, target in enumerate(peers.values())}
+    found.sort(key=lambda each: order[each.peer] if each.peer else len(order))
     stored = {each.stored: each.column for each in declared if each.stored}
     has_patterns = any(column.schemas for column in playbook.columns)
     new = [each.wanted for each in migrated if each.has_legacy_column and state.is_under_way]
     new += state_store.load(db, tenants.name_of_newcomers(playbook)).targets if has_patterns else ()
     listed = {each.stored.slug for each in born if each.stored}
     gone = [*state.gone, *(target for target in state.born if target.slug not in listed)]
-    return Differences(declared, found, key_setup.role_edits(state, stored), new, gone)
+    others = resolve.to_take_over(db, playbook, state)
+    taken = {name: [each.stored for each in some if each.stored] for name, some in others.items()}
+    return Differences(declared, found, key_setup.role_edits(state, stored), new, gone, taken)
 
 
 def is_framework_made(state: State, migrated: list[Declared]) -> bool:

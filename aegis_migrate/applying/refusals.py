@@ -137,7 +137,7 @@ def _empty_legacy_column(db: Database, difference: Difference) -> Iterator[Findi
             target,
             f"{target} {why}, and this migration is finished.",
             f"Migrate it with a playbook of its own: another `name`, and the key {target.key}. "
-            "`schemas` then leaves it out.",
+            "Once that is finished, `apply` takes it over.",
         )
 
 
@@ -216,6 +216,7 @@ def _other_kind(playbook: Playbook, stored: Target, wanted: Target) -> Iterator[
 def _shared_keys(db: Database, found: Differences) -> Iterator[Finding]:
     """A lookup belongs to a key, so it changes for all of the key's columns or for none."""
     ours = {each.wanted.slug for each in found.declared}
+    ours |= {target.slug for some in found.taken_over.values() for target in some}
     wanted = {each.wanted.key: each.wanted for each in found.columns}
     for part in state_store.load_parts(db):
         for other in part.targets:
@@ -231,6 +232,7 @@ def _shared_keys(db: Database, found: Differences) -> Iterator[Finding]:
                     target,
                     f"{target} shares the key {target.key} with {other}, of the migration "
                     f"{part.name}, whose `lookup` differs.",
-                    "Undo the edit: a lookup changes only if one playbook has all the columns of "
-                    "its key. A column that is not sealed yet can have a key of its own.",
+                    "Finish that migration and copy all its columns into this playbook, with the "
+                    "same `lookup`: `apply` then takes them over. A column that is not sealed yet "
+                    "can have a key of its own instead.",
                 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from aegis_migrate.applying import differences, refusals
 from aegis_migrate.applying import steps as planning
@@ -24,6 +25,7 @@ def look(session: Session) -> Differences:
 
 
 def preview(session: Session, found: Differences) -> Iterator[Step]:
+    yield from (tenants.taking_over(session, *each) for each in found.taken_over.items())
     yield from tenants.forgetting(session, found.gone)
     yield from planning.of(session, found)
 
@@ -32,7 +34,9 @@ def run(session: Session, found: Differences) -> None:
     db, playbook = session.db, session.playbook
 
     def attempt() -> None:
-        steps.execute(session, tenants.forgetting(session, look(session).gone))
+        first = look(session)
+        steps.execute(session, tenants.forgetting(session, first.gone))
+        steps.execute(session, (tenants.taking_over(session, *e) for e in first.taken_over.items()))
         session.reload()
         now = look(session)
         judged = refusals.findings(db, playbook, session.state, session.keyring, now)
@@ -48,6 +52,6 @@ def run(session: Session, found: Differences) -> None:
         key_setup.edit_roles(session, key_setup.role_edits(session.state, stored))
 
     tenants.catch_up(session)
-    tables = by_table(each.wanted for each in found.columns)
+    tables = by_table(chain((e.wanted for e in found.columns), *found.taken_over.values()))
     with bypass.Bypass(db, playbook, tables) as way:
         way.past_row_security(lambda: session.retry(attempt))

@@ -4,9 +4,11 @@ Newcomers go through the phases as a migration of their own, and are then merged
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
+from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import Stale
 from aegis_migrate.locking import advisory
@@ -16,11 +18,22 @@ from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, for_each
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.schema import clocks, columns, guard, reader, resolve, state_store
+from aegis_migrate.schema.facts import (
+    CLEAR_COPIES,
+    DROPPED_COLUMNS,
+    RECLAIMED,
+    REPLACED_INDEXES,
+    WRITE_BACK,
+    Fact,
+    Reclaimed,
+    Update,
+)
 from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _IS_IN_A_TRIGGER = """SELECT true FROM pg_trigger, unnest(ARRAY[$1, $2]::text[]) record
     WHERE position(convert_to(record, getdatabaseencoding()) || '\\x00'::bytea IN tgargs) = 1"""
@@ -105,20 +118,7 @@ def _merger(session: Session, joined: State) -> Change:
     after = state.with_columns(targets)
     functions = together(upgrade.functions(session, after), modes.of(state).door(db, after))
 
-    def recheck(_: Sequence[Target]) -> None:
-        db.execute(advisory.migration(joined.name))
-        if state_store.load(db, joined.name).revision != joined.revision:
-            raise Stale
-
-    name = literal(joined.name)
-    removal = [
-        f"DELETE FROM aegis_migrate.{table} WHERE {column} = {name}"
-        for table, column in (
-            ("runs", "migration"),
-            ("controls", "migration"),
-            ("migrations", "name"),
-        )
-    ]
+    removal, recheck = _dissolving(db, joined)
     return Change(
         "schemas joined",
         "Taking the new schemas into the migration.",
@@ -128,3 +128,42 @@ def _merger(session: Session, joined: State) -> Change:
         stops=Stops.WORKERS,
         recheck=recheck,
     )
+
+
+def taking_over(session: Session, name: str, targets: Sequence[Target]) -> Change:
+    """Merges another finished migration into this one, with what a rebuild and `reclaim` need."""
+    state, other = session.state, state_store.load(session.db, name)
+    removal, recheck = _dissolving(session.db, other)
+
+    def both(fact: Fact[Mapping[str, T]]) -> Update:
+        return fact.to({**other.fact(fact), **state.fact(fact)})
+
+    reclaimed = [each.fact(RECLAIMED) for each in (state, other)]
+    done = [r for r, each in zip(reclaimed, (state, other), strict=True) if r.epoch == each.epoch]
+    is_clear = [each.are_statistics_clear for each in done] == [True, True]
+    tables = [table for each in done for table in each.tables]
+    return Change(
+        "taken over",
+        f"Taking over the columns of {name}.",
+        state.with_columns(targets),
+        statements=removal,
+        facts=[
+            *(both(DROPPED_COLUMNS), both(WRITE_BACK), both(REPLACED_INDEXES)),
+            CLEAR_COPIES.to(state.fact(CLEAR_COPIES) | other.fact(CLEAR_COPIES)),
+            RECLAIMED.to(Reclaimed(state.epoch, tables, are_statistics_clear=is_clear)),
+        ],
+        recheck=recheck,
+    )
+
+
+def _dissolving(db: Database, other: State) -> tuple[list[str], Callable[[object], None]]:
+    """The statements that remove another migration's state, and the check that it has not moved."""
+
+    def recheck(_: object) -> None:
+        db.execute(advisory.migration(other.name))
+        if state_store.load(db, other.name).revision != other.revision:
+            raise Stale
+
+    places = {"runs": "migration", "controls": "migration", "migrations": "name"}
+    name = literal(other.name)
+    return [f"DELETE FROM aegis_migrate.{t} WHERE {c} = {name}" for t, c in places.items()], recheck

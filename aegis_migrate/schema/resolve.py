@@ -3,9 +3,10 @@
 import difflib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, takewhile
 
 import psycopg
 
@@ -64,6 +65,29 @@ def born(db: Database, playbook: Playbook, state: State, confirmed: bool = False
     return _declared(db, playbook, state.of_born, entries, confirmed)
 
 
+def to_take_over(db: Database, playbook: Playbook, state: State) -> dict[str, list[Declared]]:
+    """By name: the other finished migrations all of whose columns this playbook has too."""
+
+    def claim(target: Target) -> Declared | None:
+        for entry in playbook.columns:
+            schema, table = names.split_table(entry.table)
+            is_named = (schema or target.table.schema, table) == astuple(target.table)
+            is_named = is_named and target.column in names.spellings(entry.column)
+            if patterns.members(entry, [target]) if entry.schemas else is_named:
+                with suppress(GateError):  # it says something else of that column
+                    return _edit_of(db, playbook, state, entry, target)
+        return None
+
+    found = {}
+    for other in state_store.load_all(db) if state.position is Position.DROPPED else ():
+        is_alike = (other.position, other.mode, other.born) == (state.position, state.mode, ())
+        if is_alike and other.name != state.name and other.targets:
+            claimed = list(takewhile(bool, map(claim, other.targets)))
+            if len(claimed) == len(other.targets):
+                found[other.name] = list(filter(None, claimed))
+    return found
+
+
 def _declared(
     db: Database, playbook: Playbook, state: State, entries: list[Column], confirmed: bool
 ) -> list[Declared]:
@@ -77,7 +101,8 @@ def _declared(
         for target in part.targets
         if part.name != state.name or target.slug not in slugs
     }
-    single = [column for column in entries if not column.schemas]
+    coming = {each.column for some in to_take_over(db, playbook, state).values() for each in some}
+    single = [column for column in entries if not column.schemas and column not in coming]
     found = list(_listed(db, playbook, state, single, others, confirmed))
     taken = {(t.table, t.column) for t in (*others, *(each.wanted for each in found)) if not t.lost}
     for entry in (column for column in entries if column.schemas):
@@ -248,7 +273,8 @@ def _refuse_if_sealed(
         if other.name != state.name:
             raise GateError(
                 f"{table}.{column.column} belongs to the migration {other.name!r}, in {other}.",
-                f"Use that playbook, or set name = {other.name!r} in this one.",
+                f"Use that playbook, or set name = {other.name!r} in this one. If both are "
+                "finished, copy all of that one's columns here, and `apply` takes them over.",
             )
         was = "had `legacy`, and no `type`" if target.source.has_column else "had a `type`"
         raise _edited(other, f"{target} {was}")

@@ -203,3 +203,15 @@ def test_a_column_that_its_owner_dropped_leaves_nothing_behind(project):
     assert not db.one("SELECT count(*) FROM pg_class WHERE relname ~ '^rules_'")
     assert not db.one("SELECT to_regproc('note_plain')::oid")
     project.back_to(0)
+
+
+def test_two_finished_migrations_with_one_key_are_merged_to_gain_a_lookup(project):
+    finish(project)
+    project.db.conn.execute("UPDATE player SET note = id")
+    project.write(plain("note"), name="notes").to(5)
+    assert apply(project, EXACT, expect=3).refused_by == {"lookup-key"}
+    apply(project, EXACT, plain("note", **EXACT))
+    assert (found(project.db, "secret 7"), found(project.db, "7", "note")) == ([7], [7])
+    assert project.status()["next_command"] == "aegis-migrate reclaim"
+    project.back_to(0)
+    assert project.db.one("SELECT note FROM player WHERE id = 7") == "7"

@@ -91,8 +91,21 @@ def test_after_the_drop_legacy_values_need_a_migration_of_their_own(project):
     assert apply(project, tenants(), expect=3).refused_by == {"legacy-values"}
     alone = {"table": "tenant_b.customer", "column": "email", "key": KEY}
     project.write(alone, name="import").to(5)
-    apply(project, tenants())
-    assert emails(db, "tenant_b") == first("tenant_b")
+    apply(project, UNIQUE)
+    assert found(db, "2@tenant_b", "email", "tenant_b.customer") == [2]
+    assert db.one("SELECT count(*) FROM aegis_migrate.migrations") == 1
+    project.back_to(0)
+    assert legacy_emails(db, "tenant_b") == first("tenant_b")
+
+
+def test_a_new_tenant_has_its_columns_in_the_others_order(project):
+    last, first = tenants(**born("last")), tenants(**born("first"))
+    apply(project, last)
+    apply(project, first, last)
+    create_tenant(project.db, "tenant_b")
+    apply(project, first, last)
+    names = project.db.conn.execute("TABLE tenant_b.customer").description
+    assert [each.name for each in names[2:]] == ["last_aegis", "first_aegis"]
 
 
 def test_a_new_tenant_gets_the_rules_of_a_plain_column_and_the_born_ones(project):
