@@ -11,6 +11,7 @@ from aegis_migrate.migration import key_setup, tenants
 from aegis_migrate.playbook.model import Playbook
 from aegis_migrate.playbook.write import lookup_fields
 from aegis_migrate.schema import inheritance, lookup_indexes, resolve, state_store
+from aegis_migrate.schema.facts import UNCHECKED
 from aegis_migrate.schema.position import Position
 from aegis_migrate.schema.resolve import Declared
 from aegis_migrate.schema.sealed import NO_LOOKUP
@@ -22,7 +23,7 @@ from aegis_migrate.schema.target import Target
 class Difference:
     declared: Declared
     peer: Target | None = None  # for a new tenant's column: another tenant's, which it copies
-    is_damaged: bool = False  # one of its objects is missing, or not as the state has it
+    is_damaged: bool = False  # an object is not as the state has it, or its values are unchecked
 
     @property
     def stored(self) -> Target | None:
@@ -37,6 +38,8 @@ class Difference:
         """What holds of the column while its values are sealed again."""
         stored, wanted = self.stored, self.wanted
         coming = wanted.lookup or NO_LOOKUP
+        if stored and self.changes_cipher:  # so that it differs from an edit that is undone too
+            stored = replace(stored, cipher="")
         if stored and (stored.lookup, stored.pending) == (wanted.lookup, None):
             return stored
         if stored and stored.lookup and wanted.lookup:
@@ -77,7 +80,7 @@ class Difference:
             edits.append(f"set {search}" if search else "remove its lookup")
             edits += ["remove `unique`"] * (stored.unique is not None and wanted.unique is None)
         edits += [f"seal it again with {wanted.cipher}"] * self.changes_cipher
-        return f"{wanted}: {'; '.join(edits) or 'put its missing objects back'}"
+        return f"{wanted}: {'; '.join(edits) or 'put back what it lacks, and check its values'}"
 
 
 @dataclass(frozen=True)
@@ -162,6 +165,7 @@ def _damage(db: Database, finished: State, target: Target) -> Iterator[object]:
     yield from drift.repairable(db, finished, target)
     if finished.mode.uses_extension:
         yield from guards.missing(db, target)
+    yield target.slug in finished.fact(UNCHECKED)
     ours = lookup_indexes.of_tags(target).name
     if target.lookup:  # a killed `apply` may have left the next index, or put it in place
         yield lookup_indexes.find_equal(db, target) != ours

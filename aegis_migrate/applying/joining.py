@@ -5,15 +5,18 @@ from dataclasses import replace
 from typing import TypeVar
 
 from aegis_migrate.applying.differences import Difference
+from aegis_migrate.checks import access
 from aegis_migrate.database.indexes import Index
 from aegis_migrate.database.quoting import ident
 from aegis_migrate.keys import editing
 from aegis_migrate.migration import guarding, key_setup
 from aegis_migrate.migration.session import Session
+from aegis_migrate.playbook.model import Column
 from aegis_migrate.schema import columns, legacy_record
 from aegis_migrate.schema.facts import DROPPED_COLUMNS, REPLACED_INDEXES, WRITE_BACK, Fact, Update
 from aegis_migrate.schema.rules import Rules
 from aegis_migrate.schema.state import State
+from aegis_migrate.schema.target import Target
 
 T = TypeVar("T")
 
@@ -28,8 +31,14 @@ def rules_of(session: Session, difference: Difference) -> Rules | None:
 def store_keys(session: Session, differences: Sequence[Difference]) -> None:
     """A new tenant gets its peer's legacy secrets, so that a rollback of `drop` covers it too."""
     db, keyring = session.db, session.keyring
+
+    def as_recorded(each: Difference) -> tuple[Target, Column]:
+        """Other roles are granted with their record, so that a later edit can revoke them."""
+        column, roles = each.declared.column, access.applied_roles(session.state, each.wanted.key)
+        return each.wanted, column if column.roles is None else replace(column, roles=tuple(roles))
+
     with editing.editing(db, keyring):
-        key_setup.make_keys(db, keyring, {e.wanted: e.declared.column for e in differences})
+        key_setup.make_keys(db, keyring, dict(map(as_recorded, differences)))
         for each in differences:
             if each.peer and (secrets := legacy_record.load(db, keyring, each.peer)):
                 legacy_record.store(db, keyring, each.wanted, secrets)

@@ -49,7 +49,6 @@ def _of_all(
 ) -> Iterator[Finding]:
     if not (found.columns or found.roles):
         return
-    yield from locks.unfinished_step(state)
     listed = {role for each in found.declared for role in each.column.roles or ()}
     known = roles.existing(db, listed)
     for each in found.declared:

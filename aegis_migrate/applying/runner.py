@@ -7,7 +7,8 @@ from itertools import chain
 from aegis_migrate.applying import differences, refusals
 from aegis_migrate.applying import steps as planning
 from aegis_migrate.applying.differences import Differences
-from aegis_migrate.checks import drift, finding
+from aegis_migrate.checks import drift, finding, locks
+from aegis_migrate.errors import GateError
 from aegis_migrate.finding_kinds import Severity
 from aegis_migrate.migration import bypass, key_setup, steps, tenants
 from aegis_migrate.migration.session import Session
@@ -34,6 +35,7 @@ def run(session: Session, found: Differences) -> None:
     db, playbook = session.db, session.playbook
 
     def attempt() -> None:
+        finding.enforce(locks.unfinished_step(session.state), 5)
         first = look(session)
         steps.execute(session, tenants.forgetting(session, first.gone))
         steps.execute(session, (tenants.taking_over(session, *e) for e in first.taken_over.items()))
@@ -55,3 +57,8 @@ def run(session: Session, found: Differences) -> None:
     tables = by_table(chain((e.wanted for e in found.columns), *found.taken_over.values()))
     with bypass.Bypass(db, playbook, tables) as way:
         way.past_row_security(lambda: session.retry(attempt))
+    if waiting := look(session).joining:
+        raise GateError(
+            f"{waiting[0]} can't join while the migration is in {session.state}.",
+            f"Run `aegis-migrate {session.state.next_command}`, and then this command again.",
+        )

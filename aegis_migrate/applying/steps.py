@@ -31,7 +31,7 @@ from aegis_migrate.schema import (
     state_store,
     tracking,
 )
-from aegis_migrate.schema.facts import HAS_MARKERS, OBJECTS_VERSION
+from aegis_migrate.schema.facts import HAS_MARKERS, OBJECTS_VERSION, UNCHECKED
 from aegis_migrate.schema.modes import mode_of
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
@@ -48,7 +48,8 @@ def of(session: Session, found: Differences) -> Iterator[Step]:
     db, versions = session.db, dict[str, int]()
     touched = [each for each in differences if each.meanwhile != each.stored or each.is_damaged]
     unguarded = [each for each in touched if _lacks_guard(session, state, each)]
-    unchecked = [each.wanted for each in unguarded if tracking.has_column(db, each.wanted)]
+    marked = {each.wanted.slug for each in unguarded if tracking.has_column(db, each.wanted)}
+    marked |= set(state.fact(UNCHECKED))
     rules = {each.meanwhile: joining.rules_of(session, each) for each in touched}
 
     yield _set_up(session, state, touched)
@@ -58,12 +59,9 @@ def of(session: Session, found: Differences) -> Iterator[Step]:
         )
     for group in _by_table_group(session, touched):
         state = state.with_columns(each.meanwhile for each in group)
-        yield _begin(
-            session,
-            state,
-            group,
-            {e.meanwhile: rules[e.meanwhile] for e in group if e in unguarded},
-        )
+        to_guard = {each.meanwhile: rules[each.meanwhile] for each in group if each in unguarded}
+        begin = _begin(session, state, group, to_guard)
+        yield replace(begin, facts=[*begin.facts, UNCHECKED.to(sorted(marked))])
 
     def move(key: str, of_key: Sequence[Difference]) -> None:
         versions[key] = values.move(session, of_key)
@@ -78,12 +76,14 @@ def of(session: Session, found: Differences) -> Iterator[Step]:
             yield _build(session, each.wanted)
     yield from _prove(session, state, differences)
     yield _end(session, state, differences, versions)
-    if unchecked:
-        yield Task(
-            "Holding the stored values to the columns' rules.",
-            lambda: session.overrides.enforce(verification.of_finished(session, unchecked).gate),
-            locks.OF_READING_JOB,
-        )
+    if unchecked := [each.wanted for each in differences if each.wanted.slug in marked]:
+        summary = "Holding the stored values to the columns' rules."
+        yield Task(summary, partial(_check_values, session, unchecked), locks.OF_READING_JOB)
+
+
+def _check_values(session: Session, targets: Sequence[Target]) -> None:
+    session.overrides.enforce(verification.of_finished(session, targets).gate)
+    state_store.remember(session.db, session.state, UNCHECKED.to([]))
 
 
 def _lacks_guard(session: Session, state: State, difference: Difference) -> bool:

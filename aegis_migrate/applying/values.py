@@ -8,12 +8,13 @@ from aegis_migrate.ciphers import lookup
 from aegis_migrate.ciphers.envelope import CIPHERS, FORMATS
 from aegis_migrate.engine import rejects
 from aegis_migrate.engine.jobs.reencrypt import Reencrypt
-from aegis_migrate.errors import GateError
+from aegis_migrate.errors import GateError, Stale
 from aegis_migrate.keyadmin import columns, grants, lookup_rotation, reencrypt, waits
 from aegis_migrate.keys import editing
+from aegis_migrate.locking import advisory
 from aegis_migrate.migration import bypass
 from aegis_migrate.migration.session import Session
-from aegis_migrate.schema import equality
+from aegis_migrate.schema import equality, state_store
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +47,22 @@ def _add_version(session: Session, of_key: Sequence[Difference]) -> None:
     cipher = FORMATS[newest.format].cipher
     if any(each.changes_cipher for each in of_key):
         cipher = wanted.cipher
-    if newest.lookup == wanted.lookup:
-        if cipher != FORMATS[newest.format].cipher:
-            grants.rotate(db, keyring, session.history, wanted.key, cipher)
-    elif newest.lookup and wanted.lookup:
-        lookup_rotation.switch_to(db, keyring, session.history, wanted.key, cipher, normaliser)
-    else:
+    revision = session.state.revision
+    if newest.lookup and wanted.lookup and newest.lookup != wanted.lookup:
+        given = (wanted.key, cipher, normaliser, revision)
+        lookup_rotation.switch_to(db, keyring, session.history, *given)
+        return
+    with db.transaction():
+        db.execute(advisory.migration(session.state.name))
+        if state_store.load(db, session.state.name).revision != revision:
+            raise Stale  # another `apply` may have undone the edit
         with editing.editing(db, keyring):
-            if keyring.newest_row(wanted.key).lookup != wanted.lookup:  # or another host was first
-                roles = keyring.verified_versions(wanted.key)[-1].roles
-                given = (wanted.key, CIPHERS[cipher], roles, lookup.new_key(normaliser))
-                row = editing.add_version(db, keyring, *given)
-                grants.record_version(session.history, "keys rotate", row)
+            newest = keyring.newest_row(wanted.key)
+            if (newest.lookup, FORMATS[newest.format].cipher) == (wanted.lookup, cipher):
+                return
+            lookup_key = keyring.key(newest).lookup_key
+            if newest.lookup != wanted.lookup:
+                lookup_key = lookup.new_key(normaliser)
+            roles = keyring.verified_versions(wanted.key)[-1].roles
+            row = editing.add_version(db, keyring, wanted.key, CIPHERS[cipher], roles, lookup_key)
+            grants.record_version(session.history, "keys rotate", row)

@@ -63,6 +63,7 @@ def switch_to(
     name: str,
     cipher: str | None,
     normaliser: str | None,
+    revision: int | None = None,  # which the playbook's migration must still have
 ) -> KeyRow:
     """The version is stored as retired first. Clients then search by it before anyone seals."""
     playbook, lookup_key = history.playbook, lookup.new_key(normaliser)
@@ -90,7 +91,7 @@ def switch_to(
     state_store.create(db)
     tables, put_to_use = list(by_table(unique)), rows.put_to_use_sql(row)
     ddl.run(
-        db, playbook, ddl.Transaction(tables, [put_to_use], recheck=switch, lets_reads_pass=True)
+        db, playbook, ddl.Transaction(tables, [put_to_use], revision, switch, lets_reads_pass=True)
     )
     return keyring.refresh(db).versions(name)[-1]
 

@@ -12,12 +12,12 @@ from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import literal
 from aegis_migrate.errors import Stale
 from aegis_migrate.locking import advisory
-from aegis_migrate.migration import bypass, modes, runner, steps, upgrade, verification
+from aegis_migrate.migration import bypass, indexing, modes, runner, steps, upgrade, verification
 from aegis_migrate.migration.parts import parts, together
 from aegis_migrate.migration.session import Session
 from aegis_migrate.migration.steps import Change, Stops, for_each
 from aegis_migrate.playbook.model import Playbook
-from aegis_migrate.schema import clocks, columns, guard, reader, resolve, state_store
+from aegis_migrate.schema import clocks, columns, guard, patterns, reader, resolve, state_store
 from aegis_migrate.schema.facts import (
     CLEAR_COPIES,
     DROPPED_COLUMNS,
@@ -35,8 +35,6 @@ from aegis_migrate.schema.target import Target
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_IS_IN_A_TRIGGER = """SELECT true FROM pg_trigger, unnest(ARRAY[$1, $2]::text[]) record
-    WHERE position(convert_to(record, getdatabaseencoding()) || '\\x00'::bytea IN tgargs) = 1"""
 _MID_STEP = (Position.PROVING, Position.HANDED_OVER, Position.REBUILDING)
 
 
@@ -63,7 +61,7 @@ def name_of_newcomers(playbook: Playbook) -> str:
 def forgetting(session: Session, gone: Sequence[Target]) -> list[Change]:
     def removal(target: Target) -> list[str]:
         """A copy of its table that still has our triggers keeps what those need."""
-        if session.db.value(_IS_IN_A_TRIGGER, guard.record_name(target), target.record):
+        if patterns.has_trigger(session.db, target):
             return []
         record = f"DELETE FROM aegis.keys WHERE name = {literal(target.record)}"
         return [
@@ -102,14 +100,16 @@ def _take_in(session: Session, lets_new_join: bool) -> bool:
         if not lets_new_join and not newcomers.state.position.has_completed(phase):
             return False
         runner.advance(newcomers, phase)
+        if state.is_flipped:  # they pass the flip's gates too
+            bypass.around_command(newcomers, lambda: _check_for_flip(newcomers))
         joined = newcomers.state
     steps.execute(session, [_merger(session, joined)])
-    if state.is_flipped and joined.has_begun:
-        session.reload()
-        bypass.around_command(
-            session, lambda: verification.cover_partitions(session, session.targets)
-        )
     return True
+
+
+def _check_for_flip(newcomers: Session) -> None:
+    steps.execute(newcomers, indexing.require(newcomers, newcomers.state))
+    verification.require_clean(newcomers)
 
 
 def _merger(session: Session, joined: State) -> Change:

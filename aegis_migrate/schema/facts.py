@@ -202,3 +202,5 @@ OBJECTS_VERSION = Fact("objects", 0)
 BORN = Fact[list[dict[str, Any]]]("born", [])
 # As LISTED_ROLES, for those columns.
 BORN_ROLES = Fact[Mapping[str, list[str]]]("born_roles", {})
+# The slugs of the columns that `apply` gave a guard, and whose older values have yet to pass it.
+UNCHECKED = Fact[list[str]]("unchecked", [])

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from aegis_migrate.database.connection import Database
 from aegis_migrate.database.quoting import Relation
 from aegis_migrate.playbook.model import Column
-from aegis_migrate.schema import names
+from aegis_migrate.schema import guard, names
 from aegis_migrate.schema.state import State
 from aegis_migrate.schema.target import Target
 
@@ -16,6 +16,9 @@ _COLUMNS = """SELECT n.nspname, c.relname, ARRAY(SELECT attname::text FROM pg_ca
     FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relname = ANY ($1::name[]) AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't'
     ORDER BY 1, 2"""
+_TRIGGER = """SELECT true FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid,
+        unnest($1::text[]) record, convert_to(record, getdatabaseencoding()) argument
+    WHERE p.proname = $2 OR position(argument || decode('00', 'hex') IN tgargs) = 1"""
 
 
 def tables_named(db: Database, wanted: Collection[str]) -> dict[Relation, list[str]]:
@@ -45,21 +48,26 @@ def members(entry: Column, targets: Iterable[Target]) -> list[Target]:
     ]
 
 
+def has_trigger(db: Database, target: Target) -> bool:
+    """Whether any table, under whatever name, has a trigger that we made for this column."""
+    records = [target.record, guard.record_name(target)]
+    return bool(db.value(_TRIGGER, records, f"watch_{target.slug}"))
+
+
 def forget_gone(db: Database, states: list[State]) -> list[State]:
-    """A tenant may leave in any phase. One whose schema may only have been renamed is kept."""
+    """A tenant may leave in any phase. One that was only renamed is kept."""
     every = [target for state in states for target in (*state.targets, *state.born)]
     if not (tables := {target.table.name for target in every if target.schemas}):
         return states
-    present, known = tables_named(db, tables), {target.table for target in every}
-    strangers = [set(columns) for table, columns in present.items() if table not in known]
+    present = tables_named(db, tables)
 
     def is_gone(state: State, target: Target) -> bool:
         if state.was_dropped or not target.source.has_column:
             return target.lost
-        if target.table in present:  # it may have been made anew
-            is_whole = target.new_column in present[target.table]
-            return state.has_begun and not (is_whole or state.unfinished or state.new_is_master)
-        return not any({target.legacy_column, target.new_column} <= each for each in strangers)
+        columns = present.get(target.table)  # it may have been made anew
+        if columns is not None and (target.new_column in columns or state.unfinished):
+            return False
+        return not has_trigger(db, target)
 
     def without_gone(state: State) -> State:
         own = (*state.targets, *state.born)

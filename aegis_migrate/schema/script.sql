@@ -25,6 +25,10 @@ DECLARE
     slug text;
     sealed_table regclass;
     family regclass[];
+    members oid[];
+    to_lock oid[] := '{}';
+    to_read bigint := 0;
+    deadline timestamptz;
     legacy record;
     newest record;
     found_row record;
@@ -116,6 +120,11 @@ LOOP
         RAISE object_not_in_prerequisite_state USING HINT = run_phases,
             MESSAGE = format('The new column of %s is closed.', job->>'name');
     END IF;
+    IF known IS NOT NULL AND NOT has_new AND EXISTS (SELECT FROM pg_statistic_ext
+            WHERE stxname = ('marker_' || (job->>'slug'))::name AND stxrelid <> sealed_table) THEN
+        RAISE duplicate_object USING HINT = run_apply,
+            MESSAGE = format('%s has the name that a renamed table had.', job->>'name');
+    END IF;
     -- A table that was dropped and made again has lost its marker.
     CONTINUE WHEN known IS NOT NULL AND (sealed_table IS NULL OR target->>'key' <> ALL (redone)
         AND (NOT (known->'is_marked')::boolean OR EXISTS (SELECT FROM pg_statistic_ext
@@ -143,10 +152,14 @@ LOOP
     ELSIF tenant ~ '["''\\$]' THEN
         RAISE invalid_name USING HINT = run_apply,
             MESSAGE = format('The name of the schema %I has a quote, a backslash or a dollar sign.', tenant);
-    ELSIF (SELECT sum(pg_relation_size(oid)) FROM {{family}} f) > {{largest}} THEN
+    END IF;
+    members := ARRAY(SELECT oid FROM {{family}} f WHERE oid <> ALL (to_lock));
+    to_lock := to_lock || members;
+    to_read := to_read + (SELECT coalesce(sum(pg_relation_size(member)), 0) FROM unnest(members) member);
+    IF to_read > {{largest}} THEN
         RAISE program_limit_exceeded USING HINT = CASE WHEN has_legacy
                 AND own->>'phase' IS DISTINCT FROM '5' THEN run_phases ELSE run_apply END,
-            MESSAGE = format('The table of %s is too large to read under an exclusive lock.', job->>'name');
+            MESSAGE = format('With %s, the tables are too large to read under an exclusive lock.', job->>'name');
     END IF;
     todo := todo || (job || jsonb_build_object(
         'table', sealed_table::text, 'has_legacy', has_legacy, 'had', known));
@@ -163,6 +176,13 @@ IF cardinality(todo) > 0 THEN
     PERFORM set_config('lock_timeout', (SELECT (setting::integer + 2000)::text FROM pg_settings
         WHERE name = 'deadlock_timeout'), true);
     EXECUTE (SELECT format('LOCK %s IN SHARE UPDATE EXCLUSIVE MODE', string_agg(j->>'table', ', ')) FROM unnest(todo) j);
+    -- Queries wait for the first of these while we wait for the rest, so all share one timeout.
+    deadline := clock_timestamp() + {{lock_timeout}}::interval;
+    FOREACH sealed_table IN ARRAY to_lock LOOP
+        PERFORM set_config('lock_timeout',
+            greatest(1, 1000 * extract(epoch FROM deadline - clock_timestamp()))::integer::text, true);
+        EXECUTE format('LOCK ONLY %s IN ACCESS EXCLUSIVE MODE', sealed_table);
+    END LOOP;
     PERFORM set_config('lock_timeout', {{lock_timeout}}, true);
 END IF;
 

@@ -1,5 +1,7 @@
 import re
+from contextlib import contextmanager
 
+from aegis_migrate.errors import AegisMigrateError
 from support.ledger import PASSPHRASE
 
 NO_SECRET = {"legacy.secret": None}
@@ -48,3 +50,15 @@ def indexes(db):
     query = """SELECT pg_get_indexdef(indexrelid) FROM pg_index
         WHERE indrelid = 'player'::regclass AND NOT indisprimary ORDER BY 1"""
     return [re.sub(r"aegis_\w{8}_| ON .* btree", "", row[0]) for row in db.conn.execute(query)]
+
+
+@contextmanager
+def stopping_at(monkeypatch, name):
+    """A context in which a command fails on reaching this function."""
+
+    def stop(*_, **__):
+        raise AegisMigrateError("Stopped.")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(f"aegis_migrate.{name}", stop)
+        yield

@@ -87,7 +87,8 @@ def test_a_column_that_was_made_by_hand_is_taken_over(project):
     )
     column = born(lookup="exact", unique=True)
     assert apply(project, column | {"key": "other"}, expect=3).refused_by == {"other-key"}
-    assert "id = '5'" in apply(project, column, expect=3).text  # it has ten characters
+    for _ in range(2):
+        assert "id = '5'" in apply(project, column, expect=3).text  # it has ten characters
     db.conn.execute(SET_PIN, ("2", 5))
     apply(project, column)
     assert db.one("SELECT count(*) FROM pg_index WHERE indrelid = 'player'::regclass") == 2

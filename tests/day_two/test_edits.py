@@ -1,11 +1,14 @@
 """`apply` changes a finished column's lookup, `unique`, cipher and roles."""
 
+from contextlib import suppress
+
 import pytest
 
-from aegis_migrate.errors import AegisMigrateError
+from aegis_migrate.applying import values
+from aegis_migrate.errors import AegisMigrateError, Stale
 from aegis_migrate.integrations import Client
 from aegis_migrate.migration import steps
-from day_two.helpers import NO_SECRET, apply, born, formats, found, indexes
+from day_two.helpers import NO_SECRET, apply, born, formats, found, indexes, stopping_at
 from guard.helpers import outcome, plain, plan_of, problems, write
 from support.project import create_player, legacy_plaintext
 
@@ -215,3 +218,30 @@ def test_two_finished_migrations_with_one_key_are_merged_to_gain_a_lookup(projec
     assert project.status()["next_command"] == "aegis-migrate reclaim"
     project.back_to(0)
     assert project.db.one("SELECT note FROM player WHERE id = 7") == "7"
+
+
+def test_a_cipher_or_a_role_of_a_stopped_run_is_undone_with_its_edit(project, monkeypatch):
+    first, second = project.db.create_role(), project.db.create_role()
+    finish(project)
+    with stopping_at(monkeypatch, "applying.steps._end"):
+        apply(project, {"cipher": "aegis-256"}, born(roles=[first]), expect=1)
+    assert formats(project.db) == {0x03}
+    apply(project, {}, born(roles=[second]))
+    assert formats(project.db) == {0x01}
+    assert project.db.one("SELECT roles FROM aegis.keys WHERE name = 'pin'") == [second]
+
+
+def test_an_operator_whose_edit_another_has_undone_leaves_the_key_alone(project, monkeypatch):
+    finish(project, EXACT)
+    add_version = values._add_version
+
+    def after_the_other(session, of_key):
+        monkeypatch.setattr(values, "_add_version", add_version)
+        project.write(EXACT).start("apply", "--yes").finish()
+        with suppress(Stale):
+            add_version(session, of_key)
+        raise AegisMigrateError("Stopped.")
+
+    monkeypatch.setattr(values, "_add_version", after_the_other)
+    apply(project, {}, expect=1)
+    assert (write(project.db.conn, 31, "new"), found(project.db, "new")) == (None, [31])

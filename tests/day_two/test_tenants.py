@@ -2,8 +2,7 @@
 
 import pytest
 
-from aegis_migrate.errors import AegisMigrateError
-from day_two.helpers import apply, born, create_tenant, found, tenants
+from day_two.helpers import apply, born, create_tenant, found, stopping_at, tenants
 from guard.helpers import outcome, plain, problems
 from support.ledger import PASSPHRASE
 
@@ -125,14 +124,10 @@ def test_a_new_tenant_gets_the_rules_of_a_plain_column_and_the_born_ones(project
 
 @pytest.mark.parametrize("then", [("run", "--to", 4), ("rollback", "--to", 0)])
 def test_a_catch_up_that_was_cut_short_is_finished_or_undone(project, monkeypatch, then):
-    def stop(*_):
-        raise AegisMigrateError("Stopped.")
-
     db = project.db
     project.write(tenants()).to(3)
     create_tenant(db, "tenant_b")
-    with monkeypatch.context() as patched:
-        patched.setattr("aegis_migrate.migration.tenants._merger", stop)
+    with stopping_at(monkeypatch, "migration.tenants._merger"):
         project.run("apply", "--yes", expect=1)
     assert len(project.status()["changes"]) == 1
     project.run(*then, "--yes")
@@ -206,3 +201,54 @@ def test_a_further_legacy_column_is_not_taken_for_a_new_tenants(project):
     project.db.conn.execute("ALTER TABLE tenant_a.customer ADD phone bytea")
     refused = apply(project, tenants(), tenants(column="phone"), expect=3)
     assert refused.refused_by == {"legacy-values"}
+
+
+def test_a_tenant_joins_after_the_flip_only_without_duplicates(project):
+    db = project.db
+    project.write(UNIQUE).to(4)
+    create_tenant(db, "tenant_b")
+    db.conn.execute("INSERT INTO tenant_b.customer SELECT 9, email FROM tenant_b.customer LIMIT 1")
+    for _ in range(2):
+        assert "id = '9'" in apply(project, UNIQUE, expect=3).text
+    db.conn.execute("DELETE FROM tenant_b.customer WHERE id = 9")
+    apply(project, UNIQUE)
+    assert insert(db, "tenant_b", 9, "1@tenant_b") == "23505"
+
+
+@pytest.mark.parametrize(("mode", "phase"), [("trigger", 1), ("trigger", 4), ("application", 1)])
+def test_a_renamed_table_is_not_forgotten_even_if_its_name_is_taken(project, mode, phase):
+    project.write(tenants(), dual_write=mode).to(phase)
+    for statement in (
+        "ALTER TABLE tenant_a.customer RENAME TO client",
+        "CREATE TABLE tenant_a.customer (id int, email bytea)",
+    ):
+        project.db.conn.execute(statement)
+        project.run("apply", "--yes", expect=None)
+        assert (
+            project.db.one("SELECT jsonb_array_length(targets) FROM aegis_migrate.migrations") == 2
+        )
+        assert "drift" in problems(project)
+
+
+def test_apply_leaves_a_step_that_is_partly_done_as_it_is(project, monkeypatch):
+    create_tenant(project.db, "tenant_b")
+    project.write(tenants()).to(5)
+    monkeypatch.setattr("aegis_migrate.locking.footprint.RELATIONS_PER_TRANSACTION", 1)
+    with stopping_at(monkeypatch, "migration.parts.PartQueue.remove"):
+        project.run("rollback", "--to", 4, "--yes", expect=1)
+    project.db.conn.execute("DROP SCHEMA tenant_empty CASCADE")
+    assert project.refusal("apply", "--yes") == {"unfinished-step"}
+    project.back_to(0)
+    assert legacy_emails(project.db, "tenant_b") == first("tenant_b")
+
+
+def test_the_committed_file_does_not_pass_over_a_tenant_that_took_a_name(project):
+    db = project.db
+    project.write(tenants()).to(5)
+    script = project.run("schema").out
+    db.conn.execute("ALTER SCHEMA tenant_a RENAME TO former_a")
+    create_tenant(db, "tenant_a", rows=0)
+    assert outcome(db.conn, script) == "42710"
+    apply(project, tenants())
+    db.conn.execute(script)
+    assert (insert(db, "tenant_a", 1, "new"), emails(db, "former_a")) == (None, first("tenant_a"))
