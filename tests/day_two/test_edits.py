@@ -240,7 +240,7 @@ def test_an_operator_whose_edit_another_has_undone_leaves_the_key_alone(project,
         project.write(EXACT).start("apply", "--yes").finish()
         with suppress(Stale):
             add_version(session, of_key)
-        raise AegisMigrateError("Stopped.")
+        raise SystemExit(1)  # as if it were killed
 
     monkeypatch.setattr(values, "_add_version", after_the_other)
     apply(project, {}, expect=1)
