@@ -168,7 +168,9 @@ def write_playbook(project, engine, mode, columns):
     use_playbook(engine, project.playbook)
 
 
-@pytest.mark.parametrize("source", ["plain", "pgcrypto", "fresh"])
+@pytest.mark.parametrize(
+    "source", ["plain", pytest.param("pgcrypto", marks=pytest.mark.soak), "fresh"]
+)
 @pytest.mark.parametrize("mode", PHASES)
 def test_each_call(project, engine, mode, source):
     kinds, extra = dict(PERSON), f"extra_{mode}"

@@ -100,9 +100,9 @@ def test_duplicates_are_listed_and_nothing_is_lost(project, before):
     [
         ({}, CASELESS | UNIQUE),
         (EXACT | UNIQUE, CASELESS | UNIQUE),
-        (CASELESS, EXACT),
-        (EXACT, EXACT | UNIQUE),
-        (EXACT | UNIQUE, {}),
+        pytest.param(CASELESS, EXACT, marks=pytest.mark.soak),
+        pytest.param(EXACT, EXACT | UNIQUE, marks=pytest.mark.soak),
+        pytest.param(EXACT | UNIQUE, {}, marks=pytest.mark.soak),
     ],
 )
 def test_after_each_step_the_column_works_and_the_edit_can_be_undone(

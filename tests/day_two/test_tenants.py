@@ -37,7 +37,7 @@ def insert(db, schema, id, email):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["trigger", "application"])
+@pytest.mark.parametrize("mode", ["trigger", pytest.param("application", marks=pytest.mark.soak)])
 def test_a_tenant_comes_and_another_goes_in_each_phase(project, mode):
     db = project.db
     project.write(UNIQUE, dual_write=mode)

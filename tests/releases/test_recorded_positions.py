@@ -58,7 +58,9 @@ def test_it_is_finished(project, dump):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dump", DUMPS)
+@pytest.mark.parametrize(
+    "dump", [pytest.param(d, marks=[pytest.mark.soak] * d.startswith("0.1.0")) for d in DUMPS]
+)
 def test_it_is_undone(project, dump):
     application = restore(project, dump)
     project.back_to(0)
