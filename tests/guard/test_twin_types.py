@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from guard.helpers import has_icu, outcome, plain
@@ -140,6 +140,10 @@ def hold_alike(project, examples):
 
     @settings(max_examples=examples)
     @given(writes_of(kinds))
+    # These meet each refusal that is required below, whatever is drawn.
+    @example(("a_price", [(1, "999"), (2, "x"), (3, "1.5"), (4, "1.50")], "1.5"))
+    @example(("a_varchar", [(1, "too long")], "a"))
+    @example(("a_small", [(1, "3")], "3"))
     def check(case):
         name, writes, wanted = case
         with conn.transaction(force_rollback=True):
